@@ -1,0 +1,113 @@
+//! Google's Gemini CLI. Its plain mode drops images and replaces `@path` with the file, so a task
+//! with either goes over the Agent Client Protocol (ACP), which is JSON-RPC on stdio.
+
+use serde_json::{Value, json};
+
+use super::events::{Reading, Reply, json_line, text};
+use super::{Agent, Launch, Task};
+use crate::names::SCRATCH;
+use crate::wit::types::Provider;
+
+pub const AGENT: Agent = Agent {
+    name: "gemini",
+    package: "@google/gemini-cli",
+    provider: Some(Provider::Google),
+    refused_images: &["image/gif"],
+    launch,
+};
+
+const INITIALIZE: u64 = 1;
+const NEW_SESSION: u64 = 2;
+const PROMPT: u64 = 3;
+
+fn launch(task: &Task) -> Launch {
+    let mut launch = Launch::new(&["gemini", "--skip-trust", "--approval-mode=yolo"], task);
+    launch.option("--model", task.model);
+    let settings = json!({
+        "security": { "auth": { "selectedType": "gemini-api-key" } },
+        "privacy": { "usageStatisticsEnabled": false },
+        "general": { "enableAutoUpdate": false, "enableAutoUpdateNotification": false, "maxAttempts": 3 },
+        "mcpServers": task.mcp_servers(),
+    });
+    launch.stage("gemini/.gemini/settings.json", settings.to_string());
+    if let Some(text) = task.system_prompt {
+        launch.stage("gemini/.gemini/GEMINI.md", text);
+    }
+    launch.set("GEMINI_CLI_HOME", &format!("{SCRATCH}/gemini"));
+
+    let prompt = task.prompt_past_slash_commands();
+    if task.images.is_empty() && !prompt.contains('@') {
+        launch.args(&["--output-format=stream-json"]);
+        launch.stdin = prompt.into();
+        launch.interpreter = Some(Box::new(interpret));
+        return launch;
+    }
+    let images =
+        task.images.iter().map(|image| json!({ "type": "image", "mimeType": image.media_type, "data": image.data }));
+    let parts: Value = [json!({ "type": "text", "text": prompt })].into_iter().chain(images).collect();
+    let dir = task.dir.to_owned();
+    launch.args(&["--acp"]);
+    launch.stdin =
+        json_line(&call(INITIALIZE, "initialize", json!({ "protocolVersion": 1, "clientCapabilities": {} })));
+    launch.converses = true;
+    launch.interpreter = Some(Box::new(move |message, reading| converse(message, reading, &dir, &parts)));
+    launch
+}
+
+fn interpret(event: &Value, reading: &mut Reading) {
+    match text(&event["type"]) {
+        "message" if event["role"] == "assistant" => reading.message_piece(text(&event["content"])),
+        "tool_use" => reading.tool(text(&event["tool_name"]), &event["parameters"]),
+        "error" => reading.warning(text(&event["message"])),
+        "result" if event["status"] == "success" => reading.succeed(None),
+        "result" => reading.fail(text(&event["error"]["message"])),
+        _ => {}
+    }
+}
+
+fn call(id: u64, method: &str, params: Value) -> Value {
+    json!({ "jsonrpc": "2.0", "id": id, "method": method, "params": params })
+}
+
+fn converse(message: &Value, reading: &mut Reading, dir: &str, prompt: &Value) {
+    if let Some(method) = message["method"].as_str() {
+        return answer_agent(method, message, reading);
+    }
+    let result = &message["result"];
+    match message["id"].as_u64() {
+        Some(INITIALIZE..=PROMPT) if !message["error"].is_null() => reading.fail(text(&message["error"]["message"])),
+        Some(INITIALIZE) => {
+            return reading.send(&call(NEW_SESSION, "session/new", json!({ "cwd": dir, "mcpServers": [] })));
+        }
+        Some(NEW_SESSION) => {
+            return reading.send(&call(
+                PROMPT,
+                "session/prompt",
+                json!({ "sessionId": result["sessionId"], "prompt": prompt }),
+            ));
+        }
+        Some(PROMPT) if result["stopReason"] == "end_turn" => reading.succeed(None),
+        Some(PROMPT) => reading.fail(&format!("it stopped early: {}", result["stopReason"])),
+        _ => return,
+    }
+    reading.replies.push(Reply::End);
+}
+
+fn answer_agent(method: &str, message: &Value, reading: &mut Reading) {
+    let (id, params) = (&message["id"], &message["params"]);
+    let update = &params["update"];
+    match (method, text(&update["sessionUpdate"])) {
+        ("session/update", "agent_message_chunk") => reading.message_piece(text(&update["content"]["text"])),
+        ("session/update", "tool_call") => reading.tool(text(&update["title"]), &Value::Null),
+        // The sandbox is the boundary, and nobody is there to ask.
+        ("session/request_permission", _) => {
+            let allow =
+                params["options"].as_array().into_iter().flatten().find(|option| option["kind"] == "allow_once");
+            let outcome = json!({ "outcome": "selected", "optionId": allow.map(|option| &option["optionId"]) });
+            reading.send(&json!({ "jsonrpc": "2.0", "id": id, "result": { "outcome": outcome } }));
+        }
+        _ if id.is_null() => {}
+        _ => reading
+            .send(&json!({ "jsonrpc": "2.0", "id": id, "error": { "code": -32601, "message": "not supported" } })),
+    }
+}

@@ -1,0 +1,117 @@
+//! What may be near the store, and which files may be published.
+
+use std::path::{Component, Path, PathBuf};
+
+use glob::{MatchOptions, Pattern, PatternError};
+
+use crate::wit::artifact_tool::{Declaration, Overlap, ReadFace};
+
+const BUILT_IN_DENY: [&str; 21] = [
+    "/proc",
+    "/sys",
+    "/dev",
+    crate::names::SCRATCH,
+    ".env",
+    ".env.*",
+    "*.pem",
+    "*.key",
+    "*.p12",
+    "*.pfx",
+    "id_rsa",
+    "id_ecdsa",
+    "id_ed25519",
+    ".ssh",
+    ".aws",
+    ".gnupg",
+    ".git",
+    ".git-credentials",
+    ".netrc",
+    ".npmrc",
+    ".pypirc",
+];
+
+/// The one judge of overlap. Both paths are resolved.
+pub fn admit_root(protected: &str, root: &str) -> Result<(), Overlap> {
+    if Path::new(protected).starts_with(root) || Path::new(root).starts_with(protected) {
+        return Err(Overlap { protected: protected.into(), root: root.into() });
+    }
+    Ok(())
+}
+
+/// A pattern that does not start with `/` matches at any depth.
+pub fn compile(pattern: &str) -> Result<Pattern, PatternError> {
+    let pattern = pattern.trim_start_matches("./").trim_end_matches('/');
+    Pattern::new(&if pattern.starts_with('/') { pattern.to_owned() } else { format!("/**/{pattern}") })
+}
+
+#[derive(Debug, PartialEq, thiserror::Error)]
+pub enum Refusal {
+    #[error("this task has no project, so it cannot publish files; give the text as `content`")]
+    NoRoot,
+    #[error("the file is outside the folders that may be published from; put it under {0}")]
+    Outside(String),
+    #[error("the file is on the deny list, and cannot be published")]
+    Denied,
+}
+
+pub struct Fence {
+    /// The task's root is first. Empty if the task has none.
+    roots: Vec<String>,
+    face: ReadFace,
+    deny: Vec<Pattern>,
+}
+
+impl Fence {
+    pub fn new(declaration: &Declaration, root: Option<String>, extra_roots: Vec<String>) -> Self {
+        let literal = |text: &str| Pattern::new(&Pattern::escape(text)).expect("an escaped pattern is valid");
+        let patterns = BUILT_IN_DENY.into_iter().chain(declaration.deny.iter().map(String::as_str));
+        // A harness may build a declaration by hand: what it cannot compile denies everything.
+        let mut deny: Vec<Pattern> =
+            patterns.map(|pattern| compile(pattern).unwrap_or_else(|_| literal("/"))).collect();
+        deny.push(literal(declaration.storage_dir.trim_end_matches('/')));
+        let roots = root.map(|root| [vec![root], extra_roots].concat()).unwrap_or_default();
+        Self { roots, face: declaration.read_face, deny }
+    }
+
+    pub fn has_root(&self) -> bool {
+        !self.roots.is_empty()
+    }
+
+    pub fn add_root(&mut self, root: String) {
+        if self.has_root() {
+            self.roots.push(root);
+        }
+    }
+
+    /// `spelled` is the absolute path as the caller gave it, and `resolved` is where it leads.
+    /// A denied name stays denied when it is a link to an innocent one.
+    pub fn admit(&self, spelled: &str, resolved: &str) -> Result<(), Refusal> {
+        let root = self.roots.first().ok_or(Refusal::NoRoot)?;
+        let resolved = normalize(resolved);
+        if self.face == ReadFace::Roots && !self.roots.iter().any(|root| resolved.starts_with(root)) {
+            return Err(Refusal::Outside(root.clone()));
+        }
+        if self.denies(&resolved) || self.denies(&normalize(spelled)) {
+            return Err(Refusal::Denied);
+        }
+        Ok(())
+    }
+
+    fn denies(&self, path: &Path) -> bool {
+        let options =
+            MatchOptions { case_sensitive: false, require_literal_separator: true, require_literal_leading_dot: false };
+        path.ancestors().any(|ancestor| self.deny.iter().any(|pattern| pattern.matches_path_with(ancestor, options)))
+    }
+}
+
+fn normalize(path: &str) -> PathBuf {
+    let mut normal = PathBuf::from("/");
+    for component in Path::new(path).components() {
+        match component {
+            Component::Normal(name) => normal.push(name),
+            Component::ParentDir => drop(normal.pop()),
+            _ => {}
+        }
+    }
+    normal
+}

@@ -1,0 +1,171 @@
+//! The evidence that a turn adds to its statement. It holds digests and names: never a prompt, an
+//! output or a variable's value. `docs/receipts.md` describes each field.
+
+use serde_json::{Map, Value, json};
+
+use crate::statement::{Evidence, Resource};
+use crate::transcript::Record;
+use crate::wit::artifact_types::Version;
+use crate::wit::observer::Observations;
+use crate::wit::turns::Settings;
+use crate::wit::types::{Changes, CheckResult, Request, StopReason, TurnResult};
+use crate::{digest, names};
+
+pub const PATCH: &str = "changes.patch";
+pub const RESULT_TREE: &str = "tree";
+pub const BASE_TREE: &str = "base-tree";
+pub const CHECK: &str = "check";
+pub const GIT_TREE: &str = "gitTree";
+
+/// All that is known once the agent and the check have ended.
+pub struct Facts<'a> {
+    pub request: &'a Request,
+    pub settings: &'a Settings,
+    pub record: &'a Record,
+    pub result: &'a TurnResult,
+    pub stopped: Option<StopReason>,
+    pub changes: Option<&'a Changes>,
+    pub base_commit: Option<&'a str>,
+    pub check: Option<&'a CheckResult>,
+    pub artifacts_read: &'a [Version],
+    pub observations: Option<&'a Observations>,
+}
+
+/// An artifact's name as a subject, and as a file in the receipt.
+pub fn receipt_name(artifact_path: &str) -> &str {
+    if artifact_path == names::OUTPUT { "output" } else { artifact_path }
+}
+
+pub fn gather(facts: &Facts) -> Evidence {
+    Evidence {
+        subjects: subjects(facts),
+        parameters: parameters(facts),
+        dependencies: dependencies(facts),
+        builder_version: facts
+            .settings
+            .component_digest
+            .iter()
+            .map(|digest| ("component".into(), digest.clone()))
+            .collect(),
+        started_on: Some(facts.result.turn.started_at.clone()),
+        byproducts: byproducts(facts),
+    }
+}
+
+fn subjects(facts: &Facts) -> Vec<Resource> {
+    let project = facts.changes.into_iter().flat_map(|changes| {
+        [Resource::named(PATCH, "sha256", &changes.patch), Resource::named(RESULT_TREE, GIT_TREE, &changes.result_tree)]
+    });
+    let artifacts =
+        facts.result.files.iter().map(|file| Resource::named(receipt_name(&file.path), "sha256", &file.digest));
+    project.chain(artifacts).collect()
+}
+
+fn parameters(facts: &Facts) -> Map<String, Value> {
+    let Facts { settings, record, request, .. } = facts;
+    let fountain = settings.fountain_agent.as_ref().map(|agent| {
+        json!({
+            "id": agent.id,
+            "name": agent.name,
+            "runtime": agent.runtime,
+            "model": agent.model,
+            "systemPromptDigest": agent.system_prompt.as_ref().map(digest::of),
+            "networking": if agent.limited { "limited" } else { "unrestricted" },
+            "allowedHosts": agent.allowed_hosts,
+        })
+    });
+    let limits = present([
+        ("timeoutMs", json!(settings.timeout_ms)),
+        ("maxRequests", json!(settings.limits.max_requests)),
+        ("maxTokens", json!(settings.limits.max_tokens)),
+        ("allowHosts", json!(settings.limits.allow_hosts)),
+    ]);
+    present([
+        ("promptDigest", json!(record.prompt_digest)),
+        ("images", json!(record.images)),
+        ("model", json!(settings.model)),
+        ("systemPromptDigest", json!(settings.system_prompt.as_ref().map(digest::of))),
+        ("baseImage", json!(request.base_image)),
+        ("env", settings.env.iter().map(|variable| variable.name.as_str()).collect()),
+        ("check", json!(settings.check)),
+        ("limits", limits.into()),
+        ("fountain", json!(fountain)),
+    ])
+}
+
+fn present<const N: usize>(fields: [(&str, Value); N]) -> Map<String, Value> {
+    fields.into_iter().filter(|(_, value)| !value.is_null()).map(|(key, value)| (key.into(), value)).collect()
+}
+
+fn dependencies(facts: &Facts) -> Vec<Resource> {
+    let mut all = Vec::new();
+    all.extend(facts.changes.map(|changes| Resource::named(BASE_TREE, GIT_TREE, &changes.base_tree)));
+    all.extend(facts.base_commit.map(|commit| Resource::named("base-commit", "gitCommit", commit)));
+    if let Some(seen) = facts.observations {
+        all.extend(seen.previous_turn.iter().map(|digest| Resource::named("previous-turn", "sha256", digest)));
+        all.extend(seen.unmeasured_inputs.iter().map(|path| Resource {
+            name: path.clone(),
+            uri: "urn:run-agent:unmeasured-input".into(),
+            ..Resource::default()
+        }));
+    }
+    all.extend(facts.artifacts_read.iter().map(|version| Resource {
+        annotations: json!({ "version": version.number, "component": version.owner.component }),
+        ..Resource::named(&format!("artifacts/{}", version.name), "sha256", &version.blob.digest)
+    }));
+    all
+}
+
+fn byproducts(facts: &Facts) -> Vec<Resource> {
+    let mut all = Vec::new();
+    let mut add = |name: &str, annotations: Value| {
+        all.push(Resource {
+            name: name.into(),
+            uri: format!("urn:run-agent:observed:{name}"),
+            annotations,
+            ..Resource::default()
+        });
+    };
+    if let Some(reason) = facts.stopped {
+        add("interruption", json!({ "reason": reason_name(reason) }));
+    }
+    if let Some(check) = facts.check {
+        let annotations = json!({
+            "command": check.command,
+            "exitCode": check.exit_code,
+            "stdoutDigest": check.output.as_ref().map(|output| &output.stdout),
+            "stderrDigest": check.output.as_ref().map(|output| &output.stderr),
+            "interrupted": check.stopped.map(reason_name),
+        });
+        add(CHECK, annotations);
+    }
+    if let Some(seen) = facts.observations {
+        if let Some(usage) = &seen.usage {
+            let annotations = json!({
+                "models": usage.models,
+                "requests": usage.requests,
+                "inputTokens": usage.input_tokens,
+                "outputTokens": usage.output_tokens,
+                "uncountedReplies": usage.uncounted_replies,
+            });
+            add("model-calls", annotations);
+        }
+        if let (Some(allowed), Some(refused)) = (&seen.hosts_allowed, &seen.hosts_refused) {
+            add("egress", json!({ "allowed": allowed, "refused": refused }));
+        }
+        let limits: Map<String, Value> =
+            seen.limits.iter().map(|limit| (limit.name.clone(), limit.value.into())).collect();
+        let output = if facts.settings.lossy { "spooled-in-sprite" } else { "read-by-host" };
+        add("sandbox", json!({ "enforcedLimits": limits, "modelKeyInSprite": seen.key_in_sprite, "output": output }));
+    }
+    all
+}
+
+fn reason_name(reason: StopReason) -> &'static str {
+    match reason {
+        StopReason::Deadline => "deadline",
+        StopReason::Cancelled => "cancelled",
+        StopReason::RequestBudget => "request-budget",
+        StopReason::TokenBudget => "token-budget",
+    }
+}

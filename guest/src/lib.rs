@@ -1,0 +1,23 @@
+//! Every decision of a turn, and no I/O. Effects go through [`host::Host`] and
+//! [`artifact::Store`], which the component binds to its WIT imports and tests bind to doubles.
+//! Start at [`turn::run`].
+
+pub mod agents;
+pub mod artifact;
+pub mod component;
+pub mod digest;
+mod evidence;
+mod exec;
+mod fountain;
+pub mod host;
+mod json;
+pub mod names;
+pub mod plan;
+pub mod receipt;
+pub mod request;
+pub mod result;
+pub mod rollback;
+pub mod statement;
+pub mod transcript;
+pub mod turn;
+pub mod wit;

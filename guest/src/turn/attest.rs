@@ -1,0 +1,86 @@
+//! Turning what was collected into the transcript, the result and the statement.
+
+use super::Transaction;
+use crate::evidence::{self, Facts};
+use crate::exec::Finished;
+use crate::host::Host;
+use crate::transcript::{self, Record};
+use crate::wit::artifact_types::Version;
+use crate::wit::records::StatementOptions;
+use crate::wit::types::{Artifact, Changes, CheckResult, Outcome, Status, Turn, TurnResult};
+use crate::{digest, result, statement};
+
+/// All that the agent and the check left.
+pub struct Work {
+    pub turn: Turn,
+    pub finished: Finished,
+    pub files: Vec<Artifact>,
+    pub changes: Option<Changes>,
+    pub base_commit: Option<String>,
+    pub check: Option<CheckResult>,
+    pub artifacts_read: Vec<Version>,
+}
+
+impl<H: Host> Transaction<'_, H> {
+    pub(super) fn attest(&mut self, work: Work) -> Outcome {
+        let Self { host, request, settings, .. } = *self;
+        let Finished { end, digests, reading, .. } = work.finished;
+        let status = work.turn.status;
+        let record = Record {
+            agent: request.agent.clone(),
+            prompt_digest: digest::of(&request.prompt),
+            images: transcript::image_digests(&request.images),
+            status,
+            exit_code: work.turn.exit_code,
+            stdout_digest: digests.stdout,
+            stderr_digest: digests.stderr,
+            artifacts: transcript::sorted_artifacts(&work.files),
+            diff_digest: work.changes.as_ref().map_or_else(|| digest::of(""), |changes| changes.patch.clone()),
+        };
+        let transcript = record.to_json();
+        let transcript_digest = digest::of(&transcript);
+        let result = TurnResult {
+            sprite_id: self.sprite.clone(),
+            checkpoint_id: self.checkpoint.clone().unwrap_or_default(),
+            turn: work.turn,
+            provenance: result::provenance(request.source_ref.as_deref(), &transcript_digest, &work.files),
+            files: work.files,
+            attestation_ref: result::attestation_ref(&settings.component, &transcript_digest),
+        };
+        let observations = settings.observed.then(|| host.observe());
+        let evidence = evidence::gather(&Facts {
+            request,
+            settings,
+            record: &record,
+            result: &result,
+            stopped: end.stopped(),
+            changes: work.changes.as_ref(),
+            base_commit: work.base_commit.as_deref(),
+            check: work.check.as_ref(),
+            artifacts_read: &work.artifacts_read,
+            observations: observations.as_ref(),
+        });
+        let options = StatementOptions {
+            builder_id: settings.builder_id.clone(),
+            invocation_id: settings.run_id.clone(),
+            finished_on: None,
+        };
+        let statement = statement::build(&request.agent, &result, options, evidence)
+            .expect("the result has its digest and end time");
+        let silent_failure = status == Status::Failed && end.exit_code() == Some(0);
+        let failure =
+            reading.failure.or_else(|| silent_failure.then(|| "it exited 0 without reporting success".into()));
+        Outcome {
+            result,
+            transcript,
+            statement,
+            answer: reading.answer.filter(|answer| !answer.is_empty() && failure.as_ref() != Some(answer)),
+            failure: failure.filter(|_| status == Status::Failed),
+            stopped: end.stopped(),
+            changes: work.changes,
+            check: work.check,
+            sprite_kept: true,
+            notices: std::mem::take(&mut self.notices),
+        }
+    }
+}
