@@ -1,0 +1,127 @@
+//! The `artifact-store` import: the tool's effects on the store, the sprite and the approver.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use wasmtime::component::{HasSelf, Linker};
+
+use super::ArtifactStore;
+use crate::backend::workspace::{PROJECT, SCRATCH};
+use crate::backend::{BackendError, Contents, File};
+use crate::component::instance::{Imports, State};
+use crate::component::wit::artifact_store::{self, Appended, CallRecord, StoreError};
+use crate::component::wit::artifact_types::{Blob, Caller, Owner, Version};
+use crate::error::Error;
+use crate::runner::Runner;
+use crate::turn::Observer;
+
+type Answer<T> = Result<T, StoreError>;
+
+/// An agent's wish to read what another project or component published.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Consent {
+    /// The id of the turn that asks.
+    pub turn: String,
+    /// The owner's project.
+    pub project: String,
+    /// The owner's component.
+    pub component: String,
+    /// The artifact; `None` for the list of the owner's artifacts.
+    pub name: Option<String>,
+}
+
+pub struct Effects {
+    pub runner: Runner,
+    pub observer: Arc<dyn Observer>,
+    pub storage_dir: PathBuf,
+    /// Opened once the component has admitted it.
+    pub store: Option<ArtifactStore>,
+    pub sprite: String,
+    /// Where the sandbox shows the project's copy a second time.
+    pub project_root: Option<PathBuf>,
+}
+
+impl Imports for Effects {
+    fn link(linker: &mut Linker<State<Self>>) -> wasmtime::Result<()> {
+        artifact_store::add_to_linker::<_, HasSelf<_>>(linker, |state| &mut state.imports)
+    }
+}
+
+impl From<Error> for StoreError {
+    /// The agent reads this, and must not learn the host's paths from it.
+    fn from(error: Error) -> Self {
+        Self::Failed(match error {
+            Error::Io { source, .. } => source.kind().to_string(),
+            error => error.to_string(),
+        })
+    }
+}
+
+impl From<BackendError> for StoreError {
+    fn from(error: BackendError) -> Self {
+        match error {
+            BackendError::NoSuchFile => Self::NoSuchFile,
+            BackendError::NotAFile => Self::NotAFile,
+            error => Self::Failed(error.to_string()),
+        }
+    }
+}
+
+impl Effects {
+    fn store(&self) -> Answer<&ArtifactStore> {
+        self.store.as_ref().ok_or_else(|| StoreError::Failed("the store is not open".into()))
+    }
+}
+
+impl artifact_store::Host for Effects {
+    /// The observer is told once the store has opened too.
+    fn mounted(&mut self, _: String) {}
+
+    fn resolve(&mut self, path: String) -> Answer<String> {
+        let resolved = self.runner.workspace.resolve(&self.sprite, &path)?;
+        // One file has one name, so that no pattern can be dodged through the second mount.
+        let second_name = self.project_root.as_ref().filter(|_| !Path::new(&resolved).starts_with(PROJECT));
+        let in_project = second_name.and_then(|root| Path::new(&resolved).strip_prefix(root).ok());
+        Ok(in_project.map_or_else(|| resolved.clone(), |relative| format!("{PROJECT}/{}", relative.display())))
+    }
+
+    fn capture(&mut self, path: String, max_bytes: u64) -> Answer<Blob> {
+        self.store()?.put(self.runner.workspace.open_resolved(&self.sprite, &path)?, max_bytes)?.ok_or(StoreError::TooLarge)
+    }
+
+    fn put(&mut self, bytes: Vec<u8>) -> Answer<Blob> {
+        self.store()?.put(&bytes[..], u64::MAX)?.ok_or(StoreError::TooLarge)
+    }
+
+    fn append(&mut self, owner: Owner, name: String, expected: Option<u32>, blob: Blob) -> Answer<Appended> {
+        Ok(self.store()?.append(owner, name, expected, blob)?)
+    }
+
+    fn find(&mut self, owner: Owner, name: String, number: Option<u32>) -> Answer<Option<Version>> {
+        Ok(self.store()?.find(&owner, &name, number)?)
+    }
+
+    fn newest(&mut self, owner: Owner) -> Answer<Vec<Version>> {
+        Ok(self.store()?.newest(&owner)?)
+    }
+
+    fn load(&mut self, blob: Blob) -> Answer<Vec<u8>> {
+        Ok(self.store()?.load(&blob)?)
+    }
+
+    fn hand_over(&mut self, version: Version) -> Answer<String> {
+        let path = format!("{SCRATCH}/artifacts/{}/{}", crate::id::Id::of(&version.blob.digest).short(), version.name);
+        let contents = Contents::HostFile(self.store()?.checked_path(&version.blob)?);
+        self.runner.backend.write_files(&self.sprite, &[File { path: path.clone(), contents }])?;
+        Ok(path)
+    }
+
+    fn approve(&mut self, caller: Caller, owner: Owner, name: Option<String>) -> Option<bool> {
+        self.observer.approve(&Consent { turn: caller.run, project: owner.project, component: owner.component, name })
+    }
+
+    fn log(&mut self, record: CallRecord) -> Answer<()> {
+        Ok(self.store()?.log(&record)?)
+    }
+}

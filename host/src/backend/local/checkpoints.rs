@@ -1,0 +1,44 @@
+//! Local sprites' checkpoints: a numbered comment and a stored tree.
+
+use rusqlite::params;
+
+use crate::environment::unix_seconds;
+use crate::error::Result;
+use crate::id::Id;
+use crate::store::Store;
+
+pub struct Saved {
+    pub id: String,
+    pub comment: String,
+    pub tree: Id,
+    pub time: i64,
+}
+
+pub fn add(store: &Store, sprite: &str, comment: &str, tree: Id) -> Result<String> {
+    let number: i64 = store.database().query_one(
+        "INSERT INTO checkpoints SELECT ?1, coalesce(max(number), 0) + 1, ?2, ?3, ?4 FROM checkpoints WHERE sprite = ?1 RETURNING number",
+        params![sprite, comment, tree.0, unix_seconds()],
+        |row| row.get(0),
+    )?;
+    Ok(format!("v{number}"))
+}
+
+/// Newest first.
+pub fn of(store: &Store, sprite: &str) -> Result<Vec<Saved>> {
+    let database = store.database();
+    let mut query = database.prepare("SELECT 'v' || number, comment, tree, time FROM checkpoints WHERE sprite = ? ORDER BY number DESC")?;
+    let rows = query.query_map([sprite], |row| Ok(Saved { id: row.get(0)?, comment: row.get(1)?, tree: Id(row.get(2)?), time: row.get(3)? }))?;
+    Ok(rows.collect::<Result<_, _>>()?)
+}
+
+pub fn forget(store: &Store, sprite: &str) -> Result<()> {
+    store.database().execute("DELETE FROM checkpoints WHERE sprite = ?", [sprite])?;
+    Ok(())
+}
+
+/// Of every sprite.
+pub fn trees(store: &Store) -> Result<Vec<Id>> {
+    let database = store.database();
+    let mut query = database.prepare("SELECT DISTINCT tree FROM checkpoints")?;
+    Ok(query.query_map([], |row| row.get(0).map(Id))?.collect::<Result<_, _>>()?)
+}

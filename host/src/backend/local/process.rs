@@ -1,0 +1,186 @@
+//! A command in a local sandbox, as a [`Process`].
+
+use std::collections::VecDeque;
+use std::net::TcpListener;
+use std::os::fd::OwnedFd;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::fs::OFlags;
+use rustix::io::{self, Errno};
+
+use super::sandbox::limits::Limits;
+use super::sandbox::{Sandbox, Started};
+use crate::backend::{BackendError, BackendResult, Event, Process};
+use crate::files;
+
+const FIRST_READ_BYTES: usize = 16 << 10;
+const BULK_READ_BYTES: usize = 256 << 10;
+
+/// A sandbox and what it leaves behind. The fields are dropped in order.
+pub struct Running {
+    pub root: OwnedFd,
+    pub sandbox: Sandbox,
+    limits: Limits,
+    _scratch: Scratch,
+    ended: AtomicBool,
+}
+
+/// A folder, which may never be made, that is removed with its owner.
+pub struct Scratch(pub PathBuf);
+
+impl Drop for Scratch {
+    fn drop(&mut self) {
+        // What is left goes with the sprite.
+        let _ = files::remove_path(&self.0);
+    }
+}
+
+impl Running {
+    pub fn has_ended(&self) -> bool {
+        self.ended.load(Ordering::Acquire)
+    }
+
+    /// Kills every process, and waits until none is left.
+    pub fn stop(&self) {
+        if !self.has_ended() {
+            self.sandbox.send(libc::SIGKILL as u8);
+            // The report may have been taken already, but the socket then closes.
+            let _ = io::retry_on_intr(|| poll(&mut [PollFd::new(self.sandbox.ended(), PollFlags::IN)], None));
+            self.ended.store(true, Ordering::Release);
+        }
+    }
+}
+
+pub struct LocalProcess {
+    pub running: Arc<Running>,
+    listener: Option<TcpListener>,
+    stdin: Option<OwnedFd>,
+    queued: VecDeque<u8>,
+    close_when_written: bool,
+    /// Stdout and stderr, until they end.
+    outputs: [Option<OwnedFd>; 2],
+    /// The one to read first, so that neither starves.
+    turn: usize,
+    buffer: Vec<u8>,
+    exit_code: Option<i32>,
+}
+
+impl LocalProcess {
+    pub fn new(started: Started, limits: Limits, scratch: Scratch) -> io::Result<Self> {
+        let Started { sandbox, root, listener, stdio } = started;
+        stdio.iter().try_for_each(|pipe| rustix::fs::fcntl_setfl(pipe, OFlags::NONBLOCK))?;
+        let [stdin, stdout, stderr] = stdio;
+        Ok(Self {
+            running: Arc::new(Running { root, sandbox, limits, _scratch: scratch, ended: AtomicBool::new(false) }),
+            listener: Some(listener),
+            stdin: Some(stdin),
+            queued: VecDeque::new(),
+            close_when_written: false,
+            outputs: [Some(stdout), Some(stderr)],
+            turn: 0,
+            buffer: vec![0; FIRST_READ_BYTES],
+            exit_code: None,
+        })
+    }
+
+    fn pump_stdin(&mut self) {
+        while let Some(stdin) = self.stdin.as_ref().filter(|_| !self.queued.is_empty()) {
+            match io::write(stdin, self.queued.as_slices().0) {
+                Ok(count) => drop(self.queued.drain(..count)),
+                Err(Errno::AGAIN | Errno::INTR) => return,
+                Err(_) => self.stdin = None,
+            }
+        }
+        if self.close_when_written || self.stdin.is_none() {
+            (self.stdin, self.queued) = (None, VecDeque::new());
+        }
+    }
+
+    /// The stream that had output, and how much is now in the buffer.
+    fn read_output(&mut self) -> BackendResult<Option<(usize, usize)>> {
+        for stream in [self.turn, 1 - self.turn] {
+            let Some(pipe) = &self.outputs[stream] else { continue };
+            match io::read(pipe, &mut self.buffer[..]) {
+                Ok(0) => self.outputs[stream] = None,
+                Ok(count) => {
+                    if count == FIRST_READ_BYTES {
+                        // Only a command with much to say gets large buffers. They may be refused.
+                        let _ = rustix::pipe::fcntl_setpipe_size(pipe, 4 * BULK_READ_BYTES);
+                        self.buffer.resize(BULK_READ_BYTES, 0);
+                    }
+                    self.turn = 1 - stream;
+                    return Ok(Some((stream, count)));
+                }
+                Err(Errno::AGAIN | Errno::INTR) => {}
+                Err(errno) => return Err(BackendError::failed(errno)),
+            }
+        }
+        Ok(None)
+    }
+
+    /// Returns whether the sandbox has ended.
+    fn wait(&self, wait: Duration) -> bool {
+        let mut waiting = vec![PollFd::new(self.running.sandbox.ended(), PollFlags::IN)];
+        waiting.extend(self.outputs.iter().flatten().map(|pipe| PollFd::new(pipe, PollFlags::IN)));
+        waiting.extend(self.stdin.iter().filter(|_| !self.queued.is_empty()).map(|pipe| PollFd::new(pipe, PollFlags::OUT)));
+        poll(&mut waiting, Timespec::try_from(wait).ok().as_ref()).is_ok() && !waiting[0].revents().is_empty()
+    }
+}
+
+impl Process for LocalProcess {
+    fn write(&mut self, bytes: &[u8]) {
+        self.queued.extend(bytes);
+        self.pump_stdin();
+    }
+
+    fn close_stdin(&mut self) {
+        self.close_when_written = true;
+        self.pump_stdin();
+    }
+
+    fn next(&mut self, wait: Duration) -> BackendResult<Event<'_>> {
+        self.pump_stdin();
+        let mut output = self.read_output()?;
+        if output.is_none() && self.exit_code.is_none() {
+            if self.wait(wait) {
+                self.exit_code = Some(self.running.sandbox.exit_code()?);
+                self.running.ended.store(true, Ordering::Release);
+            }
+            output = self.read_output()?;
+        }
+        // After the exit no writer is left, so an empty pipe has given all that it will.
+        Ok(match (output, self.exit_code) {
+            (Some((0, count)), _) => Event::Stdout(&self.buffer[..count]),
+            (Some((_, count)), _) => Event::Stderr(&self.buffer[..count]),
+            (None, Some(code)) => Event::Exited(code),
+            (None, None) => Event::Idle,
+        })
+    }
+
+    fn kill(&mut self) -> BackendResult<()> {
+        self.running.sandbox.send(libc::SIGKILL as u8);
+        Ok(())
+    }
+
+    fn queued_input(&self) -> usize {
+        self.queued.len()
+    }
+
+    fn enforced_limits(&self) -> Vec<(String, u64)> {
+        self.running.limits.enforced.clone()
+    }
+
+    fn take_listener(&mut self) -> Option<TcpListener> {
+        self.listener.take()
+    }
+}
+
+impl Drop for LocalProcess {
+    fn drop(&mut self) {
+        self.running.stop();
+    }
+}

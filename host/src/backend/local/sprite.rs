@@ -1,0 +1,184 @@
+//! A local sprite: a folder in the store, with a stat cache of all that is in it.
+
+use std::os::fd::{AsFd, OwnedFd};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use rustix::fs::{self, Timespec, Timestamps};
+
+use super::process::Running;
+use crate::error::{Doing, Result};
+use crate::files;
+use crate::id::Id;
+use crate::project::Seed;
+use crate::store::Objects;
+use crate::tree::object::{self, Form, Sink};
+use crate::tree::select::{self, Snapshot};
+use crate::tree::sync::{Sync, Times};
+use crate::tree::walk::{Everything, Walk};
+use crate::tree::{Exclusion, Node, Stamp, cache};
+
+const ROOT: &str = "root";
+pub const STAT_CACHE: &str = "stat-cache";
+const PROJECT_PATH: &[u8] = b"work/project";
+
+pub struct Sprite {
+    pub dir: PathBuf,
+    pub root: OwnedFd,
+    tree: Node,
+    /// The key of the project that it was made from. Empty if there is none, or it is not known.
+    pub project_key: Vec<u8>,
+    /// Whether `tree` describes the disk, so that no walk is needed.
+    current: bool,
+    /// The file system's time when `tree` was last brought up to date.
+    stamped_at: i64,
+    pub sandboxes: Vec<Arc<Running>>,
+}
+
+impl Sprite {
+    /// `idle` says that nothing has touched the folder since its stat cache was saved.
+    pub fn open(dir: PathBuf, idle: bool) -> std::io::Result<Self> {
+        let root = files::open_root(&dir.join(ROOT))?;
+        let cached = cache::load(&dir.join(STAT_CACHE));
+        let current = idle && cached.is_some();
+        let (project_key, tree) = cached.unwrap_or_default();
+        let mut sprite = Self { dir, root, tree, project_key, current, stamped_at: 0, sandboxes: Vec::new() };
+        sprite.stamped_at = sprite.file_system_time()?;
+        Ok(sprite)
+    }
+
+    pub fn make_root(dir: &Path) -> std::io::Result<()> {
+        std::fs::create_dir(dir.join(ROOT))
+    }
+
+    pub fn root_path(&self) -> PathBuf {
+        self.dir.join(ROOT)
+    }
+
+    /// Makes the sprite as new, with or without a project.
+    pub fn reset(&mut self, objects: &Objects, seed: Option<&Seed>) -> Result<()> {
+        self.refresh()?;
+        // From here a kill would leave the saved cache out of step with the folder.
+        let _ = std::fs::remove_file(self.dir.join(STAT_CACHE));
+        let home = Node::folder(b"home", vec![Node::folder(b"sprite", Vec::new())]);
+        let work = Node::folder(b"work", seed.map(|seed| seed.files.clone()).into_iter().collect());
+        let sync = Sync { objects, times: seed.map_or(Times::Any, |seed| seed.times), scrub: true };
+        self.project_key = seed.map(|seed| seed.key.clone().into()).unwrap_or_default();
+        self.sync(&sync, &Node::folder(b"", vec![home, work]))
+    }
+
+    pub fn restore(&mut self, objects: &Objects, tree: Id) -> Result<()> {
+        self.stop();
+        if self.refresh().is_err() {
+            // A tree that is past a limit cannot be compared, but it can be replaced.
+            for name in files::list(self.root.as_fd()).doing("list the sprite")? {
+                files::remove(self.root.as_fd(), &name).doing("empty the sprite")?;
+            }
+            self.refresh()?;
+        }
+        self.sync(&Sync { objects, times: Times::Any, scrub: false }, &Node::stored_folder(b"", tree))
+    }
+
+    fn sync(&mut self, sync: &Sync, target: &Node) -> Result<()> {
+        self.current = false;
+        if let Err(error) = sync.folder(self.root.as_fd(), &mut self.tree, target) {
+            self.tree = Node::default();
+            return Err(error);
+        }
+        self.mark_current()
+    }
+
+    pub fn checkpoint(&mut self, objects: &Objects) -> Result<Id> {
+        self.refresh()?;
+        Sink::Store(objects).put_paths(self.root.as_fd(), self.tree.unhashed(b"", &|_| true)?)?;
+        let tree = object::write_tree(Sink::Store(objects), &mut self.tree, Form::Exact)?;
+        objects.commit()?;
+        Ok(tree)
+    }
+
+    pub fn snapshot(&mut self, objects: &Objects, base: Id, excludes: &[u8]) -> Result<Snapshot> {
+        self.refresh()?;
+        // Marking what is left out makes the folders above it other than plain.
+        self.tree.id = None;
+        let work = self.tree.child_or_folder(b"work");
+        work.id = None;
+        let Some(project) = work.child_mut(b"project").filter(|project| project.is_dir()) else {
+            return Ok(Snapshot::of(object::empty_tree()));
+        };
+        let folder = files::open_beneath(&self.root, PROJECT_PATH, fs::OFlags::DIRECTORY).doing("open the sprite's project")?;
+        select::snapshot(objects, project, base, excludes, |unhashed| Sink::Store(objects).put_paths(folder.as_fd(), unhashed))
+    }
+
+    /// Removes all but the project's files and git, so that the next turn can start from the folder.
+    pub fn retire(&mut self) -> Result<()> {
+        self.stop();
+        self.refresh()?;
+        let mut litter = Vec::new();
+        self.tree.visit(b"", &mut |path, node| {
+            let wanted = if path.starts_with(b"work/project/") { node.excluded != Some(Exclusion::Ignored) || node.children.is_empty() && node.is_dir() } else { [&b"work"[..], PROJECT_PATH, b"home", b"home/sprite"].contains(&path) };
+            litter.extend((!wanted).then(|| path.to_vec()));
+            // A folder with an id is plain, and so holds nothing ignored.
+            wanted && (node.id.is_none() || !path.starts_with(PROJECT_PATH))
+        });
+        for path in litter {
+            let (folder, name) = files::split(&path);
+            let removed = files::open_beneath(&self.root, folder, fs::OFlags::DIRECTORY).and_then(|folder| files::remove(folder.as_fd(), name));
+            removed.at("remove", files::as_path(&path))?;
+            let parent = folder.split(|&byte| byte == b'/').filter(|name| !name.is_empty()).fold(&mut self.tree, |node, name| {
+                node.id = None;
+                node.child_or_folder(name)
+            });
+            parent.children.retain(|child| child.name != name);
+            (parent.id, parent.touched) = (None, true);
+        }
+        self.save()
+    }
+
+    pub fn save(&self) -> Result<()> {
+        cache::save(&self.dir.join(STAT_CACHE), &self.project_key, &self.tree)
+    }
+
+    pub fn live_sandbox(&self) -> Option<&Arc<Running>> {
+        self.sandboxes.iter().find(|sandbox| !sandbox.has_ended())
+    }
+
+    pub fn stop(&self) {
+        self.sandboxes.iter().for_each(|sandbox| sandbox.stop());
+    }
+
+    fn refresh(&mut self) -> Result<()> {
+        if self.current {
+            return Ok(());
+        }
+        let live = self.live_sandbox().is_some();
+        if let Err(error) = Walk::new(&Everything, live).refresh(self.root.as_fd(), &mut self.tree, &()) {
+            self.tree = Node::default();
+            return Err(error);
+        }
+        self.mark_current()?;
+        self.current = !live;
+        Ok(())
+    }
+
+    fn mark_current(&mut self) -> Result<()> {
+        (self.stamped_at, self.current) = (self.file_system_time().at("touch", &self.dir)?, true);
+        Ok(())
+    }
+
+    /// Call before anything can change the files. Waits, for at most one tick of the file system's
+    /// clock, until a change would get a stamp that differs from those in the tree.
+    pub fn will_change(&mut self) -> Result<()> {
+        self.current = false;
+        while self.stamped_at != 0 && self.file_system_time().at("touch", &self.dir)? == self.stamped_at {
+            std::thread::sleep(std::time::Duration::from_micros(500));
+        }
+        self.stamped_at = 0;
+        Ok(())
+    }
+
+    fn file_system_time(&self) -> std::io::Result<i64> {
+        let now = Timespec { tv_sec: 0, tv_nsec: fs::UTIME_NOW };
+        fs::utimensat(fs::CWD, &self.dir, &Timestamps { last_access: now, last_modification: now }, fs::AtFlags::empty())?;
+        Ok(Stamp::of(&fs::stat(&self.dir)?).ctime)
+    }
+}

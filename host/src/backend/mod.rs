@@ -1,0 +1,301 @@
+//! Sandboxes, which are called sprites. A backend knows nothing of turns, agents or receipts.
+
+pub mod conformance;
+pub mod fake;
+pub mod fly;
+#[cfg(target_os = "linux")]
+pub(crate) mod local;
+pub(crate) mod job;
+pub(crate) mod scripted;
+pub(crate) mod workspace;
+
+use std::io::Read;
+use std::net::{Ipv4Addr, SocketAddrV4, TcpListener};
+use std::path::PathBuf;
+use std::time::Duration;
+
+pub use crate::error::BackendError;
+
+/// A backend's result.
+pub type BackendResult<T> = Result<T, BackendError>;
+
+/// Where a sandbox with [`Network::Gateway`] finds its model gateway and its proxy.
+pub(crate) const GATEWAY_ADDRESS: SocketAddrV4 = SocketAddrV4::new(Ipv4Addr::new(127, 0, 0, 77), 17_077);
+
+/// The seven operations that a turn needs, and three optional ones.
+///
+/// A backend that runs commands gets projects and the Artifact tool for free, if its sprites have
+/// `sh`, `flock`, GNU `find`, `tar` and coreutils. [`conformance::run`] checks the contract.
+pub trait Backend: Send + Sync {
+    /// What the backend is, and what it can enforce.
+    fn capabilities(&self) -> Capabilities;
+
+    /// Makes an empty sprite.
+    fn create(&self, name: &str, image: Option<&str>) -> BackendResult<()>;
+
+    /// Saves the sprite's files, and returns the checkpoint's id.
+    fn checkpoint(&self, sprite: &str, comment: &str) -> BackendResult<String>;
+
+    /// Starts a command.
+    fn exec(&self, sprite: &str, command: &Command) -> BackendResult<Box<dyn Process>>;
+
+    /// Puts the sprite's files back as they were, and returns the checkpoint's id.
+    fn restore(&self, sprite: &str, checkpoint: &Checkpoint) -> BackendResult<String>;
+
+    /// Removes the sprite and its checkpoints. A sprite that is already gone is a success.
+    fn destroy(&self, sprite: &str) -> BackendResult<()>;
+
+    /// Writes or removes files, making missing folders. No path lies under another.
+    fn write_files(&self, sprite: &str, files: &[File]) -> BackendResult<()>;
+
+    /// Reads a regular file. A stream that is cut short must end in an error.
+    fn read_file(&self, sprite: &str, path: &str) -> BackendResult<Box<dyn Read + Send>>;
+
+    /// The names of all sprites.
+    fn list(&self) -> BackendResult<Vec<String>> {
+        Err(BackendError::failed("this backend cannot list its sprites"))
+    }
+
+    /// The sprite's network policy. Needed only with [`Network::Policy`].
+    fn network_policy(&self, _sprite: &str) -> BackendResult<Vec<NetworkRule>> {
+        Err(BackendError::failed("this backend has no network policy"))
+    }
+
+    /// Replaces the sprite's network policy. No rules at all allow everything.
+    fn set_network_policy(&self, _sprite: &str, _rules: &[NetworkRule]) -> BackendResult<()> {
+        Err(BackendError::failed("this backend has no network policy"))
+    }
+}
+
+/// What a backend is, and what it can enforce.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Capabilities {
+    /// Shown to people, and kept in the history.
+    pub name: String,
+    /// Tells apart the sets of sprites that backends of one name reach, such as two servers.
+    pub scope: String,
+    /// The statement's `builder.id`.
+    pub builder_id: String,
+    /// Whether process streams can lose bytes or drop.
+    pub lossy: bool,
+    /// Whether `create` honours its image.
+    pub images: bool,
+    /// How the sprite's network is controlled.
+    pub network: Network,
+}
+
+impl Capabilities {
+    /// An exact backend with no images, whose network is not controlled.
+    pub fn new(name: &str, builder_id: &str) -> Self {
+        Self { name: name.into(), scope: name.into(), builder_id: builder_id.into(), lossy: false, images: false, network: Network::Unmanaged }
+    }
+}
+
+/// How a sprite's network is controlled.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Network {
+    /// The local sandbox: there is none but the host's gateway and proxy.
+    Gateway,
+    /// By host name, through [`Backend::set_network_policy`]. Model keys enter the sprite.
+    Policy,
+    /// Not at all. Model keys enter the sprite, and network limits are refused.
+    Unmanaged,
+    /// The backend runs nothing.
+    Absent,
+}
+
+/// One rule of a Sprites network policy.
+#[derive(Clone, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+pub struct NetworkRule {
+    /// A host name, `*.name` or `*`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub domain: Option<String>,
+    /// `allow` or `deny`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub action: Option<String>,
+    /// A named set of rules, in place of the other two fields.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub include: Option<String>,
+}
+
+/// Which checkpoint to restore.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Checkpoint {
+    /// The one with this id.
+    Id(String),
+    /// The newest one with this comment.
+    Comment(String),
+}
+
+/// One file's new state.
+#[derive(Clone, Debug)]
+pub struct File {
+    /// Absolute.
+    pub path: String,
+    /// What is to be there.
+    pub contents: Contents,
+}
+
+/// What is to be at a path.
+#[derive(Clone, Debug)]
+pub enum Contents {
+    /// These bytes.
+    Bytes(Vec<u8>),
+    /// The bytes of this file on the host, which may be large.
+    HostFile(PathBuf),
+    /// Nothing: remove whatever is there, if anything is.
+    Absent,
+}
+
+impl File {
+    /// A file with these bytes.
+    pub fn new(path: impl Into<String>, bytes: impl Into<Vec<u8>>) -> Self {
+        Self { path: path.into(), contents: Contents::Bytes(bytes.into()) }
+    }
+
+    /// The removal of a path.
+    pub fn absent(path: impl Into<String>) -> Self {
+        Self { path: path.into(), contents: Contents::Absent }
+    }
+}
+
+/// A program to start, with no shell and no terminal.
+#[derive(Clone, Default)]
+#[non_exhaustive]
+pub struct Command {
+    /// The program, then its arguments.
+    pub argv: Vec<String>,
+    /// Added to the sprite's own environment.
+    pub env: Vec<(String, String)>,
+    /// An absolute folder that exists.
+    pub dir: String,
+    /// Whether starting it twice is harmless. Such a command gets no input, and on a lossy backend
+    /// it outlives its [`Process`].
+    pub repeatable: bool,
+    pub(crate) view: View,
+}
+
+impl Command {
+    /// A command with nothing added to its environment.
+    pub fn new<T: Into<String>>(argv: impl IntoIterator<Item = T>, dir: &str) -> Self {
+        Self { argv: argv.into_iter().map(Into::into).collect(), dir: dir.into(), ..Self::default() }
+    }
+}
+
+/// What of the host a local sandbox gets, besides the system folders.
+#[derive(Clone, Default)]
+pub(crate) struct View {
+    pub mounts: Vec<HostMount>,
+    /// Files that are made for the sandbox, by path.
+    pub files: Vec<(PathBuf, Vec<u8>)>,
+    /// The project's own path, where its copy is mounted too.
+    pub project_root: Option<PathBuf>,
+    /// Folders of the project, relative to it, that are lent copy-on-write.
+    pub lent: Vec<String>,
+    pub resources: Resources,
+}
+
+/// A resolved host path, seen at `target`.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct HostMount {
+    pub source: PathBuf,
+    pub target: PathBuf,
+    pub access: Access,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Access {
+    ReadOnly,
+    /// Writes are thrown away.
+    CopyOnWrite,
+    /// An empty, writable folder in the source's place.
+    Empty,
+}
+
+/// Caps on a local sandbox. Those left out have defaults.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Resources {
+    /// Processes and threads. The default is 4,096.
+    pub processes: Option<u64>,
+    /// The size of `/tmp`. The default is 2 GiB.
+    pub tmp_bytes: Option<u64>,
+    /// The default is three quarters of the machine's, where the kernel delegates the limit.
+    pub memory_bytes: Option<u64>,
+}
+
+/// What a process did next.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Event<'a> {
+    /// It wrote to stdout.
+    Stdout(&'a [u8]),
+    /// It wrote to stderr.
+    Stderr(&'a [u8]),
+    /// Nothing happened in the time given.
+    Idle,
+    /// The last event. A signal gives 128 plus its number.
+    Exited(i32),
+}
+
+/// A running command. Dropping it kills the command, unless that is [`Command::repeatable`].
+pub trait Process: Send {
+    /// Queues bytes for stdin, without waiting for the command to read them.
+    fn write(&mut self, bytes: &[u8]);
+
+    /// Ends stdin after the queued bytes.
+    fn close_stdin(&mut self);
+
+    /// Waits for an event. A stream that ends without an exit code is an error.
+    fn next(&mut self, wait: Duration) -> BackendResult<Event<'_>>;
+
+    /// Kills the command and all that it started. `next` then runs on to its exit.
+    fn kill(&mut self) -> BackendResult<()>;
+
+    /// Bytes of input that the command has yet to take, for a writer that must not run ahead.
+    fn queued_input(&self) -> usize {
+        0
+    }
+
+    /// The limits that are really in force, by the names that the receipt gives them.
+    fn enforced_limits(&self) -> Vec<(String, u64)> {
+        Vec::new()
+    }
+
+    /// With [`Network::Gateway`], the socket on which the sandbox's connections arrive.
+    #[doc(hidden)]
+    fn take_listener(&mut self) -> Option<TcpListener> {
+        None
+    }
+}
+
+/// All that a short command wrote, and its exit code.
+#[derive(Debug, Default)]
+pub struct Output {
+    /// Its stdout, up to 1 MiB.
+    pub stdout: Vec<u8>,
+    /// Its stderr, up to 1 MiB.
+    pub stderr: Vec<u8>,
+    /// Its exit code.
+    pub code: i32,
+}
+
+impl Output {
+    const MAX_BYTES: usize = 1 << 20;
+
+    /// Ends the process's input and waits for its exit, for no longer than `limit`.
+    pub fn of(process: &mut dyn Process, limit: Duration) -> BackendResult<Self> {
+        let (mut output, started) = (Self::default(), std::time::Instant::now());
+        process.close_stdin();
+        while started.elapsed() < limit {
+            let (kept, bytes) = match process.next(Duration::from_millis(200))? {
+                Event::Stdout(bytes) => (&mut output.stdout, bytes),
+                Event::Stderr(bytes) => (&mut output.stderr, bytes),
+                Event::Idle => continue,
+                Event::Exited(code) => return Ok(Self { code, ..output }),
+            };
+            kept.extend_from_slice(&bytes[..bytes.len().min(Self::MAX_BYTES - kept.len())]);
+        }
+        Err(BackendError::failed(format!("the command did not end within {}", humantime::format_duration(limit))))
+    }
+}

@@ -1,0 +1,125 @@
+//! Probing all that a turn depends on.
+
+use std::time::Duration;
+
+use crate::backend::{Command, Network, Output};
+use crate::component::wit::types::Request;
+use crate::error::{Error, Result};
+use crate::history::{Purpose, SpriteRecord};
+use crate::net::provider::{self, Upstream};
+use crate::runner::Runner;
+use crate::turn::Options;
+use crate::turn::confine::{AGENTS, Confinement};
+use crate::{files, id};
+
+const PROBE_LIMIT: Duration = Duration::from_secs(90);
+
+/// How one thing is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Health {
+    /// It works.
+    Ok,
+    /// It is not there, and only some turns need it.
+    Absent,
+    /// Turns that need it will fail.
+    Broken,
+}
+
+/// The result of one probe.
+#[derive(Clone, Debug, serde::Serialize)]
+#[non_exhaustive]
+pub struct Finding {
+    /// What was probed.
+    pub subject: String,
+    /// How it is.
+    pub health: Health,
+    /// What was found. It may quote a program's output.
+    pub detail: String,
+    /// What to do about it.
+    pub fix: Option<String>,
+}
+
+impl Finding {
+    /// A probe's outcome. What is merely missing is [`Health::Absent`].
+    pub fn new(subject: &str, probed: Result<String>) -> Self {
+        let (health, detail, fix) = match probed {
+            Ok(detail) => (Health::Ok, detail, None),
+            Err(error @ (Error::MissingProgram { .. } | Error::MissingKey { .. })) => (Health::Absent, error.to_string(), error.hint()),
+            Err(error) => (Health::Broken, error.to_string(), error.hint()),
+        };
+        Self { subject: subject.into(), health, detail, fix }
+    }
+}
+
+impl Runner {
+    /// Probes the store, the keys, and the backend with the agents in it. It makes one sprite, and
+    /// calls no model.
+    pub fn doctor(&self) -> Vec<Finding> {
+        let git = files::find_program("git").ok_or_else(|| Error::MissingProgram { program: "git".into(), install: "apt install git".into() });
+        let mut findings = vec![
+            Finding::new("store", self.probe_store()),
+            Finding::new("signing key", self.public_key().map(|_| "P-256; `run-agent key` prints its public half".into())),
+            Finding::new("git", git.map(|path| path.display().to_string())),
+        ];
+        let name = format!("run-agent-doctor-{}", id::random_name());
+        let backend = format!("{} backend", self.capabilities.name);
+        match self.hold_sprite(&name).and_then(|held| Ok((held, self.probe_backend(&name)?))) {
+            Ok((_held, detail)) => {
+                findings.push(Finding::new(&backend, Ok(detail)));
+                findings.extend(AGENTS.map(|agent| Finding::new(agent, self.probe_agent(&name, agent))));
+            }
+            Err(error) => findings.push(Finding::new(&backend, Err(error))),
+        }
+        // `gc` knows of it, if this fails.
+        let _ = self.remove_sprite(&name);
+        for provider in provider::ALL {
+            let key = Upstream::from_env(&[provider]).map(|upstream| format!("set, for {}", upstream.base.origin().ascii_serialization()));
+            findings.push(Finding::new(&format!("{provider:?} key").replace("Provider::", ""), key));
+        }
+        findings
+    }
+
+    fn probe_store(&self) -> Result<String> {
+        let verdict: String = self.store.database().query_row("PRAGMA quick_check", [], |row| row.get(0))?;
+        if verdict != "ok" {
+            return Err(Error::Damaged(format!("{verdict}. Move `{}` aside, keeping its signing-key.pem", self.home().display())));
+        }
+        Ok(format!("{}, with {} unfinished turns", self.home().display(), self.unfinished()?.len()))
+    }
+
+    fn probe_backend(&self, name: &str) -> Result<String> {
+        self.store.save_sprite(&SpriteRecord::new(&self.capabilities.scope, name, Purpose::Turn, None))?;
+        self.backend.create(name, None).map_err(Error::sprite("create", name))?;
+        let (_, limits) = self.probe(name, &[], "true")?;
+        let limits: Vec<String> = limits.into_iter().map(|(name, value)| format!(", {name} {value}")).collect();
+        Ok(format!("a command ran{}", limits.concat()))
+    }
+
+    fn probe_agent(&self, sprite: &str, agent: &str) -> Result<String> {
+        let missing = match self.validate(&Request::new(agent, "probe"), &Options::default()) {
+            Err(error @ Error::MissingProgram { .. }) => return Err(error),
+            _ => Error::MissingProgram { program: agent.into(), install: "npm, in a named sprite".into() },
+        };
+        let (output, _) = self.probe(sprite, files::find_program(agent).as_slice(), &format!("{agent} --version"))?;
+        let said = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).lines().next().unwrap_or_default().to_owned();
+        match output.code {
+            0 => Ok(said),
+            127 if self.capabilities.network != Network::Gateway => Err(missing),
+            code => Err(Error::Sandbox {
+                problem: format!("`{agent} --version` exits with {code} in it: {said}"),
+                fix: Some("If it needs a folder that is hidden there, add that with --read-root".into()),
+            }),
+        }
+    }
+
+    fn probe(&self, sprite: &str, programs: &[std::path::PathBuf], line: &str) -> Result<(Output, Vec<(String, u64)>)> {
+        // The pause lets a lossy stream attach first.
+        let line = if self.capabilities.lossy { format!("sleep 0.5; {line}") } else { line.into() };
+        let mut command = Command { repeatable: true, ..Command::new(["sh", "-c", &line], "/") };
+        Confinement::new(self, &mut self.component()?.pure()?, &Options::default(), programs, None)?.apply(&mut command);
+        
+        let mut process = self.backend.exec(sprite, &command).map_err(Error::sprite("run a command in", sprite))?;
+        Ok((Output::of(&mut *process, PROBE_LIMIT).map_err(Error::sprite("run a command in", sprite))?, process.enforced_limits()))
+    }
+}

@@ -1,0 +1,21 @@
+//! The process's environment, as settings.
+
+use std::path::PathBuf;
+
+/// The first of these variables that is set and not blank.
+pub fn variable(names: &[&str]) -> Option<String> {
+    names.iter().find_map(|name| Some(std::env::var(name).ok()?.trim().to_owned()).filter(|value| !value.is_empty()))
+}
+
+pub fn path(name: &str) -> Option<PathBuf> {
+    std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from)
+}
+
+/// An XDG base folder, such as `xdg("XDG_CONFIG_HOME", ".config")`.
+pub fn xdg(name: &str, in_home: &str) -> Option<PathBuf> {
+    path(name).filter(|folder| folder.is_absolute()).or_else(|| Some(std::env::home_dir()?.join(in_home)))
+}
+
+pub fn unix_seconds() -> i64 {
+    std::time::UNIX_EPOCH.elapsed().map_or(0, |elapsed| elapsed.as_secs() as i64)
+}

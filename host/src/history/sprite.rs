@@ -1,0 +1,80 @@
+//! What is known of each sprite that was made or used here.
+
+use std::collections::BTreeMap;
+use std::time::SystemTime;
+
+use rusqlite::Connection;
+use serde::{Deserialize, Serialize};
+
+use crate::backend::NetworkRule;
+use crate::environment::unix_seconds;
+use crate::error::Result;
+use crate::project::Project;
+use crate::store::{Store, to_record};
+
+/// Why a sprite exists, and so when `gc` may destroy it.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Purpose {
+    /// For one turn or check. With nobody holding it, it is left over.
+    Turn,
+    /// Left by a turn that did not complete. It goes when it is old.
+    Inspection,
+    /// Made by name. It is never collected.
+    Named,
+    /// Made by somebody else. It is never collected.
+    Foreign,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct SpriteRecord {
+    pub scope: String,
+    pub name: String,
+    pub purpose: Purpose,
+    /// When it was made, if that was by name.
+    pub made: Option<SystemTime>,
+    /// When it was made, or last had a turn, in Unix seconds.
+    pub used: i64,
+    pub project: Option<Project>,
+    /// The latest turn whose work it holds.
+    pub head: Option<String>,
+    /// The head at each checkpoint that was taken here.
+    pub heads: BTreeMap<String, Option<String>>,
+    /// Its own network policy, while a turn's is in its place.
+    pub own_policy: Option<Vec<NetworkRule>>,
+}
+
+impl SpriteRecord {
+    pub fn new(scope: &str, name: &str, purpose: Purpose, project: Option<Project>) -> Self {
+        Self { scope: scope.into(), name: name.into(), purpose, made: (purpose == Purpose::Named).then(SystemTime::now), used: unix_seconds(), project, head: None, heads: BTreeMap::new(), own_policy: None }
+    }
+
+    pub fn note_checkpoint(&mut self, id: &str) {
+        self.heads.insert(id.into(), self.head.clone());
+    }
+
+    pub(super) fn save_in(&self, database: &Connection) -> rusqlite::Result<()> {
+        database.prepare_cached("INSERT OR REPLACE INTO sprites VALUES (?, ?, ?)")?.execute([&self.scope, &self.name, &to_record(self)]).map(drop)
+    }
+}
+
+impl Store {
+    pub fn save_sprite(&self, sprite: &SpriteRecord) -> Result<()> {
+        Ok(sprite.save_in(&self.database())?)
+    }
+
+    pub fn sprite(&self, scope: &str, name: &str) -> Result<Option<SpriteRecord>> {
+        Ok(self.records("SELECT record FROM sprites WHERE scope = ? AND name = ?", [scope, name])?.pop())
+    }
+
+    /// Of every backend.
+    pub fn sprites(&self) -> Result<Vec<SpriteRecord>> {
+        self.records("SELECT record FROM sprites", [])
+    }
+
+    pub fn forget_sprite(&self, scope: &str, name: &str) -> Result<()> {
+        self.database().prepare_cached("DELETE FROM sprites WHERE scope = ? AND name = ?")?.execute([scope, name])?;
+        Ok(())
+    }
+}

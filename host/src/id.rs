@@ -1,0 +1,125 @@
+//! SHA-256 ids, and random names.
+
+use std::fmt;
+use std::io::{self, Read, Write};
+use std::str::FromStr;
+
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+
+/// The SHA-256 of some bytes. It shows as bare hex.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(into = "String", try_from = "String")]
+pub struct Id(pub(crate) [u8; 32]);
+
+impl Id {
+    /// Hashes the bytes.
+    pub fn of(bytes: impl AsRef<[u8]>) -> Self {
+        Self(Sha256::digest(bytes).into())
+    }
+
+    pub(crate) fn of_reader(mut reader: impl Read) -> io::Result<Self> {
+        let mut hashing = Hashing::new(io::sink());
+        copy(&mut reader, &mut hashing)?;
+        Ok(hashing.id())
+    }
+
+    /// `sha256:` and the hex.
+    pub fn digest(&self) -> String {
+        format!("sha256:{self}")
+    }
+
+    /// Enough of the hash to name a file in a cache.
+    pub(crate) fn short(&self) -> String {
+        hex::encode(&self.0[..12])
+    }
+}
+
+impl fmt::Display for Id {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(&hex::encode(self.0))
+    }
+}
+
+impl fmt::Debug for Id {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, formatter)
+    }
+}
+
+impl FromStr for Id {
+    type Err = hex::FromHexError;
+
+    /// Takes bare hex or a digest.
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        hex::FromHex::from_hex(text.strip_prefix("sha256:").unwrap_or(text)).map(Self)
+    }
+}
+
+impl From<Id> for String {
+    fn from(id: Id) -> Self {
+        id.to_string()
+    }
+}
+
+impl TryFrom<String> for Id {
+    type Error = hex::FromHexError;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        text.parse()
+    }
+}
+
+/// Hashes all that is read from, or written to, `inner`.
+pub(crate) struct Hashing<T> {
+    pub inner: T,
+    hasher: Sha256,
+}
+
+impl<T> Hashing<T> {
+    pub fn new(inner: T) -> Self {
+        Self { inner, hasher: Sha256::new() }
+    }
+
+    pub fn update(&mut self, bytes: &[u8]) {
+        self.hasher.update(bytes);
+    }
+
+    pub fn id(&self) -> Id {
+        Id(self.hasher.clone().finalize().into())
+    }
+}
+
+impl<W: Write> Write for Hashing<W> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let written = self.inner.write(bytes)?;
+        self.update(&bytes[..written]);
+        Ok(written)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.inner.flush()
+    }
+}
+
+impl<R: Read> Read for Hashing<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let count = self.inner.read(buffer)?;
+        self.update(&buffer[..count]);
+        Ok(count)
+    }
+}
+
+/// `io::copy`, in pieces large enough for bulk data.
+pub(crate) fn copy(reader: &mut impl Read, writer: &mut impl Write) -> io::Result<u64> {
+    io::copy(&mut io::BufReader::with_capacity(256 << 10, reader), writer)
+}
+
+pub(crate) fn random_u64() -> u64 {
+    getrandom::u64().expect("the system has a source of randomness")
+}
+
+/// Twelve random hex digits.
+pub(crate) fn random_name() -> String {
+    format!("{:012x}", random_u64() >> 16)
+}

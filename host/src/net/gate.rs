@@ -1,0 +1,112 @@
+//! A sandbox's one way out: a socket in its network namespace, served by the host. A request for
+//! another host goes to the proxy, and any other to the model gateway.
+
+use std::convert::Infallible;
+use std::net::TcpListener;
+use std::sync::{Arc, Mutex};
+
+use hyper::header::HeaderMap;
+use hyper::service::service_fn;
+use hyper::{Request, StatusCode};
+use hyper_util::rt::TokioIo;
+use tokio::sync::Semaphore;
+use tokio_util::sync::{CancellationToken, DropGuard};
+
+use super::egress::Policy;
+use super::gateway::{self, Gateway};
+use super::proxy::Proxy;
+pub use super::proxy::Seen;
+use crate::backend::GATEWAY_ADDRESS;
+use crate::lock;
+
+const MAX_CONNECTIONS: usize = 256;
+
+/// Tasks that end when their sandbox does.
+#[derive(Clone)]
+pub struct Tasks(CancellationToken);
+
+impl Tasks {
+    pub fn spawn(&self, task: impl Future<Output: Send + 'static> + Send + 'static) {
+        super::RUNTIME.spawn(self.0.clone().run_until_cancelled_owned(task));
+    }
+}
+
+#[derive(Clone)]
+pub struct Gate {
+    proxy: Arc<Proxy>,
+}
+
+impl Gate {
+    pub fn new(policy: Policy) -> Self {
+        Self { proxy: Arc::new(Proxy { policy: Mutex::new(policy), seen: Mutex::default() }) }
+    }
+
+    /// Applies to new connections.
+    pub fn set_policy(&self, policy: Policy) {
+        *lock(&self.proxy.policy) = policy;
+    }
+
+    pub fn seen(&self) -> Seen {
+        lock(&self.proxy.seen).clone()
+    }
+
+    pub fn url() -> String {
+        format!("http://{GATEWAY_ADDRESS}")
+    }
+
+    /// The variables that send a sandbox's programs to the proxy.
+    pub fn env(&self) -> Vec<(String, String)> {
+        let direct = [lock(&self.proxy.policy).own_loopback_names().join(","), GATEWAY_ADDRESS.ip().to_string()].join(",");
+        let settings = [("http_proxy", Self::url()), ("https_proxy", Self::url()), ("no_proxy", direct.trim_start_matches(',').into())];
+        let both_cases = settings.into_iter().flat_map(|(name, value)| [(name.to_uppercase(), value.clone()), (name.into(), value)]);
+        both_cases.chain([("NODE_USE_ENV_PROXY".into(), "1".into())]).collect()
+    }
+
+    /// Serves until the guard is dropped. Without a gateway, no model can be reached.
+    pub fn serve(&self, listener: TcpListener, gateway: Option<Arc<Gateway>>) -> DropGuard {
+        let (tasks, proxy) = (Tasks(CancellationToken::new()), self.proxy.clone());
+        tasks.spawn(accept(listener, proxy, gateway, tasks.clone()));
+        tasks.0.drop_guard()
+    }
+}
+
+async fn accept(listener: TcpListener, proxy: Arc<Proxy>, gateway: Option<Arc<Gateway>>, tasks: Tasks) -> std::io::Result<()> {
+    listener.set_nonblocking(true)?;
+    let listener = tokio::net::TcpListener::from_std(listener)?;
+    let places = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+    loop {
+        let place = places.clone().acquire_owned().await.expect("the semaphore is never closed");
+        let Ok((stream, _)) = listener.accept().await else {
+            // Out of descriptors, most likely.
+            tokio::time::sleep(std::time::Duration::from_millis(50)).await;
+            continue;
+        };
+        let _ = stream.set_nodelay(true);
+        let (proxy, gateway, inner) = (proxy.clone(), gateway.clone(), tasks.clone());
+        let service = service_fn(move |request: Request<_>| {
+            let (proxy, gateway, tasks) = (proxy.clone(), gateway.clone(), inner.clone());
+            async move {
+                let elsewhere = request.uri().authority().is_some_and(|authority| *authority != *GATEWAY_ADDRESS.to_string());
+                let response = match gateway {
+                    _ if elsewhere => proxy.handle(request, &tasks).await,
+                    Some(gateway) => gateway.handle(request, &tasks).await,
+                    None => Err(gateway::refusal(StatusCode::FORBIDDEN, "this command has no model gateway")),
+                };
+                Ok::<_, Infallible>(response.unwrap_or_else(|refusal| refusal))
+            }
+        });
+        // The place is the socket's, so that a tunnel keeps it.
+        let stream = tokio_util::io::InspectReader::new(stream, move |_: &[u8]| {
+            let _held = &place;
+        });
+        tasks.spawn(hyper::server::conn::http1::Builder::new().serve_connection(TokioIo::new(stream), service).with_upgrades());
+    }
+}
+
+/// Drops the headers that are about one connection and not about the message.
+pub fn without_hop_headers(mut headers: HeaderMap) -> HeaderMap {
+    for name in ["connection", "keep-alive", "proxy-connection", "proxy-authorization", "te", "trailer", "transfer-encoding", "upgrade", "expect"] {
+        headers.remove(name);
+    }
+    headers
+}

@@ -1,0 +1,231 @@
+//! The model gateway. It forwards inference routes with the real key, streams the reply, counts
+//! what it sees, and enforces the budgets.
+
+use std::collections::BTreeSet;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use axum::body::Body;
+use bytes::Bytes;
+use http_body_util::{BodyExt, Limited};
+use hyper::body::Incoming;
+use hyper::header::{HeaderMap, HeaderValue};
+use hyper::{Method, Request, Response, StatusCode};
+use serde::Deserialize;
+use serde_json::json;
+use tokio::sync::{OnceCell, OwnedSemaphorePermit, Semaphore, mpsc};
+
+use super::gate::{Tasks, without_hop_headers};
+use super::provider::{self, Upstream};
+use super::usage::{Tokens, UsageScanner};
+use crate::component::wit::observer::Usage;
+use crate::component::wit::turns::KeyKind;
+use crate::component::wit::types::StopReason;
+use crate::lock;
+
+const MAX_REQUEST_BYTES: usize = 100 << 20;
+const MAX_ERROR_BYTES: usize = 1 << 20;
+const MAX_IN_FLIGHT: usize = 16;
+const MAX_MODELS: usize = 32;
+const SUBSCRIPTION_BETA: &str = "oauth-2025-04-20";
+/// Nothing by which the sandbox could choose an account, a method or an encoding goes upstream.
+const DROPPED_HEADERS: [&str; 12] = [
+    "host",
+    "content-length",
+    "accept-encoding",
+    "authorization",
+    "x-api-key",
+    "x-goog-api-key",
+    "api-key",
+    "cookie",
+    "openai-organization",
+    "openai-project",
+    "x-goog-user-project",
+    "x-http-method-override",
+];
+
+#[derive(Clone, Copy, Default)]
+pub struct Budget {
+    pub requests: Option<u64>,
+    pub tokens: Option<u64>,
+}
+
+#[derive(Default)]
+struct Tally {
+    models: BTreeSet<String>,
+    requests: u64,
+    tokens: Tokens,
+    /// Successful replies that have not given a count.
+    uncounted: u64,
+    /// What those are charged against the budget: a token for every four bytes.
+    estimated: u64,
+    exhausted: Option<StopReason>,
+}
+
+pub struct Gateway {
+    upstream: Upstream,
+    budget: Budget,
+    client: OnceCell<reqwest::Client>,
+    /// With a token budget there is one place, so only one reply can overshoot it.
+    places: Arc<Semaphore>,
+    tally: Mutex<Tally>,
+}
+
+impl Gateway {
+    pub fn new(upstream: Upstream, budget: Budget) -> Self {
+        let places = Arc::new(Semaphore::new(if budget.tokens.is_some() { 1 } else { MAX_IN_FLIGHT }));
+        Self { upstream, budget, client: OnceCell::new(), places, tally: Mutex::default() }
+    }
+
+    /// The budget for which a request has been refused.
+    pub fn exhausted(&self) -> Option<StopReason> {
+        lock(&self.tally).exhausted
+    }
+
+    pub fn usage(&self) -> Usage {
+        let tally = lock(&self.tally);
+        Usage {
+            models: tally.models.iter().cloned().collect(),
+            requests: tally.requests,
+            input_tokens: tally.tokens.input,
+            output_tokens: tally.tokens.output,
+            uncounted_replies: tally.uncounted,
+        }
+    }
+
+    pub async fn handle(self: Arc<Self>, request: Request<Incoming>, tasks: &Tasks) -> Result<Response<Body>, Response<Body>> {
+        let (head, body) = request.into_parts();
+        let route = provider::route(self.upstream.provider, head.uri.path()).filter(|_| head.method == Method::POST);
+        let route = route.ok_or_else(|| refusal(StatusCode::NOT_FOUND, "the gateway forwards only inference requests"))?;
+        let place = self.places.clone().acquire_owned().await.expect("the semaphore is never closed");
+        let body = Limited::new(body, MAX_REQUEST_BYTES).collect().await;
+        let body = body.map_err(|_| refusal(StatusCode::PAYLOAD_TOO_LARGE, "the request is cut short, or over 100 MiB"))?.to_bytes();
+
+        #[derive(Deserialize)]
+        struct Asked {
+            model: Option<String>,
+            background: Option<bool>,
+        }
+        let asked: Asked = serde_json::from_slice(&body).map_err(|_| refusal(StatusCode::BAD_REQUEST, "the request is not a JSON object"))?;
+        if asked.background == Some(true) {
+            return Err(refusal(StatusCode::BAD_REQUEST, "a background request cannot be counted"));
+        }
+        self.admit(route.infers, route.model.or(asked.model)).map_err(|message| refusal(StatusCode::FORBIDDEN, message))?;
+
+        // In a task of its own, so that an agent cannot hide a reply's cost by hanging up.
+        let (reply, replied) = tokio::sync::oneshot::channel();
+        let url = self.upstream.url(head.uri.path(), head.uri.query());
+        tasks.spawn(self.forward(url, head.headers, body, route.infers, place, reply));
+        replied.await.map_err(|_| refusal(StatusCode::BAD_GATEWAY, "the turn is over"))
+    }
+
+    fn admit(&self, infers: bool, model: Option<String>) -> Result<(), &'static str> {
+        let mut tally = lock(&self.tally);
+        let spent = tally.tokens.input.saturating_add(tally.tokens.output).saturating_add(tally.estimated);
+        if infers && self.budget.requests.is_some_and(|most| tally.requests >= most) {
+            tally.exhausted.get_or_insert(StopReason::RequestBudget);
+        } else if infers && self.budget.tokens.is_some_and(|most| spent >= most) {
+            tally.exhausted.get_or_insert(StopReason::TokenBudget);
+        }
+        if tally.exhausted.is_some() {
+            return Err("this turn's budget is used up");
+        }
+        if infers {
+            tally.requests += 1;
+            let plain = |name: &String| name.len() <= 128 && name.chars().all(|c| c.is_ascii_alphanumeric() || "-._:/@[]".contains(c));
+            let room = tally.models.len() < MAX_MODELS;
+            tally.models.extend(model.filter(plain).filter(|_| room));
+        }
+        Ok(())
+    }
+
+    async fn forward(
+        self: Arc<Self>,
+        url: reqwest::Url,
+        headers: HeaderMap,
+        body: Bytes,
+        infers: bool,
+        _place: OwnedSemaphorePermit,
+        reply: tokio::sync::oneshot::Sender<Response<Body>>,
+    ) {
+        let mut bytes = body.len();
+        let mut response = match self.send(url, headers, body).await {
+            Ok(response) if response.status().is_success() => response,
+            Ok(response) => return drop(reply.send(self.relay_error(response).await)),
+            Err(problem) => return drop(reply.send(refusal(StatusCode::BAD_GATEWAY, &format!("the model cannot be reached: {problem}")))),
+        };
+        let (pieces, mut unsent) = mpsc::channel::<Result<Bytes, reqwest::Error>>(2);
+        let _ = reply.send(with_head_of(&response, Body::from_stream(futures_util::stream::poll_fn(move |context| unsent.poll_recv(context)))));
+
+        lock(&self.tally).uncounted += u64::from(infers);
+        let mut scanner = UsageScanner::default();
+        while let Some(piece) = response.chunk().await.transpose() {
+            let failed = piece.is_err();
+            // Counted first, so that the tally is never behind what the agent has seen.
+            if let Some(piece) = piece.as_ref().ok().filter(|_| infers) {
+                bytes += piece.len();
+                let before = scanner.tokens;
+                scanner.feed(piece);
+                self.count(before, scanner.tokens);
+            }
+            let _ = pieces.send(piece).await;
+            if failed {
+                break;
+            }
+        }
+        if infers && scanner.tokens.is_none() {
+            lock(&self.tally).estimated += bytes as u64 / 4;
+        }
+    }
+
+    fn count(&self, before: Option<Tokens>, after: Option<Tokens>) {
+        let Some(after) = after.filter(|after| Some(*after) != before) else { return };
+        let mut tally = lock(&self.tally);
+        tally.uncounted -= u64::from(before.is_none());
+        let before = before.unwrap_or_default();
+        tally.tokens.input = tally.tokens.input.saturating_add(after.input - before.input);
+        tally.tokens.output = tally.tokens.output.saturating_add(after.output - before.output);
+    }
+
+    async fn send(&self, url: reqwest::Url, headers: HeaderMap, body: Bytes) -> Result<reqwest::Response, String> {
+        let client = self.client.get_or_try_init(async || super::client(&self.upstream.base)).await.map_err(|error| error.to_string())?;
+        let mut headers = without_hop_headers(headers);
+        for name in DROPPED_HEADERS {
+            headers.remove(name);
+        }
+        let has_beta = headers.get_all("anthropic-beta").iter().any(|value| value.to_str().is_ok_and(|list| list.contains(SUBSCRIPTION_BETA)));
+        if self.upstream.kind == KeyKind::Subscription && !has_beta {
+            headers.append("anthropic-beta", HeaderValue::from_static(SUBSCRIPTION_BETA));
+        }
+        let (name, credential) = self.upstream.credential();
+        client.post(url).headers(headers).header(name, credential).header("accept-encoding", "identity").body(body).send().await.map_err(super::describe)
+    }
+
+    /// An error may quote the key that caused it.
+    async fn relay_error(&self, response: reqwest::Response) -> Response<Body> {
+        let mut relayed = with_head_of(&response, Body::empty());
+        relayed.headers_mut().remove("content-length");
+        if [StatusCode::UNAUTHORIZED, StatusCode::FORBIDDEN].contains(&response.status()) {
+            relayed.headers_mut().insert("x-should-retry", HeaderValue::from_static("false"));
+        }
+        let quoting: Vec<_> = relayed.headers().iter().filter(|(_, value)| value.to_str().is_ok_and(|text| text.contains(&self.upstream.key))).map(|(name, _)| name.clone()).collect();
+        quoting.iter().for_each(|name| drop(relayed.headers_mut().remove(name)));
+        let text = super::body(response, MAX_ERROR_BYTES, Duration::from_secs(30)).await.unwrap_or_default();
+        relayed.map(|_| String::from_utf8_lossy(&text).replace(&self.upstream.key, "***").into())
+    }
+}
+
+fn with_head_of(upstream: &reqwest::Response, body: Body) -> Response<Body> {
+    let mut response = Response::new(body);
+    *response.status_mut() = upstream.status();
+    *response.headers_mut() = without_hop_headers(upstream.headers().clone());
+    response.headers_mut().remove("set-cookie");
+    response
+}
+
+/// In a shape that all three providers' clients show.
+pub fn refusal(status: StatusCode, message: &str) -> Response<Body> {
+    let error = json!({ "type": "error", "error": { "type": "run_agent", "code": status.as_u16(), "message": format!("run-agent: {message}") } });
+    let response = Response::builder().status(status).header("content-type", "application/json");
+    response.header("x-should-retry", status.is_server_error().to_string()).body(error.to_string().into()).expect("the headers are valid")
+}

@@ -1,0 +1,146 @@
+//! Which of the user's files are the project: tracked files as they are on disk, and untracked
+//! ones that are neither ignored nor like a secret.
+
+use std::cell::LazyCell;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::path::Path;
+use std::sync::OnceLock;
+
+use super::git::Repository;
+use crate::error::{Doing, Error, Result};
+use crate::files;
+use crate::id::Id;
+use crate::tree::ignore::{IGNORE_FILE, MAX_IGNORE_BYTES, Rules};
+use crate::tree::object::{self, Form, Sink};
+use crate::tree::walk::{Filter, Walk, always_excluded};
+use crate::tree::{Exclusion, Node, REGULAR, Stamp, cache};
+
+const SECRETS: &str = "\
+.env\n.env.*\n*.env\n.envrc\n!.env.example\n!.env.sample\n!.env.template\n!.env.dist\n\
+*.pem\n*.key\n*.p12\n*.pfx\n*.jks\n*.keystore\nid_rsa\nid_dsa\nid_ecdsa\nid_ed25519\n\
+.netrc\n.npmrc\n.pypirc\n.git-credentials\n.pgpass\ncredentials.json\n.credentials.json\n*.tfvars\n*.tfstate\n\
+.ssh/\n.aws/\n.gnupg/\n";
+
+/// How to read one folder as a project.
+pub struct Source<'a> {
+    pub root: &'a Path,
+    pub repository: Option<&'a Repository>,
+    /// Paths that are left out whatever else is true of them.
+    pub lent: &'a [String],
+    /// Paths that count as tracked, besides the repository's.
+    pub also_tracked: Vec<Vec<u8>>,
+}
+
+impl Source<'_> {
+    /// The project's tree, with its id. With `cache`, unchanged files are not read again.
+    pub fn read(&self, sink: Sink, cache: Option<&Path>) -> Result<Node> {
+        let (old_label, mut tree) = cache.and_then(cache::load).unwrap_or_default();
+        let judge = Judge { source: self, secrets: Rules::default().with(b"", SECRETS.into()), tracked: OnceLock::new() };
+        let excludes = self.repository.map_or(&[][..], |repository| &repository.excludes);
+        let label = judge.label(&old_label, excludes)?;
+        let context = Context { rules: Rules::default().with(b"", excludes.into()), rejudge: old_label.get(..64) != label.get(..64) };
+
+        let root = files::open_root(self.root).at("open", self.root)?;
+        let changed = Walk::new(&judge, true).refresh(root.as_fd(), &mut tree, &context)?;
+        sink.put_paths(root.as_fd(), tree.unhashed(b"", &|node| node.excluded.is_none())?)?;
+        object::write_tree(sink, &mut tree, Form::Source)?;
+        if let Sink::Store(objects) = sink {
+            objects.commit()?;
+        }
+        if let Some(path) = cache.filter(|_| changed || label != old_label) {
+            cache::save(path, &label, &tree)?;
+        }
+        Ok(tree)
+    }
+}
+
+struct Judge<'a> {
+    source: &'a Source<'a>,
+    secrets: Rules,
+    /// Sorted. git is asked only when a rule would leave something out.
+    tracked: OnceLock<Result<Vec<Vec<u8>>, String>>,
+}
+
+pub struct Context {
+    rules: Rules,
+    /// Whether the cached decisions are void.
+    rejudge: bool,
+}
+
+impl Judge<'_> {
+    /// All that decisions depend on besides the ignore files: a hash of the settings, a hash of the
+    /// tracked paths, and then the index's stamp, which tells when to ask for those paths again.
+    fn label(&self, old_label: &[u8], excludes: &[u8]) -> Result<Vec<u8>> {
+        let settings = Id::of([SECRETS.as_bytes(), excludes, self.source.lent.join("\0").as_bytes()].join(&0));
+        let index = self.source.repository.and_then(|repository| rustix::fs::stat(repository.git_dir.join("index")).ok());
+        let stamp = format!("{:?}", index.as_ref().map(Stamp::of));
+        let tracked = match old_label.split_at_checked(64) {
+            Some((hashes, old_stamp)) if old_stamp == stamp.as_bytes() => hashes[32..].to_vec(),
+            _ => Id::of(self.tracked()?.join(&0)).0.to_vec(),
+        };
+        Ok([&settings.0[..], &tracked, stamp.as_bytes()].concat())
+    }
+
+    fn tracked(&self) -> Result<&[Vec<u8>]> {
+        let listed = self.tracked.get_or_init(|| {
+            let mut paths = self.source.also_tracked.clone();
+            if let Some(repository) = self.source.repository {
+                let output = repository.git(&["ls-files", "-z", "--recurse-submodules"]).output().map_err(|error| error.to_string())?;
+                paths.extend(output.split(|&byte| byte == 0).filter(|path| !path.is_empty()).map(<[u8]>::to_vec));
+            }
+            paths.sort();
+            Ok(paths)
+        });
+        listed.as_deref().map_err(|problem| Error::Git { command: "ls-files".into(), problem: problem.clone() })
+    }
+
+    /// For a folder: whether anything in it is.
+    fn is_tracked(&self, path: &[u8], is_dir: bool) -> Result<bool> {
+        let tracked = self.tracked()?;
+        let wanted = if is_dir { [path, b"/"].concat() } else { path.to_vec() };
+        let next = tracked.get(tracked.partition_point(|path| *path < wanted));
+        Ok(next.is_some_and(|path| if is_dir { path.starts_with(&wanted) } else { *path == wanted }))
+    }
+
+    /// Why a path would be left out if it were not tracked, by `test`'s verdict on each rule set.
+    fn exclusion(&self, rules: &Rules, test: impl Fn(&Rules) -> bool) -> Option<Exclusion> {
+        test(rules).then_some(Exclusion::Ignored).or_else(|| test(&self.secrets).then_some(Exclusion::Secret))
+    }
+}
+
+impl Filter for Judge<'_> {
+    type Context = Context;
+
+    fn judge(&self, dir: BorrowedFd, path: &[u8], folder: &mut Node, above: &Context) -> Result<Context> {
+        let ignore_file = folder.child(IGNORE_FILE).filter(|file| file.kind() == REGULAR && file.stamp.size <= MAX_IGNORE_BYTES);
+        // A folder whose names changed may have lost its ignore file.
+        let rejudge = above.rejudge || ignore_file.map_or(folder.touched, |file| file.touched);
+        let rules = match ignore_file {
+            Some(_) => above.rules.with(path, read_ignore_file(dir).at("read the ignore file in", files::as_path(path))?),
+            None => above.rules.clone(),
+        };
+        folder.touched = false;
+        // An ignored folder is walked if it holds a tracked file.
+        let inherited = LazyCell::new(|| self.exclusion(&rules, |rules| rules.ignores_folder(path)));
+
+        for child in &mut folder.children {
+            if rejudge || (child.touched && child.excluded.is_none()) {
+                let path = files::join(path, &child.name);
+                let lent = self.source.lent.iter().any(|lent| lent.as_bytes() == path).then_some(Exclusion::Ignored);
+                let by_rule = inherited.or_else(|| self.exclusion(&rules, |rules| rules.ignores(&path, child.is_dir())));
+                let excluded = match always_excluded(child).or(lent) {
+                    None if by_rule.is_some() && !self.is_tracked(&path, child.is_dir())? => by_rule,
+                    excluded => excluded,
+                };
+                folder.id = folder.id.filter(|_| excluded == child.excluded);
+                child.excluded = excluded;
+            }
+            child.touched &= child.is_dir();
+        }
+        Ok(Context { rules, rejudge })
+    }
+}
+
+fn read_ignore_file(dir: BorrowedFd) -> std::io::Result<Vec<u8>> {
+    files::open_regular(dir, IGNORE_FILE)?.map_or(Ok(Vec::new()), |(file, _)| files::read_at_most(file, MAX_IGNORE_BYTES))
+}

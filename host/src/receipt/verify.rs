@@ -1,0 +1,227 @@
+//! Verification. The host checks the signature and hashes the files; the component judges the rest.
+
+use std::os::fd::{AsFd, OwnedFd};
+use std::path::{Path, PathBuf};
+
+use serde::Serialize;
+
+use super::bundle::{Bundle, MAX_BUNDLE_BYTES};
+use super::{BUNDLE, MANIFEST, PublicKey, TRANSCRIPT};
+use crate::component::Component;
+use crate::component::wit::receipts::{self, Policy, Receipt, ReceiptFile};
+use crate::error::{Doing, Error, Result};
+use crate::files;
+use crate::history::Turn;
+use crate::id::Id;
+use crate::project::{self, Location, revision};
+use crate::runner::Runner;
+use crate::tree::Node;
+use crate::tree::manifest::{self, MAX_MANIFEST_BYTES};
+
+const MAX_FILES: usize = 2000;
+
+/// What to demand of a receipt.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct VerifyOptions {
+    /// The keys to trust. For a stored turn, none means the user's own.
+    pub keys: Vec<PublicKey>,
+    /// A folder that must be exactly the attested result.
+    pub tree: Option<PathBuf>,
+    /// A git revision whose files the turn must have started from. It is looked up in `tree`'s
+    /// repository, or else the current folder's.
+    pub base: Option<String>,
+    /// The command that must have been the check, and passed.
+    pub require_check: Option<String>,
+    /// Let a failed or interrupted turn, or a failed check that is not required, pass.
+    pub allow_failed: bool,
+    /// Let a turn on the fake backend pass.
+    pub allow_fake: bool,
+}
+
+/// What a receipt comes to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Verdict {
+    /// It is authentic, and meets every demand.
+    Passed,
+    /// It is authentic, but the turn failed or is not the one that was demanded.
+    Rejected,
+    /// No trusted key signed it, or its files are not the ones that were signed for.
+    Forged,
+}
+
+/// One reason why a receipt does not pass.
+#[derive(Clone, Debug, Serialize)]
+pub struct Problem {
+    /// The file, path or field at fault.
+    pub subject: String,
+    /// What is wrong with it.
+    pub message: String,
+}
+
+/// The outcome of verification.
+#[derive(Clone, Debug, Serialize)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct Verification {
+    /// What it comes to.
+    pub verdict: Verdict,
+    /// Empty if it passed.
+    pub problems: Vec<Problem>,
+    /// Present if it is authentic.
+    pub attestation_ref: Option<String>,
+}
+
+fn problem(subject: &str, message: impl ToString) -> Problem {
+    Problem { subject: subject.into(), message: message.to_string() }
+}
+
+impl Verification {
+    fn forged(problems: Vec<Problem>) -> Self {
+        Self { verdict: Verdict::Forged, problems, attestation_ref: None }
+    }
+}
+
+/// A receipt's files, from a folder or from the store.
+#[derive(Default)]
+struct Contents {
+    transcript: Option<Vec<u8>>,
+    files: Vec<ReceiptFile>,
+    tree: Option<Node>,
+}
+
+/// Verifies an exported receipt. It needs no store and no network.
+pub fn verify_folder(dir: &Path, options: &VerifyOptions) -> Result<Verification> {
+    let folder = files::open_root(dir).map_err(|error| Error::invalid("DIR", format!("`{}`: {error}", dir.display())))?;
+    let read = |name: &str, max_bytes| match files::open_regular(&folder, name.as_bytes()) {
+        Ok(Some((file, size))) if size <= max_bytes => files::read_at_most(file, max_bytes).map(Some).map_err(|error| problem(name, error)),
+        Ok(Some(_)) => Err(problem(name, format!("it is larger than the limit of {} MiB", max_bytes >> 20))),
+        Ok(None) => Err(problem(name, "it is not a regular file")),
+        Err(rustix::io::Errno::NOENT) => Ok(None),
+        Err(errno) => Err(problem(name, errno)),
+    };
+    // Nothing else is read until the signature holds.
+    let gathered = read(BUNDLE, MAX_BUNDLE_BYTES).and_then(|bundle| {
+        let statement = statement_of(&bundle.ok_or_else(|| problem(BUNDLE, "it is missing"))?, &options.keys)?;
+        let tree = read(MANIFEST, MAX_MANIFEST_BYTES)?.map(|bytes| manifest::decode(&bytes).ok_or_else(|| problem(MANIFEST, "it is not a tree's manifest")));
+        let mut contents = Contents { transcript: read(TRANSCRIPT, MAX_BUNDLE_BYTES)?, tree: tree.transpose()?, ..Contents::default() };
+        hash_files(&folder, "", &mut contents.files)?;
+        Ok((statement, contents))
+    });
+    match gathered {
+        Ok((statement, contents)) => judge(&Component::embedded()?, statement, contents, options, Some(dir)),
+        Err(problem) => Ok(Verification::forged(vec![problem])),
+    }
+}
+
+fn statement_of(bundle: &[u8], keys: &[PublicKey]) -> Result<Vec<u8>, Problem> {
+    Bundle::parse(bundle).and_then(|bundle| bundle.verified_payload(keys)).map_err(|message| problem(BUNDLE, message))
+}
+
+fn hash_files(folder: &OwnedFd, prefix: &str, found: &mut Vec<ReceiptFile>) -> Result<(), Problem> {
+    let names = files::list(folder.as_fd()).map_err(|errno| problem(prefix, errno))?;
+    if names.len() > MAX_FILES {
+        return Err(problem(&format!("{prefix}."), format!("it has more than {MAX_FILES} files")));
+    }
+    for name in names {
+        let path = format!("{prefix}{}", String::from_utf8_lossy(&name));
+        match path.as_str() {
+            BUNDLE | TRANSCRIPT | MANIFEST => {}
+            "artifacts" => hash_files(&files::open_dir(folder, &name).map_err(|_| problem(&path, "it is not a folder"))?, "artifacts/", found)?,
+            _ => {
+                let opened = files::open_regular(folder, &name).map_err(|errno| problem(&path, errno))?;
+                let (file, _) = opened.ok_or_else(|| problem(&path, "it is not a regular file"))?;
+                found.push(ReceiptFile { digest: Id::of_reader(file).map_err(|error| problem(&path, error))?.digest(), name: path });
+            }
+        }
+    }
+    Ok(())
+}
+
+impl Runner {
+    /// Verifies a stored turn, as [`verify_folder`] would its receipt.
+    pub fn verify(&self, turn: &Turn, options: &VerifyOptions) -> Result<Verification> {
+        let keys = if options.keys.is_empty() { PublicKey::own(self.home())? } else { options.keys.clone() };
+        let statement = match statement_of(turn.bundle.as_bytes(), &keys) {
+            Ok(statement) => statement,
+            Err(problem) => return Ok(Verification::forged(vec![problem])),
+        };
+        let _hold = self.store.hold()?;
+        let objects = self.store.objects();
+        let tree = if options.tree.is_some() { turn.result_tree(&objects)? } else { turn.changes.as_ref().map(|changes| Node::stored_folder(b"", changes.result_tree)) };
+        let mut contents = Contents { transcript: Some(turn.transcript.clone().into()), tree, ..Contents::default() };
+        for (name, id) in turn.receipt_files() {
+            // Reading an object checks it against its id.
+            if let Err(error) = objects.open(id).and_then(|mut object| crate::id::copy(&mut object, &mut std::io::sink()).doing("read it")) {
+                return Ok(Verification::forged(vec![problem(name, error)]));
+            }
+            contents.files.push(ReceiptFile { name: name.into(), digest: id.digest() });
+        }
+        let base_tree = turn.changes.as_ref().map(|changes| changes.base_tree.to_string());
+        let recorded = Receipt { statement: statement.clone(), transcript: contents.transcript.clone(), files: contents.files.clone(), tree: tree_id(&contents) };
+        let lenient = Policy { base_tree, required_check: None, allow_failed: true, allow_fake: true };
+        let component = self.component()?;
+        if let receipts::Verdict::Rejected(_) = component.check_receipt(&recorded, &lenient)? {
+            return Ok(Verification::forged(vec![problem("base", "the history and the statement disagree on it")]));
+        }
+        judge(&component, statement, contents, options, None)
+    }
+
+    pub(crate) fn refuse_unless_authentic(&self, turn: &Turn, keys: Vec<PublicKey>, action: &str) -> Result<()> {
+        let verification = self.verify(turn, &VerifyOptions { keys, allow_failed: true, allow_fake: true, ..VerifyOptions::default() })?;
+        let Some(Problem { subject, message }) = verification.problems.first() else { return Ok(()) };
+        Err(Error::Refused {
+            action: format!("{action} turn `{}`", turn.id),
+            problem: format!("its receipt does not verify ({subject}: {message})"),
+            hint: "Nothing was written. If another key signed the turn, set RUN_AGENT_SIGNING_KEY or give --key".into(),
+        })
+    }
+}
+
+fn tree_id(contents: &Contents) -> Option<String> {
+    contents.tree.as_ref().and_then(|tree| tree.id).map(|id| id.to_string())
+}
+
+/// `receipt_dir` may lie in the tree that is checked, and is then no part of it.
+fn judge(component: &Component, statement: Vec<u8>, contents: Contents, options: &VerifyOptions, receipt_dir: Option<&Path>) -> Result<Verification> {
+    let tree_dir = options.tree.as_deref();
+    if let Some(dir) = tree_dir.filter(|dir| !dir.is_dir()) {
+        return Err(Error::invalid("tree", format!("`{}` is not a folder", dir.display())));
+    }
+    let base = options.base.as_deref().map(|base| {
+        let beside_tree = tree_dir.map(Location::find).transpose()?.filter(|location| location.is_git);
+        revision::tree_id(&beside_tree.map_or_else(|| Location::find(Path::new(".")), Ok)?.root, base)
+    });
+    let policy = Policy {
+        base_tree: base.transpose()?.map(|id| id.to_string()),
+        required_check: options.require_check.clone(),
+        allow_failed: options.allow_failed,
+        allow_fake: options.allow_fake,
+    };
+    let receipt = Receipt { statement, tree: tree_id(&contents), transcript: contents.transcript, files: contents.files };
+    let ours = |problems: Vec<receipts::Problem>| problems.into_iter().map(|found| Problem { subject: found.subject, message: found.message }).collect();
+    let (claims, mut problems): (_, Vec<Problem>) = match component.check_receipt(&receipt, &policy)? {
+        receipts::Verdict::Forged(problems) => return Ok(Verification::forged(ours(problems))),
+        receipts::Verdict::Rejected(rejection) => (rejection.claims, ours(rejection.problems)),
+        receipts::Verdict::Passed(claims) => (claims, Vec::new()),
+    };
+    match (tree_dir, &contents.tree) {
+        (Some(dir), Some(tree)) => {
+            let own_files: Vec<PathBuf> = receipt_dir.and_then(|receipt| Some(receipt.canonicalize().ok()?.strip_prefix(dir.canonicalize().ok()?).ok()?.to_owned())).into_iter().collect();
+            for change in project::differences(dir, tree)? {
+                let message = match (change.old, change.new) {
+                    (None, _) if own_files.iter().any(|receipt| files::as_path(&change.path).starts_with(receipt)) => continue,
+                    (None, _) => "it is in the folder, but not in the attested tree",
+                    (_, None) => "it is in the attested tree, but not in the folder",
+                    _ => "it differs from the attested tree",
+                };
+                problems.push(problem(&String::from_utf8_lossy(&change.path), message));
+            }
+        }
+        (Some(_), None) => problems.push(problem("tree", "the turn had no project")),
+        (None, _) => {}
+    }
+    let verdict = if problems.is_empty() { Verdict::Passed } else { Verdict::Rejected };
+    Ok(Verification { verdict, problems, attestation_ref: Some(claims.attestation_ref) })
+}

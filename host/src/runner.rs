@@ -1,0 +1,195 @@
+//! The entry point: a store, a backend and the component.
+
+use std::io::Read;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, OnceLock};
+
+use serde_json::{Value, json};
+
+use crate::backend::fake::Fake;
+use crate::backend::fly::Fly;
+use crate::backend::scripted::Scripted;
+use crate::backend::workspace::{Inert, Workspace};
+use crate::backend::{Backend, Capabilities, Network};
+use crate::component::Component;
+use crate::error::{Error, Result};
+use crate::history::{Turn, Unfinished};
+use crate::id::Id;
+use crate::project::Location;
+use crate::receipt::key::Signer;
+use crate::store::Store;
+
+/// The result JSON leaves out a larger patch.
+const MAX_INLINE_DIFF_BYTES: u64 = 1 << 20;
+
+/// The backends that are built in.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum, serde::Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum BackendKind {
+    /// A Linux sandbox on this machine.
+    #[default]
+    Local,
+    /// Fly Sprites, by SPRITES_API_TOKEN and SPRITES_BASE_URL.
+    Fly,
+    /// In memory. It runs nothing.
+    Fake,
+}
+
+/// Runs turns, and keeps their history. Clones share everything, and any thread may use one.
+#[derive(Clone)]
+pub struct Runner {
+    pub(crate) store: Arc<Store>,
+    pub(crate) backend: Arc<dyn Backend>,
+    pub(crate) workspace: Arc<dyn Workspace>,
+    pub(crate) capabilities: Capabilities,
+    component: Option<Component>,
+    signer: Arc<OnceLock<Arc<Signer>>>,
+}
+
+impl Runner {
+    /// `RUN_AGENT_HOME`, or `run-agent` in the XDG data folder.
+    pub fn default_home() -> Result<PathBuf> {
+        Store::default_home()
+    }
+
+    /// Opens or makes the store in `home`. The backend is the local one; off Linux, the fake.
+    pub fn open(home: &Path) -> Result<Self> {
+        let store = Arc::new(Store::open(home)?);
+        let backend = Arc::new(Fake::default());
+        let (workspace, capabilities) = (Arc::new(Inert(backend.clone())), backend.capabilities());
+        let runner = Self { store, backend, workspace, capabilities, component: None, signer: Arc::default() };
+        if cfg!(target_os = "linux") { runner.with_kind(BackendKind::Local) } else { Ok(runner) }
+    }
+
+    /// Uses a built-in backend.
+    pub fn with_kind(self, kind: BackendKind) -> Result<Self> {
+        match kind {
+            #[cfg(target_os = "linux")]
+            BackendKind::Local => {
+                let local = Arc::new(crate::backend::local::Local::new(self.store.clone()));
+                Ok(Self { capabilities: local.capabilities(), backend: local.clone(), workspace: local, ..self })
+            }
+            #[cfg(not(target_os = "linux"))]
+            BackendKind::Local => Err(Error::Sandbox { problem: "the local backend needs Linux".into(), fix: Some("Use `--backend fly`".into()) }),
+            BackendKind::Fly => Ok(self.with_backend(Arc::new(Fly::from_env()?))),
+            BackendKind::Fake => Ok(self.with_backend(Arc::new(Fake::default()))),
+        }
+    }
+
+    /// Uses a backend of your own.
+    pub fn with_backend(self, backend: Arc<dyn Backend>) -> Self {
+        let capabilities = backend.capabilities();
+        let workspace: Arc<dyn Workspace> = match capabilities.network {
+            Network::Absent => Arc::new(Inert(backend.clone())),
+            _ => Arc::new(Scripted { backend: backend.clone(), store: self.store.clone() }),
+        };
+        Self { backend, workspace, capabilities, ..self }
+    }
+
+    /// Uses another build of the component, or other limits on it.
+    pub fn with_component(self, component: Component) -> Self {
+        Self { component: Some(component), ..self }
+    }
+
+    /// The backend in use.
+    pub fn backend(&self) -> Arc<dyn Backend> {
+        self.backend.clone()
+    }
+
+    /// The component in use.
+    pub fn component(&self) -> Result<Component> {
+        self.component.clone().map_or_else(Component::embedded, Ok)
+    }
+
+    /// The store's folder.
+    pub fn home(&self) -> &Path {
+        self.store.home()
+    }
+
+    pub(crate) fn signer(&self) -> Result<Arc<Signer>> {
+        if let Some(signer) = self.signer.get() {
+            return Ok(signer.clone());
+        }
+        let signer = Arc::new(Signer::load_or_make(self.home())?);
+        Ok(self.signer.get_or_init(|| signer).clone())
+    }
+
+    /// The signing key's public half, as PEM. The key is made on first use.
+    pub fn public_key(&self) -> Result<String> {
+        Ok(self.signer()?.public_key().to_pem())
+    }
+
+    /// The turn with this id, or with an id that starts so.
+    pub fn turn(&self, id: &str) -> Result<Turn> {
+        self.store.turn_by_prefix(id)
+    }
+
+    /// Newest first. With `dir`: only the turns of the project there, and those that had none.
+    pub fn turns(&self, dir: Option<&Path>, limit: usize) -> Result<Vec<Turn>> {
+        let project = dir.map(Location::find).transpose()?;
+        self.store.turns(project.as_ref().map(|location| location.root.as_path()), limit)
+    }
+
+    /// The latest turn that was run with this [`Options::resume_key`](crate::Options::resume_key).
+    pub fn resumable(&self, key: &str) -> Result<Option<Turn>> {
+        self.store.turn_by_resume_key(key)
+    }
+
+    /// The turns whose runner died, oldest first.
+    pub fn unfinished(&self) -> Result<Vec<Unfinished>> {
+        self.store.abandoned()
+    }
+
+    /// As [`Runner::unfinished`], but each is returned only once.
+    pub fn newly_unfinished(&self) -> Result<Vec<Unfinished>> {
+        let mut turns = self.unfinished()?;
+        turns.retain(|turn| !turn.reported);
+        for turn in &turns {
+            // On a full disk it is merely reported again.
+            let _ = self.store.save_unfinished(&Unfinished { reported: true, ..turn.clone() });
+        }
+        Ok(turns)
+    }
+
+    pub(crate) fn open_object(&self, id: Id) -> Result<crate::store::ObjectReader> {
+        // Once it is open, a pack can be read even if `gc` removes it.
+        let _hold = self.store.hold()?;
+        self.store.objects().open(id)
+    }
+
+    /// A turn's patch, for `git apply`. It is valid UTF-8.
+    pub fn patch(&self, turn: &Turn) -> Result<impl Read + use<>> {
+        self.open_object(turn.changes.as_ref().ok_or_else(|| Error::NoProject(turn.id.clone()))?.patch)
+    }
+
+    /// A turn's stdout and stderr, if it was run with `keep_transcript`.
+    pub fn output(&self, turn: &Turn) -> Result<Option<[impl Read + use<>; 2]>> {
+        turn.output.map(|[stdout, stderr]| Ok([self.open_object(stdout)?, self.open_object(stderr)?])).transpose()
+    }
+
+    /// What `--json` prints: chant's result, and ours. The patch is in it if it is small and holds
+    /// no known secret.
+    pub fn result_json(&self, turn: &Turn) -> Result<Value> {
+        let mut result = turn.result.clone();
+        if let Some(changes) = turn.changes.as_ref().filter(|_| turn.leaks.is_empty()) {
+            let patch = self.open_object(changes.patch)?;
+            if patch.remaining() <= MAX_INLINE_DIFF_BYTES {
+                result["artifacts"]["diff"] = String::from_utf8_lossy(&patch.into_bytes()?).into();
+            }
+        }
+        for (key, value) in [
+            ("id", json!(turn.id)),
+            ("backend", json!(turn.backend)),
+            ("answer", json!(turn.answer)),
+            ("failure", json!(turn.failure)),
+            ("stopped", json!(turn.stopped)),
+            ("changes", json!(turn.changes)),
+            ("usage", json!(turn.usage)),
+            ("check", json!(turn.check)),
+            ("notices", json!(turn.notices)),
+        ] {
+            result[key] = value;
+        }
+        Ok(result)
+    }
+}

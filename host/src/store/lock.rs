@@ -1,0 +1,90 @@
+//! Locks between processes. The kernel lets go of them when their holder dies.
+
+use std::fs::{self, File, TryLockError};
+use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use super::Store;
+use crate::error::{Doing, Result};
+use crate::id::Id;
+
+/// The sole hold on a name.
+pub struct Lock {
+    file: File,
+    path: PathBuf,
+}
+
+impl Drop for Lock {
+    fn drop(&mut self) {
+        let _ = fs::remove_file(&self.path);
+        // A child that is being started has a copy of the descriptor, so closing is not enough.
+        let _ = self.file.unlock();
+    }
+}
+
+/// While any shared hold exists, no object is removed.
+pub struct Hold(File);
+
+impl Drop for Hold {
+    fn drop(&mut self) {
+        let _ = self.0.unlock();
+    }
+}
+
+impl Store {
+    /// `None` if somebody else has it.
+    pub fn try_lock(&self, name: &str) -> Result<Option<Lock>> {
+        Self::try_lock_file(self.path("locks").join(Id::of(name).short()))
+    }
+
+    /// Removes the files of locks whose holders were killed.
+    pub fn remove_stale_locks(&self) {
+        crate::files::entries(&self.path("locks")).into_iter().for_each(|path| drop(Self::try_lock_file(path)));
+    }
+
+    fn try_lock_file(path: PathBuf) -> Result<Option<Lock>> {
+        loop {
+            let file = File::create(&path).at("make", &path)?;
+            match file.try_lock() {
+                Err(TryLockError::WouldBlock) => return Ok(None),
+                locked => locked.at("lock", &path)?,
+            }
+            // The last holder may have removed the file between the two calls above.
+            if file.metadata().at("read", &path)?.nlink() > 0 {
+                return Ok(Some(Lock { file, path }));
+            }
+        }
+    }
+
+    pub fn lock(&self, name: &str) -> Result<Lock> {
+        loop {
+            match self.try_lock(name)? {
+                Some(lock) => return Ok(lock),
+                None => std::thread::sleep(Duration::from_millis(10)),
+            }
+        }
+    }
+
+    pub fn hold(&self) -> Result<Hold> {
+        let folder = self.packs_folder()?;
+        folder.lock_shared().doing("lock the store")?;
+        Ok(Hold(folder))
+    }
+
+    /// The only hold, or `None` if others last longer than `patience`.
+    pub fn hold_alone(&self, patience: Duration) -> Result<Option<Hold>> {
+        let (folder, started) = (self.packs_folder()?, Instant::now());
+        loop {
+            match folder.try_lock() {
+                Err(TryLockError::WouldBlock) if started.elapsed() >= patience => return Ok(None),
+                Err(TryLockError::WouldBlock) => std::thread::sleep(Duration::from_millis(10)),
+                locked => return locked.doing("lock the store").map(|()| Some(Hold(folder))),
+            }
+        }
+    }
+
+    fn packs_folder(&self) -> Result<File> {
+        File::open(self.path("packs")).doing("open the store")
+    }
+}

@@ -1,0 +1,79 @@
+//! What is kept between commands: one private folder, safe for many processes at once.
+//! `docs/architecture.md` lists what is in it.
+
+pub mod database;
+mod lock;
+mod objects;
+mod sweep;
+
+use std::path::{Path, PathBuf};
+use std::sync::{Mutex, MutexGuard};
+
+use rusqlite::Connection;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+pub use lock::{Hold, Lock};
+pub use objects::{ObjectReader, Objects};
+
+use crate::error::{Doing, Error, Result};
+use crate::{environment, files};
+
+const FOLDERS: [&str; 5] = ["packs", "locks", "cache", "sprites", "idle"];
+
+/// Each entry takes the database from its index to the next format version.
+const MIGRATIONS: [&str; 1] = [include_str!("schema-1.sql")];
+
+pub struct Store {
+    home: PathBuf,
+    database: Mutex<database::Database>,
+}
+
+impl Store {
+    pub fn default_home() -> Result<PathBuf> {
+        environment::path("RUN_AGENT_HOME")
+            .or_else(|| Some(environment::xdg("XDG_DATA_HOME", ".local/share")?.join("run-agent")))
+            .ok_or(Error::MissingVariable { variable: "RUN_AGENT_HOME", purpose: "a user with no home folder" })
+    }
+
+    pub fn open(home: &Path) -> Result<Self> {
+        let home = files::resolve(home).at("resolve", home)?;
+        for folder in FOLDERS {
+            files::make_private_dir(&home.join(folder)).at("make the store in", &home)?;
+        }
+        let database = database::Database::open(&home.join("store.db"), &MIGRATIONS)?;
+        Ok(Self { home, database: Mutex::new(database) })
+    }
+
+    pub fn home(&self) -> &Path {
+        &self.home
+    }
+
+    pub fn path(&self, name: impl AsRef<Path>) -> PathBuf {
+        self.home.join(name)
+    }
+
+    pub fn database(&self) -> MutexGuard<'_, database::Database> {
+        crate::lock(&self.database)
+    }
+
+    /// Runs a statement whose effect must survive a power cut.
+    pub fn durably<T>(&self, write: impl FnOnce(&Connection) -> rusqlite::Result<T>) -> Result<T> {
+        self.database().durably(write)
+    }
+
+    /// The JSON records in the first column of a query.
+    pub fn records<T: DeserializeOwned>(&self, query: &str, parameters: impl rusqlite::Params) -> Result<Vec<T>> {
+        let database = self.database();
+        let mut statement = database.prepare_cached(query)?;
+        let rows = statement.query_and_then(parameters, |row| {
+            let text: String = row.get(0)?;
+            serde_json::from_str(&text).map_err(|error| Error::Damaged(format!("a record cannot be read: {error}")))
+        })?;
+        rows.collect()
+    }
+}
+
+pub fn to_record(value: &impl Serialize) -> String {
+    serde_json::to_string(value).expect("records have string keys and UTF-8 paths")
+}

@@ -1,0 +1,155 @@
+//! The stat walk, which brings a tree up to date with the disk and reads no file. It goes from
+//! descriptor to descriptor, so it follows no link.
+
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::UNIX_EPOCH;
+
+use rayon::prelude::*;
+use rustix::fs::{AtFlags, Stat, statat};
+use rustix::io::Errno;
+
+use super::{DIRECTORY, Exclusion, KIND, LINK, MAX_DEPTH, MAX_ENTRIES, Node, REGULAR, Stamp, pair};
+use crate::error::{Doing, Error, Result};
+use crate::files::{self, as_path};
+
+/// Decides which paths a walk leaves out.
+pub trait Filter: Sync {
+    /// What is known in a folder from those above it.
+    type Context: Sync;
+
+    /// Called once a folder's entries have their stamps. Sets `excluded` on them, and clears the
+    /// folder's id if that changes it. Returns the context for its subfolders.
+    fn judge(&self, dir: BorrowedFd, path: &[u8], folder: &mut Node, above: &Self::Context) -> Result<Self::Context>;
+}
+
+/// Walks everything: for a sprite, whose files are ours whatever their permissions say.
+pub struct Everything;
+
+impl Filter for Everything {
+    type Context = ();
+
+    fn judge(&self, dir: BorrowedFd, path: &[u8], folder: &mut Node, (): &()) -> Result<()> {
+        for child in &mut folder.children {
+            child.excluded = None;
+            let needed = if child.is_dir() { 0o500 } else { 0o400 };
+            if [DIRECTORY, REGULAR].contains(&child.kind()) && child.mode & needed != needed {
+                files::change_mode(dir, &child.name, child.mode | needed).at("open up", as_path(&files::join(path, &child.name)))?;
+                (child.mode, child.stamp.ctime) = (child.mode | needed, 0);
+            }
+        }
+        Ok(())
+    }
+}
+
+pub struct Walk<'a, F> {
+    filter: &'a F,
+    /// When the walk began, if the files can change during it.
+    live_since: Option<i64>,
+    entries: AtomicUsize,
+}
+
+impl<'a, F: Filter> Walk<'a, F> {
+    /// `live` says that files may be changing. A second change within the same tick of the file
+    /// system's clock would leave the same stamp, so recent stamps are then not kept.
+    pub fn new(filter: &'a F, live: bool) -> Self {
+        let now = UNIX_EPOCH.elapsed().map_or(0, |elapsed| elapsed.as_nanos() as i64);
+        Self { filter, live_since: live.then_some(now), entries: AtomicUsize::new(0) }
+    }
+
+    /// Returns whether the tree's id must be computed again.
+    pub fn refresh(&self, root: BorrowedFd, node: &mut Node, context: &F::Context) -> Result<bool> {
+        let changed = self.update(node, &rustix::fs::fstat(root).doing("read a folder")?);
+        self.folder(root, b"", node, changed, context, 0)
+    }
+
+    fn update(&self, node: &mut Node, stat: &Stat) -> bool {
+        let (mut stamp, mode) = (Stamp::of(stat), mode_of(stat));
+        if (node.stamp, node.mode) == (stamp, mode) {
+            return false;
+        }
+        // Whole seconds mean a file system that keeps no finer times.
+        let tick = if stamp.ctime % 1_000_000_000 == 0 { 2_000_000_000 } else { 20_000_000 };
+        if self.live_since.is_some_and(|began| stamp.ctime > began - tick) {
+            stamp.ctime = 0;
+        }
+        if mode & KIND != node.kind() {
+            (node.children, node.excluded) = (Vec::new(), None);
+        }
+        (node.stamp, node.mode, node.id, node.touched) = (stamp, mode, None, true);
+        true
+    }
+
+    /// `relist` is whether the folder's own stamp changed. If not, it has the same names.
+    fn folder(&self, dir: BorrowedFd, path: &[u8], node: &mut Node, relist: bool, above: &F::Context, depth: usize) -> Result<bool> {
+        if relist {
+            let mut names = files::list(dir).at("list", as_path(path))?;
+            names.sort_unstable();
+            let pairs = pair(names, std::mem::take(&mut node.children), |name, child| name.cmp(&child.name));
+            node.children = pairs.filter_map(|(name, child)| name.map(|name| child.unwrap_or(Node { name, ..Node::default() }))).collect();
+        }
+        self.count(node.children.len(), depth)?;
+
+        let mut changed = false;
+        let mut stale_folders = Vec::new();
+        let stat = |child: &mut Node| match statat(dir, &child.name[..], AtFlags::SYMLINK_NOFOLLOW) {
+            Ok(stat) => Ok(self.update(child, &stat)),
+            Err(Errno::NOENT) => {
+                child.mode = 0;
+                Ok(true)
+            }
+            Err(errno) => Err(errno).at("read", as_path(&files::join(path, &child.name))),
+        };
+        let updates: Vec<bool> = node.children.par_iter_mut().with_min_len(256).map(stat).collect::<Result<_>>()?;
+        for (child, _) in node.children.iter().zip(updates).filter(|(_, updated)| *updated) {
+            changed |= child.excluded.is_none();
+            stale_folders.extend(child.is_dir().then(|| child.name.clone()));
+        }
+        node.children.retain(|child| child.mode != 0);
+
+        let context = self.filter.judge(dir, path, node, above)?;
+        let mut folders: Vec<&mut Node> = node.children.iter_mut().filter(|child| child.is_dir()).collect();
+        let descend = |child: &mut &mut Node| {
+            if child.excluded.is_some() {
+                (child.children, child.id) = (Vec::new(), None);
+                return Ok(false);
+            }
+            let path = files::join(path, &child.name);
+            // An empty list may be that of a folder that was left out until now.
+            let relist = child.children.is_empty() || stale_folders.binary_search(&child.name).is_ok();
+            let opened = files::open_dir(dir, &child.name).at("open", as_path(&path))?;
+            self.folder(opened.as_fd(), &path, child, relist, &context, depth + 1)
+        };
+        changed |= folders.par_iter_mut().map(descend).try_reduce(|| false, |a, b| Ok::<_, Error>(a | b))?;
+        if changed {
+            node.id = None;
+        }
+        Ok(node.id.is_none())
+    }
+
+    fn count(&self, entries: usize, depth: usize) -> Result<()> {
+        if depth > MAX_DEPTH {
+            return Err(Error::PastLimit { what: "The depth of the folders".into(), limit: MAX_DEPTH.to_string() });
+        }
+        if self.entries.fetch_add(entries, Ordering::Relaxed) + entries > MAX_ENTRIES {
+            return Err(Error::PastLimit { what: "The number of files".into(), limit: MAX_ENTRIES.to_string() });
+        }
+        Ok(())
+    }
+}
+
+/// The set-id bits are left out, so that no restore can bring them back.
+#[allow(clippy::unnecessary_cast, reason = "the field's type differs between platforms")]
+pub fn mode_of(stat: &Stat) -> u32 {
+    let mode = stat.st_mode as u32;
+    if mode & KIND == LINK { LINK } else { mode & (KIND | 0o1777) }
+}
+
+/// What is left out of a project whatever its ignore rules say.
+pub fn always_excluded(node: &Node) -> Option<Exclusion> {
+    let end = node.name.iter().rposition(|byte| !b". ".contains(byte)).map_or(0, |last| last + 1);
+    if [&b".git"[..], b"git~1"].iter().any(|git| node.name[..end].eq_ignore_ascii_case(git)) {
+        return Some(Exclusion::Git);
+    }
+    node.is_special().then_some(Exclusion::Special)
+}

@@ -1,0 +1,214 @@
+//! What a turn leaves: its artifacts and patch in the store, what the host saw, and its record.
+
+use std::io::{BufWriter, Read};
+
+use super::confine;
+use super::session::{Session, State};
+use crate::backend::workspace::MAX_FILE_BYTES;
+use crate::backend::{BackendError, BackendResult};
+use crate::component::wit::observer::{EnforcedLimit, Observations};
+use crate::component::wit::projects;
+use crate::component::wit::types::{self, Outcome};
+use crate::environment::unix_seconds;
+use crate::error::{Doing, Error, Result};
+use crate::history::{Changes, Check, Notice, Purpose, Status, Turn, a_few};
+use crate::id::Id;
+use crate::lock;
+use crate::receipt::bundle;
+use crate::store::Objects;
+use crate::tree::diff::{self, Change};
+use crate::tree::{object, patch};
+
+const SEARCHING: &str = "search the turn's work for secrets";
+
+fn parse_id(text: &str) -> Result<Id> {
+    text.parse().map_err(|_| Error::Component(format!("`{text}` is not a digest")))
+}
+
+impl Session {
+    pub fn keep_artifact(&self, reader: Box<dyn Read + Send>) -> BackendResult<Id> {
+        let objects = self.runner.store.objects();
+        let mut reader = reader.take(MAX_FILE_BYTES + 1);
+        let mut writer = objects.writer();
+        if crate::id::copy(&mut reader, &mut writer)? > MAX_FILE_BYTES {
+            return Err(Error::PastLimit { what: "The artifact".into(), limit: "16 GiB".into() }.into());
+        }
+        let id = writer.finish()?;
+        objects.commit()?;
+        Ok(id)
+    }
+
+    fn previous_turn(&self, state: &State) -> Result<Option<Turn>> {
+        state.sprite.as_ref().and_then(|sprite| sprite.head.as_deref()).map_or(Ok(None), |id| self.runner.store.turn(id))
+    }
+
+    pub fn open_project(&self, sprite: &str) -> BackendResult<Option<projects::Project>> {
+        let Some(project) = &self.project else { return Ok(None) };
+        let state = lock(&self.state);
+        let mut tree = project.tree;
+        let mut dir = confine::start_dir(Some(project));
+        if !state.unfinished.fresh {
+            let known = self.previous_turn(&state)?.and_then(|turn| turn.changes).map_or(tree, |changes| changes.result_tree);
+            let snapshot = self.runner.workspace.snapshot(sprite, known, project.excludes.as_bytes())?;
+            if snapshot.tree == object::empty_tree() && project.root.is_none() {
+                return Ok(None);
+            }
+            tree = snapshot.tree;
+            // An earlier turn may have removed the folder.
+            if !object::has_folder(&self.runner.store.objects(), tree, &project.start)? {
+                dir = crate::backend::workspace::PROJECT.into();
+            }
+        }
+        Ok(Some(projects::Project { tree: tree.to_string(), commit: project.commit.clone(), dir }))
+    }
+
+    pub fn collect(&self, sprite: &str, base: Id) -> BackendResult<types::Changes> {
+        let project = self.project.as_ref().ok_or_else(|| BackendError::failed("the turn has no project"))?;
+        let mut snapshot = self.runner.workspace.snapshot(sprite, base, project.excludes.as_bytes())?;
+        let objects = self.runner.store.objects();
+        let changes = diff::between_stored(&objects, base, snapshot.tree)?;
+        let mut writer = BufWriter::with_capacity(64 << 10, objects.writer());
+        let files = patch::write(&objects, &changes, project.format, &mut writer)?;
+        let patch = writer.into_inner().map_err(|error| error.into_error())?.finish()?;
+        objects.commit()?;
+
+        let mut state = lock(&self.state);
+        state.files = files;
+        self.search_changes(&objects, &changes, patch, &mut state)?;
+        snapshot.ignored.retain(|path| !project.lent.iter().any(|lent| path.strip_suffix(b"/") == Some(lent.as_bytes())));
+        for (paths, code, what) in [
+            (snapshot.ignored, "project.ignored_left_behind", "New files that are ignored were left behind"),
+            (snapshot.special, "project.special_skipped", "FIFOs, sockets and devices were skipped"),
+        ] {
+            state.notices.extend((!paths.is_empty()).then(|| Notice::new(code, format!("{what}: {}", a_few(&paths)))));
+        }
+        Ok(types::Changes { base_tree: base.to_string(), result_tree: snapshot.tree.to_string(), patch: patch.digest() })
+    }
+
+    /// Files are searched as well as the patch, which hides a secret in a binary hunk or across lines.
+    fn search_changes(&self, objects: &Objects, changes: &[Change], patch: Id, state: &mut State) -> Result<()> {
+        let secrets = &self.display.secrets;
+        if !secrets.any() {
+            return Ok(());
+        }
+        for (change, stat) in changes.iter().zip(&state.files) {
+            for entry in change.new.into_iter().chain(change.old.filter(|_| stat.binary)) {
+                let found = secrets.find(object::open_blob(objects, entry.id)?).doing(SEARCHING)?;
+                state.leaks.extend(found.map(|name| format!("{name} is in `{}`", stat.path)));
+            }
+        }
+        if state.leaks.is_empty() {
+            state.leaks.extend(secrets.find(objects.open(patch)?).doing(SEARCHING)?.map(|name| format!("{name} is in the patch")));
+        }
+        Ok(())
+    }
+
+    pub fn observe(&self) -> Observations {
+        let mask = |text: &String| self.display.secrets.mask(text);
+        let mut state = lock(&self.state);
+        let seen = self.gate.as_ref().map(|gate| gate.seen());
+        if let Some(refused) = seen.as_ref().map(|seen| &seen.refused).filter(|refused| !refused.is_empty()) {
+            let flags: Vec<String> = refused.values().map(|host| format!("--allow-host {host}")).collect();
+            let message = format!("Connections were refused to {}. To allow them, add {}", a_few(&refused.keys().collect::<Vec<_>>()), a_few(&flags));
+            state.notices.push(Notice::new("egress.refused", message));
+        }
+        state.usage = self.gateway.as_ref().map(|gateway| gateway.usage());
+        state.usage.iter_mut().flat_map(|usage| &mut usage.models).for_each(|model| *model = mask(model));
+
+        let budgets = [("requests", self.options.max_requests), ("tokens", self.options.max_tokens)];
+        let budgets = budgets.into_iter().filter_map(|(name, value)| Some((name.to_owned(), value.filter(|_| self.gate.is_some())?)));
+        let limits = [("timeoutMs".into(), self.timeout_ms)].into_iter().chain(budgets).chain(state.enforced.iter().cloned());
+        let previous = self.previous_turn(&state).ok().flatten().and_then(|turn| turn.statement().ok());
+        Observations {
+            usage: state.usage.clone(),
+            hosts_allowed: seen.as_ref().map(|seen| seen.allowed.iter().map(mask).collect()),
+            hosts_refused: seen.as_ref().map(|seen| seen.refused.keys().map(mask).collect()),
+            limits: limits.map(|(name, value)| EnforcedLimit { name, value }).collect(),
+            unmeasured_inputs: self.confinement.unmeasured_inputs(),
+            key_in_sprite: self.key_in_sprite,
+            previous_turn: previous.map(|statement| Id::of(statement).digest()),
+        }
+    }
+
+    /// Signs the statement, and stores the turn for good.
+    pub fn keep(&self, outcome: Outcome) -> Result<()> {
+        let status = Status::from(outcome.result.turn.status);
+        self.display.end(status == Status::Failed);
+        let state = &mut *lock(&self.state);
+        let (store, secrets) = (&self.runner.store, &self.display.secrets);
+        let objects = store.objects();
+        let artifacts = self.gather_artifacts(&objects, &outcome, state)?;
+        let output = self.display.store_transcript(&objects).unwrap_or_else(|error| {
+            state.notices.push(Notice::new("transcript.not_kept", error.to_string()));
+            None
+        });
+        objects.commit()?;
+
+        for (text, place) in [(Some(&self.agent), "the agent's command"), (self.options.check.as_ref(), "the check's command"), (Some(&outcome.statement), "the statement")] {
+            let found = secrets.find(text.map_or(&[][..], |text| text.as_bytes())).doing(SEARCHING)?;
+            state.leaks.extend(found.filter(|name| !state.leaks.iter().any(|leak| leak.starts_with(name))).map(|name| format!("{name} is in {place}")));
+        }
+        let mut leaks: Vec<String> = state.leaks.iter().map(|leak| secrets.mask(leak)).collect();
+        leaks.dedup();
+        let mut notices: Vec<Notice> = state.notices.iter().cloned().chain(outcome.notices.into_iter().map(Into::into)).collect();
+        notices.extend((!leaks.is_empty()).then(|| Notice::new("secret.found", format!("A secret was written down, so `export` and `apply` will refuse this turn: {}", leaks.join("; ")))));
+        notices.extend(self.key_in_sprite.then(|| Notice::new("model.key_in_sprite", "The model's key was inside the sprite, where the agent could read it".into())));
+        notices.iter_mut().for_each(|notice| notice.message = secrets.mask(&notice.message));
+        state.files.iter_mut().for_each(|file| file.path = secrets.mask(&file.path));
+
+        let sprite = state.sprite.as_mut().ok_or_else(|| Error::Component("it handed over an outcome with no sprite".into()))?;
+        let changes = outcome.changes.map(|changes| {
+            let (base_tree, result_tree, patch) = (parse_id(&changes.base_tree)?, parse_id(&changes.result_tree)?, parse_id(&changes.patch)?);
+            Ok::<_, Error>(Changes { base_tree, result_tree, patch, files: std::mem::take(&mut state.files) })
+        });
+        let result = self.runner.component()?.result_json(&outcome.result)?;
+        let turn = Turn {
+            id: state.unfinished.id.clone(),
+            backend: state.unfinished.backend.clone(),
+            project: state.unfinished.project.clone(),
+            agent: state.unfinished.agent.clone(),
+            prompt: self.prompt.clone(),
+            status,
+            result: serde_json::from_str(&result).map_err(|error| Error::Component(format!("its result is not JSON: {error}")))?,
+            answer: outcome.answer.map(|text| secrets.mask(&text)),
+            failure: outcome.failure.map(|text| secrets.mask(&text)),
+            stopped: outcome.stopped.map(Into::into),
+            changes: changes.transpose()?,
+            usage: state.usage.take().map(Into::into),
+            check: outcome.check.map(|check| Check { command: secrets.mask(&check.command), exit_code: check.exit_code, stopped: check.stopped.map(Into::into) }),
+            sprite_kept: !state.unfinished.fresh || status != Status::Completed,
+            applied: false,
+            rolled_back: false,
+            previous: sprite.head.replace(state.unfinished.id.clone()),
+            transcript: outcome.transcript,
+            bundle: bundle::sign(&self.signer, &outcome.statement),
+            notices,
+            leaks,
+            artifacts,
+            output,
+        };
+        sprite.used = unix_seconds();
+        if turn.sprite_kept && sprite.purpose == Purpose::Turn {
+            sprite.purpose = Purpose::Inspection;
+        }
+        store.add_turn(&turn, sprite, self.options.resume_key.as_deref()).inspect_err(|_| sprite.head = turn.previous.clone())?;
+        state.turn = Some(turn);
+        Ok(())
+    }
+
+    /// Each artifact's name in the receipt, once its bytes are in the store and searched.
+    fn gather_artifacts(&self, objects: &Objects, outcome: &Outcome, state: &mut State) -> Result<Vec<(String, Id)>> {
+        let mut artifacts = Vec::new();
+        for file in &outcome.result.files {
+            let (name, id) = (file.path.trim_start_matches("/work/"), parse_id(&file.digest)?);
+            if let Some(tool) = self.tool.as_ref().filter(|_| name != "output") {
+                objects.adopt(&lock(tool).blob_path(id), id)?;
+                objects.commit()?;
+            }
+            let found = self.display.secrets.find(objects.open(id)?).doing(SEARCHING)?;
+            state.leaks.extend(found.map(|secret| format!("{secret} is in the artifact `{name}`")));
+            artifacts.push((name.to_owned(), id));
+        }
+        Ok(artifacts)
+    }
+}

@@ -1,0 +1,201 @@
+//! A turn from the host's side: prepare its effects, hand it to the component, and tidy up.
+
+mod collect;
+pub(crate) mod confine;
+mod fountain;
+mod imports;
+mod options;
+mod output;
+mod plan;
+mod process;
+mod secrets;
+mod session;
+
+use std::sync::{Arc, Mutex};
+use std::time::SystemTime;
+
+pub use options::{Control, Observer, Options, Progress, Variable};
+
+use crate::artifacts::{self, Mounted};
+use crate::backend::{Backend, Network};
+use crate::component::instance::Instance;
+use crate::component::sprites::Sprites;
+use crate::component::wit::types::{Outcome, Request};
+use crate::error::{Aftermath, Error, Result};
+use crate::history::{Audience, Notice, Purpose, Turn, Unfinished};
+use crate::net::gate::Gate;
+use crate::net::gateway::{Budget, Gateway};
+use crate::project::Project;
+use crate::runner::Runner;
+use crate::{id, lock};
+use confine::Confinement;
+use imports::Services;
+use plan::Plan;
+use secrets::Secrets;
+use session::{Session, State};
+
+impl Runner {
+    /// Runs a turn to its end. An agent that fails or is interrupted gives a [`Turn`] too.
+    pub fn run(&self, request: &Request, options: &Options) -> Result<Turn> {
+        self.run_with(request, options, Arc::new(()), &Control::default())
+    }
+
+    /// Refuses what [`Runner::run`] would refuse as bad input, and starts nothing.
+    pub fn validate(&self, request: &Request, options: &Options) -> Result<()> {
+        let mut plan = Plan::new(self, request, options)?;
+        let project = plan.location.map(|location| Project { root: Some(location.root), ..Project::foreign() });
+        if project.is_some() || !options.read_roots.is_empty() {
+            Confinement::new(self, &mut plan.judge, options, &[], project.as_ref())?;
+        }
+        Ok(())
+    }
+
+    /// As [`Runner::run`], with progress and cancellation.
+    pub fn run_with(&self, request: &Request, options: &Options, observer: Arc<dyn Observer>, control: &Control) -> Result<Turn> {
+        let mut plan = Plan::new(self, request, options)?;
+        let secrets = Secrets::new(&options.env);
+        let id = id::random_name();
+        let _alive = self.store.lock_turn(&id)?;
+        let _hold = self.store.hold()?;
+        let held = request.sprite_name.as_deref().map(|name| self.hold_sprite(name)).transpose()?;
+        let unfinished = Unfinished {
+            id: id.clone(),
+            backend: self.capabilities.name.clone(),
+            scope: self.capabilities.scope.clone(),
+            project: plan.location.as_ref().map(|location| location.root.clone()),
+            agent: secrets.mask(&request.agent),
+            started_at: humantime::format_rfc3339_millis(SystemTime::now()).to_string(),
+            sprite: request.sprite_name.clone(),
+            fresh: request.sprite_name.is_none(),
+            checkpoint: None,
+            reported: false,
+        };
+        self.store.save_unfinished(&unfinished)?;
+        let mut state = State::new(unfinished, std::mem::take(&mut plan.notices));
+        state.held.extend(held);
+        let prepared = self.prepare(request, options, &mut plan, state, secrets, observer, control);
+        let session = prepared.inspect_err(|_| drop(self.store.forget_unfinished(&id)))?;
+
+        let Plan { mut settings, judge, .. } = plan;
+        drop(judge);
+        (settings.run_id, settings.project, settings.artifact_tool) = (Some(id), session.project.is_some(), session.tool.is_some());
+        let keeper = session.clone();
+        let sprites = Sprites::keeping(session.clone() as Arc<dyn Backend>, Box::new(move |reader| keeper.keep_artifact(reader)));
+        let ran = self.component()?.instantiate(sprites, Services(session.clone())).and_then(|Instance { store, exports }| {
+            Ok(exports.run_agent_turn_turns().call_run(store, request, &settings)??)
+        });
+        self.conclude(&session, ran)
+    }
+
+    #[expect(clippy::too_many_arguments, reason = "these are the parts of the session")]
+    fn prepare(&self, request: &Request, options: &Options, plan: &mut Plan, mut state: State, secrets: Secrets, observer: Arc<dyn Observer>, control: &Control) -> Result<Arc<Session>> {
+        let signer = self.signer()?;
+        let project = match (&request.sprite_name, &plan.location) {
+            (Some(name), location) => self.reuse(name, location.is_some(), &mut state)?,
+            (None, Some(location)) => {
+                let frozen = confine::freeze(self, &mut plan.judge, location, &options.lend, &mut state.notices)?;
+                state.seed = Some(frozen.seed);
+                Some(frozen.project)
+            }
+            (None, None) => None,
+        };
+        state.unfinished.project = project.as_ref().and_then(|project| project.root.clone());
+        let mut confinement = Confinement::new(self, &mut plan.judge, options, plan.program.as_slice(), project.as_ref())?;
+
+        let network = self.capabilities.network;
+        let gate = (network == Network::Gateway).then(|| Gate::new(plan.egress.clone()));
+        confinement.add_env(gate.iter().flat_map(Gate::env).collect());
+        let budget = Budget { requests: options.max_requests, tokens: options.max_tokens };
+        let gateway = plan.upstream.clone().filter(|_| gate.is_some()).map(|upstream| Arc::new(Gateway::new(upstream, budget)));
+
+        let tool = options.artifact_host.as_deref().and_then(|declaration| {
+            let mount = artifacts::Mount {
+                declaration,
+                run: &state.unfinished.id,
+                agent: &state.unfinished.agent,
+                component: &plan.settings.component,
+                conversation: request.sprite_name.as_deref(),
+                task: id::Id::of(&request.prompt).digest(),
+                project: project.as_ref(),
+                read_roots: &confinement.read_roots,
+                host_roots: &confinement.host_roots,
+            };
+            let invalid = |error: Error| {
+                let message = format!("The Artifact tool is off, since `{}` cannot be used. {error}", declaration.display());
+                Notice { code: "config.artifact_host_invalid".into(), audience: Audience::Operator, message }
+            };
+            Mounted::new(self, &mount, observer.clone()).map_err(|error| state.notices.push(invalid(error))).ok()
+        });
+        let tool = tool.map(|tool| Arc::new(Mutex::new(tool)));
+        tool.iter().for_each(|tool| control.attach(tool));
+
+        Ok(Arc::new(Session {
+            runner: self.clone(),
+            options: options.clone(),
+            agent: request.agent.clone(),
+            prompt: secrets.mask(&request.prompt),
+            known_agent: plan.known_agent,
+            timeout_ms: plan.settings.timeout_ms,
+            rules: (network == Network::Policy).then(|| [plan.upstream.as_ref(), None].map(|model| plan::network_rules(&plan.egress, model))),
+            key_in_sprite: plan.upstream.is_some() && gate.is_none(),
+            display: Arc::new(process::Display::new(secrets, observer)),
+            control: control.clone(),
+            state: Mutex::new(state),
+            signer,
+            project,
+            confinement,
+            gate,
+            gateway,
+            tool,
+        }))
+    }
+
+    /// The project of a sprite that is reused. `wanted` says to look for one in a sprite made elsewhere.
+    fn reuse(&self, name: &str, wanted: bool, state: &mut State) -> Result<Option<Project>> {
+        let sprite = self.sprite_record(name)?;
+        for earlier in self.store.abandoned()?.iter().filter(|turn| turn.scope == sprite.scope && turn.sprite.as_deref() == Some(name) && turn.checkpoint.is_some()) {
+            let message = format!("The sprite may hold half of the unfinished turn {0}; `run-agent rollback {0}` undoes that, and this turn", earlier.id);
+            state.notices.push(Notice::new("sprite.unfinished_turn", message));
+        }
+        let unknown = sprite.purpose == Purpose::Foreign && wanted;
+        let project = sprite.project.clone().or_else(|| unknown.then(Project::foreign));
+        state.sprite = Some(sprite);
+        Ok(project)
+    }
+
+    fn conclude(&self, session: &Session, ran: Result<Outcome>) -> Result<Turn> {
+        let mut state = lock(&session.state);
+        state.server = None;
+        let id = state.unfinished.id.clone();
+        let aftermath = if let Err(Error::Broken(broken)) = &ran { Some(&broken.aftermath) } else { None };
+        let mut late = Vec::new();
+        if let Some(sprite) = &mut state.sprite {
+            if sprite.purpose == Purpose::Turn && aftermath == Some(&Aftermath::Kept) {
+                sprite.purpose = Purpose::Inspection;
+                let _ = self.store.save_sprite(sprite);
+            }
+            if let Err(cause) = self.return_policy(sprite) {
+                let message = format!("The sprite `{}` still has this turn's network policy ({cause}); `run-agent gc` tries again", sprite.name);
+                late.push(Notice::new("sprite.policy_not_restored", message));
+            }
+        }
+        state.held.clear();
+        // A turn that may have left something half done stays on record as unfinished.
+        if matches!(ran, Err(Error::Component(_))) || matches!(aftermath, Some(Aftermath::UndoFailed(_))) {
+            let _ = self.store.save_unfinished(&Unfinished { reported: true, ..state.unfinished.clone() });
+        } else if ran.is_err() {
+            let _ = self.store.forget_unfinished(&id);
+        }
+
+        let outcome = ran?;
+        let mut turn = state.turn.take().ok_or_else(|| Error::Component("it did not hand over its outcome".into()))?;
+        late.extend(outcome.notices.into_iter().map(Notice::from).filter(|notice| !turn.notices.contains(notice)));
+        if !late.is_empty() || turn.sprite_kept != outcome.sprite_kept {
+            turn.notices.append(&mut late);
+            turn.sprite_kept = outcome.sprite_kept;
+            // The turn stands even if this cannot be written.
+            let _ = self.store.update_turn(&id, |stored| (stored.notices, stored.sprite_kept) = (turn.notices.clone(), turn.sprite_kept));
+        }
+        Ok(turn)
+    }
+}

@@ -1,0 +1,191 @@
+//! One turn's state on the host. It stands between the component and the backend, so that each
+//! sprite is locked and on record before it is touched, and each command is confined.
+
+use std::io::Read;
+use std::sync::{Arc, Mutex};
+
+use super::confine::Confinement;
+use super::process::{Display, Watched};
+use super::{Control, Options};
+use crate::artifacts::{Mounted, Server};
+use crate::backend::{Backend, BackendError, BackendResult, Capabilities, Checkpoint, Command, File, NetworkRule, Process};
+use crate::component::wit::observer::Usage;
+use crate::history::{Notice, Purpose, SpriteRecord, Turn, Unfinished};
+use crate::lock;
+use crate::net::gate::Gate;
+use crate::net::gateway::Gateway;
+use crate::project::{Project, Seed};
+use crate::receipt::key::Signer;
+use crate::runner::Runner;
+use crate::sprites::Held;
+use crate::tree::patch::FileChange;
+
+pub struct Session {
+    pub runner: Runner,
+    pub options: Options,
+    /// As it is attested, and so not masked.
+    pub agent: String,
+    /// Masked.
+    pub prompt: String,
+    pub known_agent: bool,
+    pub timeout_ms: u64,
+    pub signer: Arc<Signer>,
+    pub project: Option<Project>,
+    pub confinement: Confinement,
+    pub gate: Option<Gate>,
+    pub gateway: Option<Arc<Gateway>>,
+    /// For a backend with a network policy: the agent's rules, and the check's.
+    pub rules: Option<[Vec<NetworkRule>; 2]>,
+    pub key_in_sprite: bool,
+    pub tool: Option<Arc<Mutex<Mounted>>>,
+    pub display: Arc<Display>,
+    pub control: Control,
+    pub state: Mutex<State>,
+}
+
+pub struct State {
+    pub unfinished: Unfinished,
+    pub notices: Vec<Notice>,
+    pub held: Vec<Held>,
+    /// Until the sprite has been made.
+    pub seed: Option<Seed>,
+    /// The agent's sprite, while it exists.
+    pub sprite: Option<SpriteRecord>,
+    /// The sprites whose network policy is in place.
+    restricted: Vec<String>,
+    pub checking: bool,
+    pub enforced: Vec<(String, u64)>,
+    pub server: Option<Server>,
+    pub files: Vec<FileChange>,
+    pub leaks: Vec<String>,
+    pub usage: Option<Usage>,
+    pub turn: Option<Turn>,
+}
+
+impl State {
+    pub fn new(unfinished: Unfinished, notices: Vec<Notice>) -> Self {
+        Self {
+            unfinished,
+            notices,
+            held: Vec::new(),
+            seed: None,
+            sprite: None,
+            restricted: Vec::new(),
+            checking: false,
+            enforced: Vec::new(),
+            server: None,
+            files: Vec::new(),
+            leaks: Vec::new(),
+            usage: None,
+            turn: None,
+        }
+    }
+}
+
+impl Session {
+    fn backend(&self) -> &dyn Backend {
+        &*self.runner.backend
+    }
+
+    /// The record comes first, so that no sprite can exist unknown to `gc`.
+    pub fn make(&self, name: &str, image: Option<&str>, seed: Option<&Seed>) -> BackendResult<()> {
+        let (store, scope) = (&self.runner.store, &self.runner.capabilities.scope);
+        let record = SpriteRecord::new(scope, name, Purpose::Turn, self.project.clone());
+        let mut state = lock(&self.state);
+        state.held.push(self.runner.hold_sprite(name)?);
+        store.save_sprite(&record)?;
+        if !state.checking {
+            (state.sprite, state.unfinished.sprite) = (Some(record), Some(name.into()));
+        }
+        let made = self.runner.make_sprite(name, image, seed);
+        if made == Err(BackendError::NameTaken) {
+            store.forget_sprite(scope, name)?;
+        }
+        made
+    }
+
+    /// Puts the turn's network policy in place. A reused sprite's own goes on record first.
+    fn restrict(&self, name: &str) -> BackendResult<()> {
+        let state = &mut *lock(&self.state);
+        let Some(rules) = self.rules.as_ref().filter(|_| !state.restricted.iter().any(|done| done == name)) else { return Ok(()) };
+        if let Some(sprite) = state.sprite.as_mut().filter(|sprite| sprite.name == name && !state.unfinished.fresh && sprite.own_policy.is_none()) {
+            sprite.own_policy = Some(self.backend().network_policy(name)?);
+            self.runner.store.save_sprite(sprite)?;
+        }
+        self.backend().set_network_policy(name, &rules[usize::from(state.checking)])?;
+        state.restricted.push(name.into());
+        Ok(())
+    }
+
+    /// Hides the policy's round trips behind those of another operation.
+    fn while_restricting<T>(&self, name: &str, act: impl FnOnce() -> BackendResult<T>) -> BackendResult<T> {
+        if self.rules.is_none() {
+            return act();
+        }
+        std::thread::scope(|scope| {
+            let restricted = scope.spawn(|| self.restrict(name));
+            let value = act()?;
+            crate::join(restricted).map(|()| value)
+        })
+    }
+}
+
+impl Backend for Session {
+    fn capabilities(&self) -> Capabilities {
+        self.runner.capabilities.clone()
+    }
+
+    fn create(&self, name: &str, image: Option<&str>) -> BackendResult<()> {
+        self.make(name, image, None)
+    }
+
+    fn checkpoint(&self, name: &str, comment: &str) -> BackendResult<String> {
+        let id = self.while_restricting(name, || self.backend().checkpoint(name, comment))?;
+        let state = &mut *lock(&self.state);
+        state.unfinished.checkpoint = Some(id.clone());
+        self.runner.store.save_unfinished(&state.unfinished)?;
+        if let Some(sprite) = &mut state.sprite {
+            sprite.note_checkpoint(&id);
+            if !state.unfinished.fresh {
+                self.runner.store.save_sprite(sprite)?;
+            }
+        }
+        Ok(id)
+    }
+
+    fn exec(&self, name: &str, command: &Command) -> BackendResult<Box<dyn Process>> {
+        self.restrict(name)?;
+        let mut command = command.clone();
+        self.confinement.apply(&mut command);
+        let mut process = self.backend().exec(name, &command)?;
+        let mut state = lock(&self.state);
+        let gateway = self.gateway.clone().filter(|_| !state.checking);
+        let serving = self.gate.as_ref().zip(process.take_listener()).map(|(gate, listener)| gate.serve(listener, gateway));
+        if !state.checking {
+            state.enforced = process.enforced_limits();
+        }
+        Ok(Box::new(Watched { process, display: self.display.clone(), exact: !self.runner.capabilities.lossy, _serving: serving }))
+    }
+
+    fn restore(&self, name: &str, checkpoint: &Checkpoint) -> BackendResult<String> {
+        // Or it could write to the sprite after the restore.
+        lock(&self.state).server = None;
+        self.backend().restore(name, checkpoint)
+    }
+
+    fn destroy(&self, name: &str) -> BackendResult<()> {
+        let mut state = lock(&self.state);
+        state.server = None;
+        self.runner.remove_sprite(name)?;
+        state.sprite.take_if(|sprite| sprite.name == name);
+        Ok(())
+    }
+
+    fn write_files(&self, name: &str, files: &[File]) -> BackendResult<()> {
+        self.while_restricting(name, || self.backend().write_files(name, files))
+    }
+
+    fn read_file(&self, name: &str, path: &str) -> BackendResult<Box<dyn Read + Send>> {
+        self.backend().read_file(name, path)
+    }
+}
