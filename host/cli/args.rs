@@ -1,0 +1,85 @@
+//! The commands. Each one's flags are beside its code.
+
+use std::path::PathBuf;
+
+use clap::{Parser, Subcommand};
+
+use crate::commands::{apply, artifact, batch, history, maintain, receipt, rollback, run, serve, sprite};
+
+/// Runs one coding-agent turn as a bounded transaction in a sandbox, and leaves a patch, a way back,
+/// and a signed receipt. Your files change only when you apply the turn.
+#[derive(Parser)]
+#[command(
+    name = "run-agent",
+    version,
+    max_term_width = 110,
+    after_help = "Examples:
+  run-agent run claude \"fix the flaky test\" --check \"cargo test --offline\"
+  run-agent diff && run-agent apply
+  run-agent export ./receipt && run-agent verify ./receipt --tree .
+
+Exit codes: 0 done; 1 failed, not valid or refused; 2 bad input; 3 the backend or machine failed;
+124 stopped by a limit; 130 stopped by a signal."
+)]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Run an agent on a private copy of the project
+    #[command(after_help = "Examples:
+  run-agent run claude \"fix the flaky test\" --check \"cargo test --offline\"
+  run-agent run codex --prompt-file task.md --allow-host npm --max-tokens 2000000
+  run-agent run 'cargo fmt'
+  run-agent run --input request.json --json")]
+    Run(run::Args),
+    /// Run one request for each line of a file, several at a time
+    #[command(after_help = "Example:\n  run-agent batch requests.jsonl -j 8 --dir . > results.jsonl")]
+    Batch(batch::Args),
+    /// List this project's turns
+    List(history::ListArgs),
+    /// Show what a turn did
+    #[command(after_help = "Example:\n  run-agent show --html > turn.html")]
+    Show(history::ShowArgs),
+    /// Print a turn's patch
+    Diff(history::TurnArg),
+    /// Write a turn's changes to your files, all or nothing
+    #[command(after_help = "Examples:\n  run-agent apply --commit\n  run-agent apply 7f3a --reverse")]
+    Apply(apply::Args),
+    /// Restore a turn's sprite to its state before the turn
+    #[command(after_help = "Examples:\n  run-agent rollback 7f3a\n  run-agent rollback --result saved.json")]
+    Rollback(rollback::Args),
+    /// Write a turn's receipt to a folder
+    #[command(
+        after_help = "Examples:\n  run-agent export ./receipt\n  run-agent export ./receipt --cosign -- --key awskms:///alias/agent"
+    )]
+    Export(receipt::ExportArgs),
+    /// Check a receipt, offline
+    #[command(
+        after_help = "Example:\n  run-agent verify ./receipt --key agent.pub --tree . --base origin/main --require-check 'make test'"
+    )]
+    Verify(receipt::VerifyArgs),
+    /// Print the public signing key as PEM
+    Key,
+    /// Manage sandboxes that last from turn to turn
+    #[command(after_help = "Example:\n  run-agent sprite create dev && run-agent run claude \"…\" --sprite dev")]
+    Sprite(sprite::Args),
+    /// Read what agents published with the Artifact tool
+    #[command(after_help = "Example:\n  run-agent artifact get report.md --artifact-host host.json")]
+    Artifact(artifact::Args),
+    /// Serve the Sprites API over local sandboxes; the token is SPRITES_API_TOKEN
+    #[cfg(target_os = "linux")]
+    Emulate(serve::EmulateArgs),
+    /// Run turns as Temporal activities
+    Worker(serve::WorkerArgs),
+    /// Probe the sandbox, the agents, the keys and the store
+    Doctor(maintain::DoctorArgs),
+    /// Free old sprites, and stored content that no turn needs
+    Gc(maintain::GcArgs),
+    /// Write the WASI component and its WIT to a folder, for other runtimes
+    Component { dir: PathBuf },
+    /// Print a shell's completion script
+    Completions { shell: clap_complete::Shell },
+}

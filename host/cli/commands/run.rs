@@ -1,0 +1,117 @@
+//! `run`.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::Result;
+use base64::prelude::{BASE64_STANDARD, Engine};
+use run_agent::{Error, Image, Request, Runner};
+
+use crate::config::{TurnFlags, read_input, read_text};
+use crate::exit::Exit;
+use crate::{report, terminal};
+
+pub const MAX_REQUEST_BYTES: u64 = 64 << 20;
+const MAX_PROMPT_BYTES: u64 = 8 << 20;
+const MAX_IMAGE_BYTES: u64 = 10 << 20;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// claude, codex, gemini, opencode, fountain:NAME, or any shell command
+    #[arg(required_unless_present = "input")]
+    agent: Option<String>,
+    /// What to ask. The agent gets it on stdin, and at /work/prompt
+    #[arg(allow_hyphen_values = true, value_parser = prompt_text)]
+    prompt: Option<String>,
+    /// Read the prompt from a file; `-` is stdin
+    #[arg(long, value_name = "FILE", conflicts_with = "prompt")]
+    prompt_file: Option<PathBuf>,
+    /// A PNG, JPEG, GIF or WebP image for the model
+    #[arg(long, value_name = "FILE")]
+    image: Vec<PathBuf>,
+    /// chant's request JSON, in place of AGENT and PROMPT; no project unless --dir is given
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["agent", "prompt_file"])]
+    input: Option<PathBuf>,
+    /// The project is the git work tree around this folder, or else the folder [default: .]
+    #[arg(long)]
+    dir: Option<PathBuf>,
+    /// Run with no project
+    #[arg(long, conflicts_with = "dir")]
+    no_dir: bool,
+    /// Reuse a sprite, with the project that it has
+    #[arg(long, value_name = "NAME")]
+    sprite: Option<String>,
+    /// Where the input came from, for the provenance
+    #[arg(long, value_name = "REF")]
+    source_ref: Option<String>,
+    /// The comment on the checkpoint [default: pre-run]
+    #[arg(long, value_name = "TEXT")]
+    checkpoint_comment: Option<String>,
+    /// Print the result as JSON
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    flags: TurnFlags,
+}
+
+/// A prompt may start with `-`, but a mistyped flag must not become one.
+fn prompt_text(text: &str) -> Result<String, String> {
+    let flag = text.split('=').next().unwrap_or(text);
+    let is_flag = flag.starts_with('-') && flag.len() < 40 && flag.chars().all(|c| c.is_ascii_alphabetic() || c == '-');
+    if is_flag && !std::env::args_os().any(|argument| argument == "--") {
+        return Err("there is no such flag; if it is the prompt, put `--` before it".into());
+    }
+    Ok(text.into())
+}
+
+pub fn run(mut args: Args) -> Result<Exit> {
+    let flags = std::mem::take(&mut args.flags).with_defaults()?;
+    let runner = super::open(flags.backend)?;
+    let dir = args.dir.take().or((!args.no_dir && args.input.is_none()).then(|| ".".into()));
+    let (json, options) = (args.json, flags.into_options(dir)?);
+    let request = request(&runner, args)?;
+
+    let control = super::cancel_on_signals()?;
+    let turn = runner.run_with(&request, &options, Arc::new(report::Live(control.clone())), &control)?;
+    let printed = if json {
+        terminal::print_json(&runner.result_json(&turn)?)
+    } else {
+        report::print_work(&turn).map_err(Into::into)
+    };
+    report::conclude(&turn);
+    super::tidy(&runner);
+    // A closed stdout must not turn a failed turn into a success.
+    printed.or_else(|error| if turn.succeeded() { Err(error) } else { Ok(()) })?;
+    Ok(Exit::of_turn(&turn))
+}
+
+fn request(runner: &Runner, args: Args) -> Result<Request> {
+    let mut request = match (&args.input, &args.prompt_file) {
+        (Some(path), _) => runner.component()?.parse_request(&read_input("input", path, MAX_REQUEST_BYTES)?)?,
+        (None, Some(path)) => {
+            Request::new(args.agent.unwrap_or_default(), read_text("prompt-file", path, MAX_PROMPT_BYTES)?)
+        }
+        (None, None) => Request::new(args.agent.unwrap_or_default(), args.prompt.unwrap_or_default()),
+    };
+    for path in &args.image {
+        request.images.push(image(path)?);
+    }
+    request.sprite_name = args.sprite.or(request.sprite_name);
+    request.source_ref = args.source_ref.or(request.source_ref);
+    request.checkpoint_comment = args.checkpoint_comment.or(request.checkpoint_comment);
+    Ok(request)
+}
+
+fn image(path: &Path) -> Result<Image, Error> {
+    let bytes = read_input("image", path, MAX_IMAGE_BYTES)?;
+    let kind = match bytes[..] {
+        [0x89, b'P', b'N', b'G', ..] => "png",
+        [0xff, 0xd8, 0xff, ..] => "jpeg",
+        [b'G', b'I', b'F', b'8', ..] => "gif",
+        [b'R', b'I', b'F', b'F', _, _, _, _, b'W', b'E', b'B', b'P', ..] => "webp",
+        _ => {
+            return Err(Error::invalid("image", format!("`{}` is not a PNG, JPEG, GIF or WebP image", path.display())));
+        }
+    };
+    Ok(Image { data: BASE64_STANDARD.encode(bytes), media_type: format!("image/{kind}") })
+}

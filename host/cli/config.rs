@@ -1,0 +1,253 @@
+//! The options that `run`, `batch` and `worker` share: as flags, and as defaults in the user's
+//! config file. No file of a project is ever read for them.
+
+use std::io::Read;
+use std::path::{Path, PathBuf};
+use std::str::FromStr;
+
+use anyhow::Result;
+use clap::ValueEnum;
+use run_agent::{BackendKind, Error, Options, Provider, Resources, Variable};
+use serde::Deserialize;
+
+const MAX_CONFIG_BYTES: u64 = 1 << 20;
+
+#[derive(Clone, Default, clap::Args, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
+pub struct TurnFlags {
+    /// Where the turn runs [default: local]
+    #[arg(long)]
+    pub backend: Option<BackendKind>,
+    /// The model to ask for; for opencode, PROVIDER/MODEL
+    #[arg(long)]
+    model: Option<String>,
+    /// Text to add to the agent's system prompt
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    system_prompt: Option<String>,
+    /// Names the attestation, and owns artifacts [default: default]
+    #[arg(long, value_name = "NAME")]
+    pub component: Option<String>,
+    /// A command that must pass on the result, in a clean sandbox
+    #[arg(long, value_name = "CMD")]
+    check: Option<String>,
+    /// A JSON file that declares the Artifact tool's store
+    #[arg(long, value_name = "FILE")]
+    pub artifact_host: Option<PathBuf>,
+    /// Keep the agent's stdout and stderr, for `show --transcript`
+    #[arg(long)]
+    keep_transcript: bool,
+
+    /// For the agent, and again for the check [default: 30m]
+    #[arg(long, value_name = "TIME", help_heading = LIMITS)]
+    timeout: Option<Time>,
+    /// Let the sandbox reach HOST (ports 80 and 443), HOST:PORT, *.HOST, or a preset: npm, pypi,
+    /// crates, go, maven, rubygems, github
+    #[arg(long, value_name = "HOST", help_heading = LIMITS, value_delimiter = ',')]
+    allow_host: Vec<String>,
+    /// The most model requests
+    #[arg(long, value_name = "N", help_heading = LIMITS)]
+    max_requests: Option<std::num::NonZeroU64>,
+    /// Start no model request once this many tokens are used
+    #[arg(long, value_name = "N", help_heading = LIMITS)]
+    max_tokens: Option<std::num::NonZeroU64>,
+    /// Pass a variable in. One that is passed by name alone is a secret
+    #[arg(long, value_name = "NAME[=VALUE]", help_heading = LIMITS)]
+    env: Vec<String>,
+    /// Let the sandbox read a host folder, at its own path
+    #[arg(long, value_name = "DIR", help_heading = LIMITS)]
+    read_root: Vec<PathBuf>,
+    /// Lend a folder of the project copy-on-write, as node_modules is
+    #[arg(long, value_name = "PATH", help_heading = LIMITS)]
+    lend: Vec<PathBuf>,
+    /// Give a command the model gateway for this provider
+    #[arg(long, help_heading = LIMITS)]
+    provider: Option<ProviderName>,
+    /// The most processes and threads [default: 4096]
+    #[arg(long, value_name = "N", help_heading = LIMITS)]
+    max_processes: Option<std::num::NonZeroU32>,
+    /// The size of /tmp [default: 2G]
+    #[arg(long, value_name = "SIZE", help_heading = LIMITS)]
+    tmp_size: Option<Size>,
+    /// The most memory, where the kernel delegates that [default: 3/4 of the machine's]
+    #[arg(long, value_name = "SIZE", help_heading = LIMITS)]
+    memory: Option<Size>,
+}
+
+const LIMITS: &str = "Limits";
+
+#[derive(Clone, Copy, ValueEnum, Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum ProviderName {
+    Anthropic,
+    Openai,
+    #[value(alias = "gemini")]
+    #[serde(alias = "gemini")]
+    Google,
+}
+
+/// `90s`, `30m` or `1h 30m`. A bare number is seconds.
+#[derive(Clone, Copy, Deserialize)]
+#[serde(try_from = "toml::Value")]
+pub struct Time(pub std::time::Duration);
+
+/// `512M` or `2G`, in powers of 1,024. A bare number is bytes.
+#[derive(Clone, Copy, Deserialize)]
+#[serde(try_from = "toml::Value")]
+struct Size(u64);
+
+impl FromStr for Time {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let parsed = text.parse().map(std::time::Duration::from_secs).or_else(|_| humantime::parse_duration(text));
+        parsed.map(Self).map_err(|_| format!("`{text}` is not a time such as 90s, 30m or 2h"))
+    }
+}
+
+impl FromStr for Size {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let upper = text.to_uppercase();
+        let (digits, unit) = upper.split_at(upper.find(|c: char| !c.is_ascii_digit()).unwrap_or(upper.len()));
+        let power = ["", "K", "M", "G", "T"]
+            .iter()
+            .position(|known| *known == unit.trim().trim_end_matches("IB").trim_end_matches('B'));
+        let bytes =
+            digits.parse::<u64>().ok().zip(power).and_then(|(count, power)| count.checked_mul(1 << (10 * power)));
+        bytes.filter(|bytes| *bytes > 0).map(Self).ok_or_else(|| format!("`{text}` is not a size such as 512M or 2G"))
+    }
+}
+
+fn from_toml<T: FromStr<Err = String>>(value: &toml::Value) -> Result<T, String> {
+    value.as_str().map_or_else(|| value.to_string().parse(), str::parse)
+}
+
+impl TryFrom<toml::Value> for Time {
+    type Error = String;
+
+    fn try_from(value: toml::Value) -> Result<Self, String> {
+        from_toml(&value)
+    }
+}
+
+impl TryFrom<toml::Value> for Size {
+    type Error = String;
+
+    fn try_from(value: toml::Value) -> Result<Self, String> {
+        from_toml(&value)
+    }
+}
+
+/// A file's bytes; `-` is stdin. `field` names the flag that gave it.
+pub fn read_input(field: &str, path: &Path, max_bytes: u64) -> Result<Vec<u8>, Error> {
+    let invalid = |problem: &dyn std::fmt::Display| Error::invalid(field, format!("`{}`: {problem}", path.display()));
+    let source: Box<dyn Read> = if path == "-" {
+        Box::new(std::io::stdin())
+    } else {
+        Box::new(std::fs::File::open(path).map_err(|error| invalid(&error))?)
+    };
+    let mut bytes = Vec::new();
+    if source.take(max_bytes + 1).read_to_end(&mut bytes).map_err(|error| invalid(&error))? as u64 > max_bytes {
+        return Err(invalid(&format!("it is larger than the limit of {} MiB", max_bytes >> 20)));
+    }
+    Ok(bytes)
+}
+
+/// As `read_input`, for UTF-8 text, without its byte order mark.
+pub fn read_text(field: &str, path: &Path, max_bytes: u64) -> Result<String, Error> {
+    let text = String::from_utf8(read_input(field, path, max_bytes)?).ok().filter(|text| !text.contains('\0'));
+    let text =
+        text.ok_or_else(|| Error::invalid(field, format!("`{}` is not UTF-8 text; save it as UTF-8", path.display())))?;
+    Ok(text.strip_prefix('\u{feff}').map(String::from).unwrap_or(text))
+}
+
+pub fn path() -> Option<PathBuf> {
+    let folder = std::env::var_os("XDG_CONFIG_HOME").map(PathBuf::from).filter(|folder| folder.is_absolute());
+    Some(folder.or_else(|| Some(std::env::home_dir()?.join(".config")))?.join("run-agent/config.toml"))
+}
+
+impl TurnFlags {
+    /// The user's config file.
+    pub fn defaults() -> Result<Self, Error> {
+        let Some(path) = path().filter(|path| path.exists()) else { return Ok(Self::default()) };
+        let invalid = |problem: String| Error::invalid("config", format!("`{}`: {problem}", path.display()));
+        let text = read_text("config", &path, MAX_CONFIG_BYTES)?;
+        // The parser's own message quotes the line, which may hold a variable's value.
+        let defaults: Self = toml::from_str(&text).map_err(|error| {
+            let line =
+                error.span().map_or(1, |span| text[..text.floor_char_boundary(span.start)].matches('\n').count() + 1);
+            invalid(format!("line {line}: {}", error.message()))
+        })?;
+        // A relative path would be found through the project, where a link could lead anywhere.
+        match defaults.read_root.iter().chain(&defaults.artifact_host).find(|path| path.is_relative()) {
+            Some(relative) => Err(invalid(format!("`{}` must be an absolute path", relative.display()))),
+            None => Ok(defaults),
+        }
+    }
+
+    /// A flag replaces the config file's value, and adds to its list.
+    pub fn with_defaults(self) -> Result<Self, Error> {
+        let defaults = Self::defaults()?;
+        Ok(Self {
+            backend: self.backend.or(defaults.backend),
+            model: self.model.or(defaults.model),
+            system_prompt: self.system_prompt.or(defaults.system_prompt),
+            component: self.component.or(defaults.component),
+            check: self.check.or(defaults.check),
+            artifact_host: self.artifact_host.or(defaults.artifact_host),
+            keep_transcript: self.keep_transcript || defaults.keep_transcript,
+            timeout: self.timeout.or(defaults.timeout),
+            allow_host: [defaults.allow_host, self.allow_host].concat(),
+            max_requests: self.max_requests.or(defaults.max_requests),
+            max_tokens: self.max_tokens.or(defaults.max_tokens),
+            env: [defaults.env, self.env].concat(),
+            read_root: [defaults.read_root, self.read_root].concat(),
+            lend: [defaults.lend, self.lend].concat(),
+            provider: self.provider.or(defaults.provider),
+            max_processes: self.max_processes.or(defaults.max_processes),
+            tmp_size: self.tmp_size.or(defaults.tmp_size),
+            memory: self.memory.or(defaults.memory),
+        })
+    }
+
+    pub fn into_options(self, dir: Option<PathBuf>) -> Result<Options, Error> {
+        let mut options = Options::default();
+        options.dir = dir;
+        options.component = self.component;
+        options.model = self.model;
+        options.system_prompt = self.system_prompt;
+        options.provider = self.provider.map(|name| match name {
+            ProviderName::Anthropic => Provider::Anthropic,
+            ProviderName::Openai => Provider::Openai,
+            ProviderName::Google => Provider::Google,
+        });
+        options.timeout = self.timeout.map(|time| time.0);
+        options.allow_hosts = self.allow_host;
+        options.max_requests = self.max_requests.map(Into::into);
+        options.max_tokens = self.max_tokens.map(Into::into);
+        options.env = self.env.iter().map(|entry| variable(entry)).collect::<Result<_, _>>()?;
+        options.read_roots = self.read_root;
+        options.lend = self.lend;
+        let processes = self.max_processes.map(|count| count.get().into());
+        options.resources = Resources {
+            processes,
+            tmp_bytes: self.tmp_size.map(|size| size.0),
+            memory_bytes: self.memory.map(|size| size.0),
+        };
+        options.check = self.check;
+        options.artifact_host = self.artifact_host;
+        options.keep_transcript = self.keep_transcript;
+        Ok(options)
+    }
+}
+
+fn variable(entry: &str) -> Result<Variable, Error> {
+    match entry.split_once('=') {
+        Some((name, value)) => Ok(Variable { name: name.into(), value: value.into(), secret: false }),
+        None => match std::env::var(entry) {
+            Ok(value) => Ok(Variable { name: entry.into(), value, secret: true }),
+            Err(_) => Err(Error::invalid("env", format!("`{entry}` is not set, or is not UTF-8"))),
+        },
+    }
+}

@@ -1,0 +1,138 @@
+//! A turn as one self-contained page. It has no script, and its policy lets it load nothing.
+
+use std::fmt::Write;
+use std::io::Read;
+
+use anyhow::Result;
+use run_agent::receipt::{Verdict, Verification};
+use run_agent::{Runner, Turn};
+use serde_json::Value;
+
+use crate::report;
+use crate::terminal::plain;
+
+const MAX_DIFF_BYTES: u64 = 4 << 20;
+const STYLE: &str = include_str!("page.css");
+
+fn escape(text: &str) -> String {
+    plain(text).replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;").replace('"', "&quot;")
+}
+
+fn words(value: &Value) -> String {
+    match value {
+        Value::String(text) => text.clone(),
+        Value::Array(items) if items.is_empty() => "none".into(),
+        Value::Array(items) => items.iter().map(words).collect::<Vec<_>>().join(", "),
+        Value::Object(fields) => fields
+            .iter()
+            .filter(|(_, value)| !value.is_null())
+            .map(|(name, value)| format!("{name}: {}", words(value)))
+            .collect::<Vec<_>>()
+            .join("\n"),
+        other => other.to_string(),
+    }
+}
+
+fn table(rows: impl IntoIterator<Item = (String, String)>) -> String {
+    let rows: String = rows
+        .into_iter()
+        .map(|(name, value)| format!("<tr><th>{}</th><td>{}</td></tr>", escape(&name), escape(&value)))
+        .collect();
+    format!("<table>{rows}</table>")
+}
+
+fn diff(patch: impl Read) -> Result<String> {
+    let mut bytes = Vec::new();
+    let cut = patch.take(MAX_DIFF_BYTES).read_to_end(&mut bytes)? as u64 == MAX_DIFF_BYTES;
+    let (mut html, mut in_hunk, mut in_binary) = (String::new(), false, false);
+    for line in String::from_utf8_lossy(&bytes).split_terminator('\n') {
+        let class = match line.as_bytes().first() {
+            _ if line.starts_with("diff --git ") => {
+                (in_hunk, in_binary) = (false, false);
+                "file"
+            }
+            _ if in_binary => continue,
+            Some(b'@') => {
+                in_hunk = true;
+                "hunk"
+            }
+            Some(b'+') if in_hunk => "added",
+            Some(b'-') if in_hunk => "removed",
+            _ if in_hunk => "",
+            _ => {
+                in_binary = line == "GIT binary patch";
+                "meta"
+            }
+        };
+        write!(html, "<span class=\"{class}\">{}</span>", escape(line))?;
+    }
+    Ok(format!(
+        "<pre class=\"diff\">{html}</pre>{}",
+        if cut { "<p>The patch goes on; <code>run-agent diff</code> prints all of it.</p>" } else { "" }
+    ))
+}
+
+pub fn page(runner: &Runner, turn: &Turn, verification: &Verification) -> Result<String> {
+    let statement: Value = serde_json::from_str(&turn.statement()?)?;
+    let (definition, details) = (&statement["predicate"]["buildDefinition"], &statement["predicate"]["runDetails"]);
+    let mut body = String::new();
+    let mut section = |title: &str, html: String| write!(body, "<h2>{}</h2>{html}", escape(title));
+    let text = |text: &str| format!("<pre>{}</pre>", escape(text));
+
+    if !turn.notices.is_empty() {
+        section("Notices", table(turn.notices.iter().map(|notice| (notice.code.clone(), notice.message.clone()))))?;
+    }
+    section("Agent and prompt", text(format!("{}\n\n{}", turn.agent, turn.prompt).trim_end()))?;
+    for (title, said) in
+        [("Answer, in the agent's words", &turn.answer), ("Failure, in the agent's words", &turn.failure)]
+    {
+        said.iter().try_for_each(|said| section(title, text(said)))?;
+    }
+    match &turn.changes {
+        Some(_) if !turn.leaks.is_empty() => {
+            section("Changes", "<p>Left out, since the turn wrote down a secret.</p>".into())?
+        }
+        Some(changes) if changes.files.is_empty() => section("No files changed", String::new())?,
+        Some(changes) => section(&report::change_summary(changes), diff(runner.patch(turn)?)?)?,
+        None => {}
+    }
+    let asked = definition["externalParameters"]["limits"].as_object().into_iter().flatten();
+    section("Limits asked for", table(asked.map(|(name, value)| (name.clone(), words(value)))))?;
+    let observed = details["byproducts"].as_array().into_iter().flatten().map(|byproduct| {
+        let mut seen = byproduct["annotations"].clone();
+        // The history's copy has secrets masked.
+        if let Some(check) = turn.check.as_ref().filter(|_| byproduct["name"] == "check") {
+            seen["command"] = check.command.as_str().into();
+        }
+        (words(&byproduct["name"]), words(&seen))
+    });
+    section("What the host observed", table(observed))?;
+    let resources = [&statement["subject"], &definition["resolvedDependencies"]]
+        .into_iter()
+        .flat_map(|list| list.as_array().into_iter().flatten().skip(1));
+    let resources = resources
+        .map(|resource| (words(&resource["name"]), resource.get("digest").map_or("not measured".into(), words)));
+    let facts = [
+        ("attestation", turn.attestation_ref().into()),
+        ("builder", words(&details["builder"])),
+        ("started", turn.started_at().into()),
+        ("ended", turn.ended_at().into()),
+    ];
+    section("Receipt", table(facts.map(|(name, value)| (name.into(), value)).into_iter().chain(resources)))?;
+
+    let authentic = verification.verdict != Verdict::Forged;
+    let signature = if authentic {
+        "The receipt is signed by this machine's key."
+    } else {
+        "The receipt does NOT verify with this machine's key."
+    };
+    let (id, verdict, class) =
+        (&turn.id, escape(&report::verdict(turn)), if turn.succeeded() && authentic { "good" } else { "bad" });
+    Ok(format!(
+        "<!doctype html>\n<html lang=\"en\"><meta charset=\"utf-8\"><meta name=\"viewport\" content=\"width=device-width\">\
+         <meta http-equiv=\"Content-Security-Policy\" content=\"default-src 'none'; style-src 'unsafe-inline'\">\
+         <title>Turn {id}</title><style>{STYLE}</style>\
+         <header class=\"{class}\"><h1>Turn {id} {verdict}</h1><p>On the {} backend. {signature}</p></header>{body}</html>\n",
+        escape(&turn.backend)
+    ))
+}

@@ -1,0 +1,168 @@
+//! A turn in words: its live progress, its verdict and its diffstat.
+
+use std::io::{self, BufRead, IsTerminal, Write};
+use std::sync::Mutex;
+use std::time::{Duration, Instant};
+
+use run_agent::{Changes, Consent, Control, Observer, Progress, Status, Stop, Turn};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+
+use crate::terminal::{self, Style, count, one_line, paint, say};
+
+const MOST_FILES_SHOWN: usize = 40;
+const CONSENT_PATIENCE: Duration = Duration::from_secs(120);
+
+/// Shows a turn on stderr, and asks for consent if a person is there.
+pub struct Live(pub Control);
+
+impl Observer for Live {
+    fn progress(&self, step: &Progress) {
+        let dim = |text: &str| paint(&io::stderr(), Style::Dim, text);
+        match step {
+            Progress::AgentStarted { turn, sprite } => say(dim(&format!("Turn {turn} started in {sprite}"))),
+            Progress::Message(text) => say(format_args!("{} {}", dim("│"), one_line(text, 200))),
+            Progress::Tool(text) => say(dim(&format!("│ → {}", one_line(text, 160)))),
+            Progress::Warning(text) => {
+                say(format_args!("{} {}", dim("│"), paint(&io::stderr(), Style::Yellow, one_line(text, 200))))
+            }
+            Progress::Output(line) => say(format_args!("{} {}", dim("│"), terminal::plain(line))),
+            Progress::CheckStarted => say(dim("Running the check")),
+            _ => {}
+        }
+    }
+
+    fn approve(&self, consent: &Consent) -> Option<bool> {
+        static ASKING: Mutex<()> = Mutex::new(());
+        let _one_at_a_time = ASKING.lock().ok()?;
+        let stdin = Some(io::stdin()).filter(|stdin| stdin.is_terminal() && io::stderr().is_terminal())?;
+        let what =
+            consent.name.as_ref().map_or("the list of artifacts".into(), |name| format!("the artifact `{name}`"));
+        let (component, project) = (one_line(&consent.component, 80), one_line(&consent.project, 200));
+        let _ = write!(
+            io::stderr(),
+            "The agent wants to read {what} of the component `{component}` in `{project}`. Allow it? [y/N] "
+        );
+        let asked_at = Instant::now();
+        while poll(&mut [PollFd::new(&stdin, PollFlags::IN)], Some(&Timespec { tv_sec: 0, tv_nsec: 200_000_000 }))
+            != Ok(1)
+        {
+            if self.0.is_cancelled() || asked_at.elapsed() > CONSENT_PATIENCE {
+                return None;
+            }
+        }
+        Some(
+            stdin
+                .lock()
+                .lines()
+                .next()?
+                .is_ok_and(|answer| ["y", "yes"].contains(&answer.trim().to_lowercase().as_str())),
+        )
+    }
+}
+
+fn stop_reason(stop: Stop) -> &'static str {
+    match stop {
+        Stop::Deadline => "its time ran out (--timeout)",
+        Stop::Cancelled => "it was cancelled",
+        Stop::RequestBudget => "it used up its requests (--max-requests)",
+        Stop::TokenBudget => "it used up its tokens (--max-tokens)",
+    }
+}
+
+/// Such as `completed, but its check failed with exit code 1`.
+pub fn verdict(turn: &Turn) -> String {
+    let agent = match (turn.stopped, turn.status, turn.exit_code()) {
+        (Some(stop), ..) => format!("was interrupted: {}", stop_reason(stop)),
+        (None, Status::Completed, _) => "completed".into(),
+        (None, _, code) => format!("failed with exit code {}", code.unwrap_or(-1)),
+    };
+    let check = turn.check.as_ref().map(|check| match (check.exit_code, check.stopped) {
+        (Some(0), _) => "; its check passed".into(),
+        (Some(code), _) => format!("; its check failed with exit code {code}"),
+        (None, Some(stop)) => format!("; its check was interrupted: {}", stop_reason(stop)),
+        (None, None) => "; its check could not be run".into(),
+    });
+    agent + &check.unwrap_or_default()
+}
+
+pub fn usage(turn: &Turn) -> Option<String> {
+    let usage = turn.usage.as_ref()?;
+    let models = if usage.models.is_empty() { String::new() } else { format!(" to {}", usage.models.join(", ")) };
+    Some(format!(
+        "{}{models}, {} tokens in and {} out",
+        count(usage.requests as usize, "request"),
+        usage.input_tokens,
+        usage.output_tokens
+    ))
+}
+
+pub fn change_summary(changes: &Changes) -> String {
+    let (added, removed) =
+        changes.files.iter().fold((0, 0), |(added, removed), file| (added + file.added, removed + file.removed));
+    if changes.files.is_empty() {
+        "No files changed".into()
+    } else {
+        format!("{} changed, +{added} -{removed}", count(changes.files.len(), "file"))
+    }
+}
+
+/// The answer and the diffstat, on stdout.
+pub fn print_work(turn: &Turn) -> io::Result<()> {
+    let stdout = io::stdout();
+    let mut text =
+        turn.answer.as_ref().map(|answer| format!("{}\n\n", terminal::plain(answer.trim_end()))).unwrap_or_default();
+    if let Some(changes) = &turn.changes {
+        let shown: Vec<_> =
+            changes.files.iter().take(MOST_FILES_SHOWN).map(|file| (one_line(&file.path, 100), file)).collect();
+        let width = shown.iter().map(|(path, _)| path.chars().count()).max().unwrap_or(0);
+        for (path, file) in shown {
+            let lines = format!(
+                "{} {}",
+                paint(&stdout, Style::Green, format_args!("+{}", file.added)),
+                paint(&stdout, Style::Red, format_args!("-{}", file.removed))
+            );
+            let status = format!("{:?}", file.status).to_lowercase();
+            text += &format!(" {status:8} {path:width$} | {}\n", if file.binary { "binary" } else { &lines });
+        }
+        if changes.files.len() > MOST_FILES_SHOWN {
+            text += &format!(" and {} more\n", changes.files.len() - MOST_FILES_SHOWN);
+        }
+        text += &format!("{}\n", change_summary(changes));
+    }
+    for file in turn.result["artifacts"]["files"].as_array().into_iter().flatten() {
+        text += &format!(
+            "Artifact {} {}\n",
+            file["path"].as_str().unwrap_or_default(),
+            file["digest"].as_str().unwrap_or_default()
+        );
+    }
+    stdout.lock().write_all(text.as_bytes())
+}
+
+/// The verdict, and the next command to type, on stderr.
+pub fn conclude(turn: &Turn) {
+    terminal::notices(&turn.notices);
+    if let Some(failure) = &turn.failure {
+        terminal::labelled(Style::Red, "The agent failed:", failure);
+    }
+    let style = if turn.succeeded() { Style::Green } else { Style::Red };
+    let usage = usage(turn).map(|usage| format!(" ({usage})")).unwrap_or_default();
+    say(format_args!("{}{usage}", paint(&io::stderr(), style, format_args!("Turn {} {}", turn.id, verdict(turn)))));
+    let id = &turn.id;
+    if turn.exit_code() == Some(127) && turn.backend == "local" {
+        terminal::hint(
+            "A program was not found. The sandbox sees the project, the system and the toolchains on PATH; --read-root shows it more",
+        );
+    }
+    if turn.changes.as_ref().is_some_and(|changes| !changes.files.is_empty()) {
+        terminal::hint(&format!("Review it with `run-agent diff {id}`, and take it with `run-agent apply {id}`"));
+    } else if turn.succeeded() {
+        terminal::hint(&format!(
+            "`run-agent show {id}` has the details, and `run-agent export DIR {id}` writes the receipt"
+        ));
+    }
+    if turn.sprite_kept && turn.status != Status::Completed {
+        let backend = if turn.backend == "local" { String::new() } else { format!(" --backend {}", turn.backend) };
+        terminal::hint(&format!("Look inside with `run-agent sprite exec {}{backend} -- ls -la`", turn.sprite()));
+    }
+}
