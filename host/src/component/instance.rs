@@ -5,6 +5,7 @@ use std::any::TypeId;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
+use wasmtime::component::types::ComponentItem;
 use wasmtime::component::{HasSelf, Linker, ResourceTable};
 use wasmtime::{CallHook, ResourceLimiter, Store, UpdateDeadline};
 use wasmtime_wasi::clocks::{WasiClocks, WasiClocksView};
@@ -125,14 +126,28 @@ impl Component {
         }
         let component = &self.compiled.component;
         let mut linker = Linker::<State<I>>::new(component.engine());
+        stub_optional_imports(linker.allow_shadowing(true), component)?;
         clocks::wall_clock::add_to_linker::<_, WasiClocks>(&mut linker, |state| state.clocks())?;
         clocks::monotonic_clock::add_to_linker::<_, WasiClocks>(&mut linker, |state| state.clocks())?;
         random::random::add_to_linker::<_, WasiRandom>(&mut linker, |state| state.random())?;
         wit::sprites::add_to_linker::<_, HasSelf<_>>(&mut linker, |state| &mut state.sprites)?;
         I::link(&mut linker)?;
-        linker.define_unknown_imports_as_traps(component)?;
         let linked = LinkedExports::new(linker.instantiate_pre(component)?)?;
         known.insert(TypeId::of::<I>(), Box::new(linked.clone()));
         Ok(linked)
     }
+}
+
+/// wasmtime's own helper would also stub WASI, whose version the linker matches loosely.
+fn stub_optional_imports<T: 'static>(linker: &mut Linker<T>, component: &wasmtime::component::Component) -> wasmtime::Result<()> {
+    let (engine, signature) = (component.engine(), component.component_type());
+    for (name, import) in signature.imports(engine).filter(|(name, _)| name.starts_with("run-agent:") && !name.contains("/sprites@")) {
+        let ComponentItem::ComponentInstance(interface) = import.ty else { continue };
+        let mut stubs = linker.instance(name)?;
+        for (function, _) in interface.exports(engine).filter(|(_, export)| matches!(export.ty, ComponentItem::ComponentFunc(_))) {
+            let message = format!("it called `{name}#{function}`, which this call does not provide");
+            stubs.func_new(function, move |_, _, _, _| Err(wasmtime::Error::msg(message.clone())))?;
+        }
+    }
+    Ok(())
 }

@@ -1,0 +1,26 @@
+import os
+import tempfile
+from pathlib import Path
+
+import pytest
+from support.network import enter_private_network
+from support.world import NOBODY, World
+
+enter_private_network()
+
+
+def make_world(uid=None):
+    world = World(Path(tempfile.mkdtemp(prefix="run-agent-test-")).resolve(), uid)
+    yield world
+    world.close()
+
+
+@pytest.fixture
+def world():
+    yield from make_world()
+
+
+@pytest.fixture(params=[None, NOBODY] if os.geteuid() == 0 else [None], ids=lambda uid: "nobody" if uid else "self")
+def each_user(request):
+    """A world as the user who runs the tests and, if that is root, as an ordinary user too."""
+    yield from make_world(request.param)
