@@ -45,7 +45,9 @@ impl Finding {
     pub fn new(subject: &str, probed: Result<String>) -> Self {
         let (health, detail, fix) = match probed {
             Ok(detail) => (Health::Ok, detail, None),
-            Err(error @ (Error::MissingProgram { .. } | Error::MissingKey { .. })) => (Health::Absent, error.to_string(), error.hint()),
+            Err(error @ (Error::MissingProgram { .. } | Error::MissingKey { .. })) => {
+                (Health::Absent, error.to_string(), error.hint())
+            }
             Err(error) => (Health::Broken, error.to_string(), error.hint()),
         };
         Self { subject: subject.into(), health, detail, fix }
@@ -56,10 +58,14 @@ impl Runner {
     /// Probes the store, the keys, and the backend with the agents in it. It makes one sprite, and
     /// calls no model.
     pub fn doctor(&self) -> Vec<Finding> {
-        let git = files::find_program("git").ok_or_else(|| Error::MissingProgram { program: "git".into(), install: "apt install git".into() });
+        let git = files::find_program("git")
+            .ok_or_else(|| Error::MissingProgram { program: "git".into(), install: "apt install git".into() });
         let mut findings = vec![
             Finding::new("store", self.probe_store()),
-            Finding::new("signing key", self.public_key().map(|_| "P-256; `run-agent key` prints its public half".into())),
+            Finding::new(
+                "signing key",
+                self.public_key().map(|_| "P-256; `run-agent key` prints its public half".into()),
+            ),
             Finding::new("git", git.map(|path| path.display().to_string())),
         ];
         let name = format!("run-agent-doctor-{}", id::random_name());
@@ -74,7 +80,8 @@ impl Runner {
         // `gc` knows of it, if this fails.
         let _ = self.remove_sprite(&name);
         for provider in provider::ALL {
-            let key = Upstream::from_env(&[provider]).map(|upstream| format!("set, for {}", upstream.base.origin().ascii_serialization()));
+            let key = Upstream::from_env(&[provider])
+                .map(|upstream| format!("set, for {}", upstream.base.origin().ascii_serialization()));
             findings.push(Finding::new(&format!("{provider:?} key").replace("Provider::", ""), key));
         }
         findings
@@ -83,7 +90,10 @@ impl Runner {
     fn probe_store(&self) -> Result<String> {
         let verdict: String = self.store.database().query_row("PRAGMA quick_check", [], |row| row.get(0))?;
         if verdict != "ok" {
-            return Err(Error::Damaged(format!("{verdict}. Move `{}` aside, keeping its signing-key.pem", self.home().display())));
+            return Err(Error::Damaged(format!(
+                "{verdict}. Move `{}` aside, keeping its signing-key.pem",
+                self.home().display()
+            )));
         }
         Ok(format!("{}, with {} unfinished turns", self.home().display(), self.unfinished()?.len()))
     }
@@ -102,7 +112,11 @@ impl Runner {
             _ => Error::MissingProgram { program: agent.into(), install: "npm, in a named sprite".into() },
         };
         let (output, _) = self.probe(sprite, files::find_program(agent).as_slice(), &format!("{agent} --version"))?;
-        let said = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).lines().next().unwrap_or_default().to_owned();
+        let said = String::from_utf8_lossy(&[output.stdout, output.stderr].concat())
+            .lines()
+            .next()
+            .unwrap_or_default()
+            .to_owned();
         match output.code {
             0 => Ok(said),
             127 if self.capabilities.network != Network::Gateway => Err(missing),
@@ -117,9 +131,13 @@ impl Runner {
         // The pause lets a lossy stream attach first.
         let line = if self.capabilities.lossy { format!("sleep 0.5; {line}") } else { line.into() };
         let mut command = Command { repeatable: true, ..Command::new(["sh", "-c", &line], "/") };
-        Confinement::new(self, &mut self.component()?.pure()?, &Options::default(), programs, None)?.apply(&mut command);
-        
+        Confinement::new(self, &mut self.component()?.pure()?, &Options::default(), programs, None)?
+            .apply(&mut command);
+
         let mut process = self.backend.exec(sprite, &command).map_err(Error::sprite("run a command in", sprite))?;
-        Ok((Output::of(&mut *process, PROBE_LIMIT).map_err(Error::sprite("run a command in", sprite))?, process.enforced_limits()))
+        Ok((
+            Output::of(&mut *process, PROBE_LIMIT).map_err(Error::sprite("run a command in", sprite))?,
+            process.enforced_limits(),
+        ))
     }
 }

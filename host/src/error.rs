@@ -193,16 +193,22 @@ impl Error {
                 "With a Claude subscription, run `claude setup-token` and set CLAUDE_CODE_OAUTH_TOKEN".into()
             }
             Self::Unenforceable { .. } => "Leave that option out, or use `--backend local`".into(),
-            Self::Overlap { .. } => "Keep RUN_AGENT_HOME and the signing key outside the project and every read root".into(),
+            Self::Overlap { .. } => {
+                "Keep RUN_AGENT_HOME and the signing key outside the project and every read root".into()
+            }
             Self::NoSuchTurn(_) | Self::AmbiguousTurn(_) => "`run-agent list --all` shows every turn".into(),
             Self::Refused { hint, .. } => hint.clone(),
-            Self::Sprite { cause: BackendError::NoSuchSprite, .. } => "`run-agent sprite list` shows the sprites".into(),
+            Self::Sprite { cause: BackendError::NoSuchSprite, .. } => {
+                "`run-agent sprite list` shows the sprites".into()
+            }
             Self::Sprite { cause: BackendError::Busy, .. } => "Wait for that turn to end".into(),
             Self::Sandbox { fix, .. } => fix.clone()?,
             Self::NewerFormat { .. } => "Upgrade run-agent".into(),
             Self::Broken(broken) => match broken.aftermath {
                 Aftermath::Kept => format!("Reach the work with `run-agent sprite exec {} -- ls /work`", broken.sprite),
-                Aftermath::UndoFailed(_) => "`run-agent list` shows the unfinished turn, and `run-agent rollback` undoes it".into(),
+                Aftermath::UndoFailed(_) => {
+                    "`run-agent list` shows the unfinished turn, and `run-agent rollback` undoes it".into()
+                }
                 _ => return None,
             },
             _ => return None,
@@ -222,6 +228,9 @@ impl<T, E: Into<io::Error>> Doing<T> for Result<T, E> {
     }
 
     fn at(self, verb: &str, path: impl AsRef<Path>) -> Result<T> {
-        self.map_err(|source| Error::Io { action: format!("{verb} `{}`", path.as_ref().display()), source: source.into() })
+        self.map_err(|source| Error::Io {
+            action: format!("{verb} `{}`", path.as_ref().display()),
+            source: source.into(),
+        })
     }
 }

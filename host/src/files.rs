@@ -52,7 +52,13 @@ pub fn open_beneath(root: impl AsFd, path: &[u8], flags: OFlags) -> Result<Owned
     #[cfg(target_os = "linux")]
     {
         use rustix::fs::ResolveFlags;
-        rustix::fs::openat2(root, path, flags | NO_FOLLOW, Mode::empty(), ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS)
+        rustix::fs::openat2(
+            root,
+            path,
+            flags | NO_FOLLOW,
+            Mode::empty(),
+            ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS,
+        )
     }
     #[cfg(not(target_os = "linux"))]
     {
@@ -123,7 +129,13 @@ pub fn remove(dir: BorrowedFd, name: &[u8]) -> Result<(), Errno> {
     Ok(())
 }
 
-fn remove_level(dir: BorrowedFd, name: &[u8], depth: usize, top: BorrowedFd, moved_up: &mut Vec<Vec<u8>>) -> Result<(), Errno> {
+fn remove_level(
+    dir: BorrowedFd,
+    name: &[u8],
+    depth: usize,
+    top: BorrowedFd,
+    moved_up: &mut Vec<Vec<u8>>,
+) -> Result<(), Errno> {
     match unlinkat(dir, name, AtFlags::empty()) {
         Ok(()) | Err(Errno::NOENT) => return Ok(()),
         Err(Errno::ISDIR | Errno::PERM) => {}
@@ -194,7 +206,10 @@ pub fn replace_cache(path: &Path, bytes: &[u8]) -> io::Result<()> {
 pub fn read_at_most(reader: impl Read, max_bytes: u64) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
     if reader.take(max_bytes + 1).read_to_end(&mut bytes)? as u64 > max_bytes {
-        return Err(io::Error::new(io::ErrorKind::FileTooLarge, format!("it is larger than the limit of {} KiB", max_bytes >> 10)));
+        return Err(io::Error::new(
+            io::ErrorKind::FileTooLarge,
+            format!("it is larger than the limit of {} KiB", max_bytes >> 10),
+        ));
     }
     Ok(bytes)
 }
@@ -218,6 +233,7 @@ pub fn resolve(path: &Path) -> io::Result<PathBuf> {
 /// The first executable file of this name on PATH.
 pub fn find_program(name: &str) -> Option<PathBuf> {
     let search = std::env::var_os("PATH")?;
-    let mut candidates = std::env::split_paths(&search).filter(|folder| folder.is_absolute()).map(|folder| folder.join(name));
+    let mut candidates =
+        std::env::split_paths(&search).filter(|folder| folder.is_absolute()).map(|folder| folder.join(name));
     candidates.find(|path| path.is_file() && rustix::fs::access(path, rustix::fs::Access::EXEC_OK).is_ok())
 }

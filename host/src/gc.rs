@@ -73,7 +73,10 @@ impl Runner {
             collected.turns = self.store.forget_turns_until(cutoff(age))?;
         }
         if !collect_content(&self.store, old, Duration::from_secs(3))? {
-            collected.notices.push(Notice::new("gc.content_in_use", "Turns are running, so stored content was left for next time".into()));
+            collected.notices.push(Notice::new(
+                "gc.content_in_use",
+                "Turns are running, so stored content was left for next time".into(),
+            ));
         }
         collected.bytes = before.saturating_sub(size());
         Ok(collected)
@@ -84,7 +87,9 @@ impl Runner {
     /// calls this after each run; a program that runs many turns should too.
     pub fn tidy(&self) -> Result<()> {
         let old = cutoff(GcOptions::default().older_than);
-        self.collect_sprites(&mut Collected::default(), |sprite, newer| sprite.used <= old || newer >= MOST_KEPT_SPRITES)?;
+        self.collect_sprites(&mut Collected::default(), |sprite, newer| {
+            sprite.used <= old || newer >= MOST_KEPT_SPRITES
+        })?;
         let marker = self.store.path(MARKER);
         match modified(&marker) {
             None => std::fs::write(&marker, "").at("write", &marker),
@@ -119,7 +124,9 @@ impl Runner {
             } else {
                 Ok(())
             };
-            collected.notices.extend(done.err().map(|cause| Notice::new("gc.sprite_failed", format!("The sprite `{}` was left as it is: {cause}", sprite.name))));
+            collected.notices.extend(done.err().map(|cause| {
+                Notice::new("gc.sprite_failed", format!("The sprite `{}` was left as it is: {cause}", sprite.name))
+            }));
         }
         // A turn that changed a sprite which still exists stays on record, for `rollback`.
         for turn in self.store.abandoned()?.iter().filter(|turn| turn.scope == *scope && turn.reported) {
@@ -145,8 +152,14 @@ pub(crate) fn collect_content(store: &Store, old: i64, patience: Duration) -> Re
             std::fs::rename(path, &doomed).at("move", path)?;
         }
     }
-    let is_stat_cache = |path: &Path| path.file_name().is_some_and(|name| [&b"source-"[..], b"remote-"].iter().any(|kind| name.as_encoded_bytes().starts_with(kind)));
-    let (stat_caches, leftovers): (Vec<_>, Vec<_>) = files::entries(&store.path("cache")).into_iter().partition(|path| is_stat_cache(path) && modified(path) > Some(old));
+    let is_stat_cache = |path: &Path| {
+        path.file_name().is_some_and(|name| {
+            [&b"source-"[..], b"remote-"].iter().any(|kind| name.as_encoded_bytes().starts_with(kind))
+        })
+    };
+    let (stat_caches, leftovers): (Vec<_>, Vec<_>) = files::entries(&store.path("cache"))
+        .into_iter()
+        .partition(|path| is_stat_cache(path) && modified(path) > Some(old));
     leftovers.iter().try_for_each(|path| remove(path))?;
     store.remove_stale_locks();
 
@@ -161,7 +174,14 @@ pub(crate) fn collect_content(store: &Store, old: i64, patience: Duration) -> Re
 
 fn live_objects(store: &Store, old: i64) -> Result<HashSet<Id>> {
     let mut trees = project::private_git_trees(store, old)?;
-    trees.extend(store.sprites()?.into_iter().filter_map(|sprite| sprite.project).flat_map(|project| [Some(project.tree), project.git]).flatten());
+    trees.extend(
+        store
+            .sprites()?
+            .into_iter()
+            .filter_map(|sprite| sprite.project)
+            .flat_map(|project| [Some(project.tree), project.git])
+            .flatten(),
+    );
     #[cfg(target_os = "linux")]
     trees.extend(crate::backend::local::checkpoints::trees(store)?);
     let mut others = Vec::new();

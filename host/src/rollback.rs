@@ -54,8 +54,13 @@ impl Runner {
     /// As [`Runner::rollback_turn`], for a turn that need not be in this history.
     pub fn rollback(&self, target: Rollback, save_first: bool) -> Result<RolledBack> {
         let (name, request) = match target {
-            Rollback::Result(saved) => (saved.sprite_id.clone(), RollbackRequest { saved: Some(*saved), sprite_name: None, checkpoint_comment: None }),
-            Rollback::Sprite { name, comment } => (name.clone(), RollbackRequest { saved: None, sprite_name: Some(name), checkpoint_comment: comment }),
+            Rollback::Result(saved) => (
+                saved.sprite_id.clone(),
+                RollbackRequest { saved: Some(*saved), sprite_name: None, checkpoint_comment: None },
+            ),
+            Rollback::Sprite { name, comment } => {
+                (name.clone(), RollbackRequest { saved: None, sprite_name: Some(name), checkpoint_comment: comment })
+            }
         };
         let _held = self.hold_named_sprite(&name)?;
         let mut sprite = self.sprite_record(&name)?;
@@ -82,7 +87,11 @@ impl Runner {
                 self.remove_sprite(name).map_err(Error::sprite("destroy", name))?;
             } else {
                 rolled_back = self.restore(&mut self.sprite_record(name)?, false, || {
-                    match turn.checkpoint.clone().map(|id| self.backend.restore(name, &crate::backend::Checkpoint::Id(id))) {
+                    match turn
+                        .checkpoint
+                        .clone()
+                        .map(|id| self.backend.restore(name, &crate::backend::Checkpoint::Id(id)))
+                    {
                         None | Some(Err(BackendError::NoSuchSprite)) => Ok(None),
                         restored => restored.transpose().map_err(Error::sprite("restore", name)),
                     }
@@ -93,13 +102,19 @@ impl Runner {
         Ok(rolled_back)
     }
 
-    fn restore(&self, sprite: &mut SpriteRecord, save_first: bool, restore: impl FnOnce() -> Result<Option<String>>) -> Result<RolledBack> {
+    fn restore(
+        &self,
+        sprite: &mut SpriteRecord,
+        save_first: bool,
+        restore: impl FnOnce() -> Result<Option<String>>,
+    ) -> Result<RolledBack> {
         let comment = format!("before-rollback-{}", &id::random_name()[..6]);
         let saved_as = match save_first.then(|| self.checkpoint_held(sprite, &comment)) {
             None | Some(Err(Error::Sprite { cause: BackendError::NoSuchSprite, .. })) => None,
             Some(saved) => saved.map(|_| Some(comment))?,
         };
-        let mut rolled_back = RolledBack { sprite: sprite.name.clone(), restored: restore()?, saved_as, undone: Vec::new() };
+        let mut rolled_back =
+            RolledBack { sprite: sprite.name.clone(), restored: restore()?, saved_as, undone: Vec::new() };
         let Some(id) = &rolled_back.restored else { return Ok(rolled_back) };
         self.return_policy(sprite).map_err(Error::sprite("give its network policy back to", &sprite.name))?;
 

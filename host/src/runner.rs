@@ -70,7 +70,10 @@ impl Runner {
                 Ok(Self { capabilities: local.capabilities(), backend: local.clone(), workspace: local, ..self })
             }
             #[cfg(not(target_os = "linux"))]
-            BackendKind::Local => Err(Error::Sandbox { problem: "the local backend needs Linux".into(), fix: Some("Use `--backend fly`".into()) }),
+            BackendKind::Local => Err(Error::Sandbox {
+                problem: "the local backend needs Linux".into(),
+                fix: Some("Use `--backend fly`".into()),
+            }),
             BackendKind::Fly => Ok(self.with_backend(Arc::new(Fly::from_env()?))),
             BackendKind::Fake => Ok(self.with_backend(Arc::new(Fake::default()))),
         }

@@ -93,7 +93,9 @@ impl Runner {
         let _held = self.hold_named_sprite(name)?;
         let mut notices = Vec::new();
         let location = dir.map(Location::find).transpose()?;
-        let frozen = location.map(|location| confine::freeze(self, &mut self.component()?.pure()?, &location, lend, &mut notices)).transpose()?;
+        let frozen = location
+            .map(|location| confine::freeze(self, &mut self.component()?.pure()?, &location, lend, &mut notices))
+            .transpose()?;
         match self.make_sprite(name, None, frozen.as_ref().map(|frozen| &frozen.seed)) {
             Err(cause) if cause != BackendError::NameTaken && frozen.is_some() => {
                 let _ = self.backend.destroy(name);
@@ -102,18 +104,31 @@ impl Runner {
             made => made,
         }
         .map_err(Error::sprite("create", name))?;
-        self.store.save_sprite(&SpriteRecord::new(&self.capabilities.scope, name, Purpose::Named, frozen.map(|frozen| frozen.project)))?;
+        self.store.save_sprite(&SpriteRecord::new(
+            &self.capabilities.scope,
+            name,
+            Purpose::Named,
+            frozen.map(|frozen| frozen.project),
+        ))?;
         Ok(notices)
     }
 
     /// Every sprite of the backend, by name.
     pub fn sprites(&self) -> Result<Vec<SpriteInfo>> {
-        let mut names = self.backend.list().map_err(|cause| Error::Service { service: "the backend", problem: cause.to_string() })?;
+        let mut names = self
+            .backend
+            .list()
+            .map_err(|cause| Error::Service { service: "the backend", problem: cause.to_string() })?;
         names.sort();
         let describe = |name: String| {
             let record = self.sprite_record(&name)?;
             let purpose = format!("{:?}", record.purpose).to_lowercase();
-            Ok(SpriteInfo { name, purpose, project: record.project.and_then(|project| project.root), turn: record.head })
+            Ok(SpriteInfo {
+                name,
+                purpose,
+                project: record.project.and_then(|project| project.root),
+                turn: record.head,
+            })
         };
         names.into_iter().map(describe).collect()
     }
@@ -144,19 +159,43 @@ impl Runner {
 
     /// Runs a command in a sprite, with no checkpoint and no receipt, and returns its exit code.
     /// On a lossy backend the input is read whole first, and the output comes at the end.
-    pub fn exec(&self, sprite: &str, argv: &[String], stdin: Box<dyn Read + Send>, output: [&mut dyn Write; 2], control: &Control) -> Result<i32> {
+    pub fn exec(
+        &self,
+        sprite: &str,
+        argv: &[String],
+        stdin: Box<dyn Read + Send>,
+        output: [&mut dyn Write; 2],
+        control: &Control,
+    ) -> Result<i32> {
         let _held = self.hold_named_sprite(sprite)?;
         let project = self.sprite_record(sprite)?.project;
-        let confinement = Confinement::new(self, &mut self.component()?.pure()?, &Options::default(), &confine::installed_agents(), project.as_ref())?;
+        let confinement = Confinement::new(
+            self,
+            &mut self.component()?.pure()?,
+            &Options::default(),
+            &confine::installed_agents(),
+            project.as_ref(),
+        )?;
         let mut command = Command::new(argv, &confine::start_dir(project.as_ref()));
         if self.capabilities.network == Network::Gateway {
             confinement.apply(&mut command);
         }
-        let ran = if self.capabilities.lossy { self.exec_spooled(sprite, &command, stdin, output) } else { self.exec_live(sprite, &command, stdin, output, control) };
+        let ran = if self.capabilities.lossy {
+            self.exec_spooled(sprite, &command, stdin, output)
+        } else {
+            self.exec_live(sprite, &command, stdin, output, control)
+        };
         ran.map_err(Error::sprite("run a command in", sprite))
     }
 
-    fn exec_live(&self, sprite: &str, command: &Command, mut stdin: Box<dyn Read + Send>, output: [&mut dyn Write; 2], control: &Control) -> BackendResult<i32> {
+    fn exec_live(
+        &self,
+        sprite: &str,
+        command: &Command,
+        mut stdin: Box<dyn Read + Send>,
+        output: [&mut dyn Write; 2],
+        control: &Control,
+    ) -> BackendResult<i32> {
         let mut process = self.backend.exec(sprite, command)?;
         let (sender, input) = mpsc::sync_channel(16);
         // It may wait on its input for ever, so it is never joined.
@@ -189,14 +228,24 @@ impl Runner {
         }
     }
 
-    fn exec_spooled(&self, sprite: &str, command: &Command, stdin: Box<dyn Read + Send>, output: [&mut dyn Write; 2]) -> BackendResult<i32> {
+    fn exec_spooled(
+        &self,
+        sprite: &str,
+        command: &Command,
+        stdin: Box<dyn Read + Send>,
+        output: [&mut dyn Write; 2],
+    ) -> BackendResult<i32> {
         const SCRIPT: &str = r#"
 mkdir started || { echo "the command was cut short, and is not run twice" >&2; exit 1; }
 xargs -0 -x -a argv sh -c 'job=$PWD; cd "$1"; shift; "$@" <"$job/stdin" >"$job/stdout" 2>"$job/stderr"; echo $?' sh"#;
-        let argv: Vec<u8> = [&command.dir].into_iter().chain(&command.argv).flat_map(|word| word.bytes().chain([0])).collect();
+        let argv: Vec<u8> =
+            [&command.dir].into_iter().chain(&command.argv).flat_map(|word| word.bytes().chain([0])).collect();
         let input = files::read_at_most(stdin, MAX_STDIN_BYTES).doing("read the command's input")?;
         let job = Job::new(&*self.backend, sprite);
-        let code = files::read_at_most(job.run(SCRIPT, vec![("argv", Contents::Bytes(argv)), ("stdin", Contents::Bytes(input))])?, 16)?;
+        let code = files::read_at_most(
+            job.run(SCRIPT, vec![("argv", Contents::Bytes(argv)), ("stdin", Contents::Bytes(input))])?,
+            16,
+        )?;
         for (name, stream) in ["stdout", "stderr"].into_iter().zip(output) {
             std::io::copy(&mut job.read(name)?, stream)?;
         }

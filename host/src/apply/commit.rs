@@ -17,23 +17,35 @@ const LONGEST_SUBJECT: usize = 72;
 
 /// Refuses, before any file is written, where a commit cannot be made.
 pub fn prepare(turn: &Turn, root: &Path) -> Result<Repository> {
-    let refuse = |problem: &str, hint: &str| Error::Refused { action: format!("commit turn `{}`", turn.id), problem: problem.into(), hint: format!("Nothing was written. {hint}") };
+    let refuse = |problem: &str, hint: &str| Error::Refused {
+        action: format!("commit turn `{}`", turn.id),
+        problem: problem.into(),
+        hint: format!("Nothing was written. {hint}"),
+    };
     if git::work_tree(root) != Some(root) {
         return Err(refuse("the project is not a git repository", "Leave out --commit"));
     }
     let repository = Repository::open(root)?;
-    if ["MERGE_HEAD", "CHERRY_PICK_HEAD", "REVERT_HEAD", "index.lock"].iter().any(|name| repository.git_dir.join(name).exists()) {
+    if ["MERGE_HEAD", "CHERRY_PICK_HEAD", "REVERT_HEAD", "index.lock"]
+        .iter()
+        .any(|name| repository.git_dir.join(name).exists())
+    {
         return Err(refuse("git is in the middle of something", "Finish that first"));
     }
     for identity in ["GIT_AUTHOR_IDENT", "GIT_COMMITTER_IDENT"] {
-        repository.git(&["var", identity]).output().map_err(|_| refuse("git does not know who you are", "Set user.name and user.email with `git config`"))?;
+        repository
+            .git(&["var", identity])
+            .output()
+            .map_err(|_| refuse("git does not know who you are", "Set user.name and user.email with `git config`"))?;
     }
     Ok(repository)
 }
 
 /// Returns the new commit, or `None` if HEAD has the changes already.
 pub fn commit(store: &Store, repository: &Repository, changes: &[Change], message: &str) -> Result<Option<String>> {
-    let in_submodule = |change: &&Change| folders_above(&change.path).any(|folder| repository.root.join(as_path(folder)).join(".git").exists());
+    let in_submodule = |change: &&Change| {
+        folders_above(&change.path).any(|folder| repository.root.join(as_path(folder)).join(".git").exists())
+    };
     let paths = |present: bool| -> Vec<u8> {
         let chosen = changes.iter().filter(|change| change.new.is_some() == present && !in_submodule(change));
         chosen.flat_map(|change| change.path.iter().chain(&[0])).copied().collect()
@@ -58,15 +70,24 @@ pub fn commit(store: &Store, repository: &Repository, changes: &[Change], messag
     if git(Some(&own_index), &["diff", "--cached", "--quiet", "--no-ext-diff", "--no-textconv"], b"").is_ok() {
         return stage(None).map(|()| None);
     }
-    git(Some(&own_index), &["commit", "--quiet", "--no-verify", "--cleanup=whitespace", "--file=-"], message.as_bytes())?;
+    git(
+        Some(&own_index),
+        &["commit", "--quiet", "--no-verify", "--cleanup=whitespace", "--file=-"],
+        message.as_bytes(),
+    )?;
     stage(None)?;
     repository.git(&["rev-parse", "HEAD"]).text().map(Some)
 }
 
 pub fn message(turn: &Turn, reverse: bool) -> String {
-    let first_line = turn.prompt.lines().chain(turn.agent.lines()).map(str::trim).find(|line| !line.is_empty()).unwrap_or_default();
+    let first_line =
+        turn.prompt.lines().chain(turn.agent.lines()).map(str::trim).find(|line| !line.is_empty()).unwrap_or_default();
     let subject: String = first_line.chars().filter(|c| !c.is_control()).take(LONGEST_SUBJECT).collect();
-    let (subject, trailer) = if reverse { (format!("Revert \"{subject}\""), "Reverts-Attestation-Ref") } else { (subject, "Attestation-Ref") };
+    let (subject, trailer) = if reverse {
+        (format!("Revert \"{subject}\""), "Reverts-Attestation-Ref")
+    } else {
+        (subject, "Attestation-Ref")
+    };
     format!("{subject}\n\n{trailer}: {}\n", turn.attestation_ref())
 }
 
@@ -74,9 +95,12 @@ pub fn message(turn: &Turn, reverse: bool) -> String {
 pub fn check_clone(repository: &Repository, result_tree: Id) -> Result<Option<Notice>> {
     let filtered = || {
         let names = repository.git(&["ls-files", "-z"]).output()?;
-        let attributes = repository.git(&["check-attr", "-z", "--stdin", "eol", "filter", "ident", "working-tree-encoding"]);
+        let attributes =
+            repository.git(&["check-attr", "-z", "--stdin", "eol", "filter", "ident", "working-tree-encoding"]);
         let values = attributes.pipe(&names, |output| std::io::read_to_string(output).or(Ok(String::new())))?;
-        Ok::<_, Error>(values.split('\0').skip(2).step_by(3).any(|value| !["unspecified", "unset", "lf"].contains(&value)))
+        Ok::<_, Error>(
+            values.split('\0').skip(2).step_by(3).any(|value| !["unspecified", "unset", "lf"].contains(&value)),
+        )
     };
     let why = if revision::tree_id(&repository.root, "HEAD").ok() != Some(result_tree) {
         "will not verify against the receipt: the commit is not the turn's result tree. Other files were uncommitted or have changed, a path is in a submodule, or git filtered line ends or LFS content"

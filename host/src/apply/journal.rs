@@ -86,23 +86,30 @@ pub fn recover_all(store: &Store) -> Result<Vec<RecoveredApply>> {
 
 /// The caller has the project's lock.
 pub fn recover(store: &Store, project: &Path) -> Result<Option<RecoveredApply>> {
-    let found = store.records::<Journal>("SELECT record FROM unfinished_applies WHERE project = ?", [project.to_string_lossy()])?.pop();
+    let found = store
+        .records::<Journal>("SELECT record FROM unfinished_applies WHERE project = ?", [project.to_string_lossy()])?
+        .pop();
     found.map(|journal| journal.settle(store)).transpose()
 }
 
 fn rename(from: BorrowedFd, from_path: &[u8], to: BorrowedFd, to_path: &[u8]) -> Result<(), Errno> {
     let parent = |root, path| files::open_beneath(root, files::split(path).0, OFlags::DIRECTORY);
-    let (from, from_name, to, to_name) = (parent(from, from_path)?, files::split(from_path).1, parent(to, to_path)?, files::split(to_path).1);
+    let (from, from_name, to, to_name) =
+        (parent(from, from_path)?, files::split(from_path).1, parent(to, to_path)?, files::split(to_path).1);
     match fs::renameat_with(&from, from_name, &to, to_name, RenameFlags::NOREPLACE) {
         // Network file systems lack the flag.
-        Err(Errno::INVAL) if fs::statat(&to, to_name, AtFlags::SYMLINK_NOFOLLOW).is_err() => fs::renameat(&from, from_name, &to, to_name),
+        Err(Errno::INVAL) if fs::statat(&to, to_name, AtFlags::SYMLINK_NOFOLLOW).is_err() => {
+            fs::renameat(&from, from_name, &to, to_name)
+        }
         renamed => renamed,
     }
 }
 
 fn remove_if_empty(root: BorrowedFd, folder: &[u8]) -> bool {
     let (parent, name) = files::split(folder);
-    files::open_beneath(root, parent, OFlags::DIRECTORY).and_then(|parent| fs::unlinkat(parent, name, AtFlags::REMOVEDIR)).is_ok()
+    files::open_beneath(root, parent, OFlags::DIRECTORY)
+        .and_then(|parent| fs::unlinkat(parent, name, AtFlags::REMOVEDIR))
+        .is_ok()
 }
 
 fn staged(side: &str, index: usize) -> Vec<u8> {
@@ -111,8 +118,13 @@ fn staged(side: &str, index: usize) -> Vec<u8> {
 
 impl Journal {
     pub fn new(turn: &str, applies: bool, project: &Path, plan: &Plan) -> Self {
-        let moves = plan.steps.iter().map(|step| Move { path: step.path.clone(), new: step.new.map(|entry| (entry.mode, entry.id)) }).collect();
-        let (stage, folders) = (format!(".run-agent-apply-{}", id::random_name()), plan.folders.iter().cloned().collect());
+        let moves = plan
+            .steps
+            .iter()
+            .map(|step| Move { path: step.path.clone(), new: step.new.map(|entry| (entry.mode, entry.id)) })
+            .collect();
+        let (stage, folders) =
+            (format!(".run-agent-apply-{}", id::random_name()), plan.folders.iter().cloned().collect());
         Self { turn: turn.into(), applies, project: project.into(), stage, phase: Phase::Staging, moves, folders }
     }
 
@@ -134,7 +146,8 @@ impl Journal {
     fn enter(&mut self, store: &Store, phase: Phase) -> Result<()> {
         let before = std::mem::replace(&mut self.phase, phase);
         let columns = [self.project.to_string_lossy().into_owned(), to_record(self)];
-        let saved = store.durably(|database| database.execute("INSERT OR REPLACE INTO unfinished_applies VALUES (?, ?)", columns));
+        let saved = store
+            .durably(|database| database.execute("INSERT OR REPLACE INTO unfinished_applies VALUES (?, ?)", columns));
         saved.map(drop).inspect_err(|_| self.phase = before)
     }
 
@@ -145,12 +158,16 @@ impl Journal {
             hint: "Nothing was written".into(),
         };
         // Backwards, so that a folder's files go before the folder.
-        for (index, step) in steps.iter().enumerate().rev().filter(|(_, step)| matches!(step.found, Found::Entry(..) | Found::Folder)) {
+        for (index, step) in
+            steps.iter().enumerate().rev().filter(|(_, step)| matches!(step.found, Found::Entry(..) | Found::Folder))
+        {
             let old = staged("old", index);
             rename(root, &step.path, stage, &old).at("replace", as_path(&step.path))?;
             let unchanged = match &step.found {
                 Found::Entry(_, _, stamp) => {
-                    let now = Stamp::of(&fs::statat(stage, &old[..], AtFlags::SYMLINK_NOFOLLOW).at("read", as_path(&step.path))?);
+                    let now = Stamp::of(
+                        &fs::statat(stage, &old[..], AtFlags::SYMLINK_NOFOLLOW).at("read", as_path(&step.path))?,
+                    );
                     (now.mtime, now.size, now.inode) == (stamp.mtime, stamp.size, stamp.inode)
                 }
                 _ => plan::holds_only(stage, &old, &|_| false)?,
@@ -161,12 +178,18 @@ impl Journal {
         }
         for folder in &self.folders {
             let (parent, name) = files::split(folder);
-            files::open_beneath(root, parent, OFlags::DIRECTORY).and_then(|parent| fs::mkdirat(parent, name, files::mode(0o777))).at("make", as_path(folder))?;
+            files::open_beneath(root, parent, OFlags::DIRECTORY)
+                .and_then(|parent| fs::mkdirat(parent, name, files::mode(0o777)))
+                .at("make", as_path(folder))?;
         }
         for (index, step) in steps.iter().enumerate().filter(|(_, step)| step.new.is_some()) {
             rename(stage, &staged("new", index), root, &step.path).at("write", as_path(&step.path))?;
         }
-        let mut folders: Vec<&[u8]> = steps.iter().map(|step| files::split(&step.path).0).chain(self.folders.iter().map(|folder| files::split(folder).0)).collect();
+        let mut folders: Vec<&[u8]> = steps
+            .iter()
+            .map(|step| files::split(&step.path).0)
+            .chain(self.folders.iter().map(|folder| files::split(folder).0))
+            .collect();
         folders.sort_unstable();
         folders.dedup();
         sync_all(root, &folders)
@@ -177,7 +200,9 @@ impl Journal {
         let completed = self.phase == Phase::Done;
         let mut kept = None;
         let root = files::open_root(&self.project).ok();
-        if let Some((root, stage)) = root.as_ref().and_then(|root| Some((root.as_fd(), files::open_dir(root, self.stage.as_bytes()).ok()?))) {
+        if let Some((root, stage)) =
+            root.as_ref().and_then(|root| Some((root.as_fd(), files::open_dir(root, self.stage.as_bytes()).ok()?)))
+        {
             if self.phase == Phase::Moving {
                 kept = (!self.move_back(root, &stage)?).then(|| self.project.join(&self.stage));
                 // On a full disk the phase stays, which is harmless now that nothing is left to move.
@@ -191,8 +216,11 @@ impl Journal {
             }
         }
         // With the stage gone, a journal that cannot be removed leads to nothing more than this.
-        let _ = store.update_turn(&self.turn, |turn| turn.applied = if completed { self.applies } else { turn.applied });
-        let _ = store.database().execute("DELETE FROM unfinished_applies WHERE project = ?", [self.project.to_string_lossy()]);
+        let _ =
+            store.update_turn(&self.turn, |turn| turn.applied = if completed { self.applies } else { turn.applied });
+        let _ = store
+            .database()
+            .execute("DELETE FROM unfinished_applies WHERE project = ?", [self.project.to_string_lossy()]);
         Ok(RecoveredApply { turn: self.turn, project: self.project, completed, kept })
     }
 
@@ -225,7 +253,9 @@ fn write_stage(objects: &Objects, stage: BorrowedFd, steps: &[Step]) -> Result<(
     let write = |(index, step): (usize, &Step)| {
         let (Some(new), name) = (step.new, staged("new", index)) else { return Ok(None) };
         if new.is_link() {
-            return fs::symlinkat(&object::read_blob(objects, new.id)?[..], stage, &name[..]).doing(WRITING).map(|()| None);
+            return fs::symlinkat(&object::read_blob(objects, new.id)?[..], stage, &name[..])
+                .doing(WRITING)
+                .map(|()| None);
         }
         let executable = new.mode & 0o100 != 0;
         let mut file = files::create_new(stage, &name, if executable { 0o777 } else { 0o666 }).doing(WRITING)?;
@@ -233,7 +263,13 @@ fn write_stage(objects: &Objects, stage: BorrowedFd, steps: &[Step]) -> Result<(
         if let Found::Entry(old, permissions, _) = step.found
             && !old.is_link()
         {
-            let permissions = if old.mode == new.mode { permissions } else if executable { permissions | 0o100 | (permissions & 0o444) >> 2 } else { permissions & !0o111 };
+            let permissions = if old.mode == new.mode {
+                permissions
+            } else if executable {
+                permissions | 0o100 | (permissions & 0o444) >> 2
+            } else {
+                permissions & !0o111
+            };
             fs::fchmod(&file, files::mode(permissions)).doing(WRITING)?;
         }
         match &step.merged {
@@ -242,7 +278,13 @@ fn write_stage(objects: &Objects, stage: BorrowedFd, steps: &[Step]) -> Result<(
         }
         Ok(Some(name))
     };
-    let written: Vec<Vec<u8>> = steps.iter().enumerate().map(write).filter_map(Result::transpose).chain([Ok(Vec::new())]).collect::<Result<_>>()?;
+    let written: Vec<Vec<u8>> = steps
+        .iter()
+        .enumerate()
+        .map(write)
+        .filter_map(Result::transpose)
+        .chain([Ok(Vec::new())])
+        .collect::<Result<_>>()?;
     sync_all(stage, &written)
 }
 
@@ -251,9 +293,11 @@ fn sync_all(root: BorrowedFd, paths: &[impl AsRef<[u8]> + Sync]) -> Result<()> {
     if paths.len() > MOST_SYNCED_SINGLY {
         return fs::syncfs(root).doing("sync the project");
     }
-    paths.par_iter().try_for_each(|path| match files::open_beneath(root, path.as_ref(), OFlags::RDONLY).and_then(fs::fsync) {
-        // A folder that has itself been replaced.
-        Err(Errno::NOENT | Errno::NOTDIR | Errno::LOOP) => Ok(()),
-        synced => synced.doing("sync the project"),
+    paths.par_iter().try_for_each(|path| {
+        match files::open_beneath(root, path.as_ref(), OFlags::RDONLY).and_then(fs::fsync) {
+            // A folder that has itself been replaced.
+            Err(Errno::NOENT | Errno::NOTDIR | Errno::LOOP) => Ok(()),
+            synced => synced.doing("sync the project"),
+        }
     })
 }

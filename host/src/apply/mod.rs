@@ -60,7 +60,14 @@ impl Runner {
         let action = if options.reverse { "reverse" } else { "apply" };
         let no_project = || Error::NoProject(turn.id.clone());
         let trees = turn.changes.as_ref().ok_or_else(no_project)?;
-        let project = options.dir.as_deref().map(Location::find).transpose()?.map(|location| location.root).or(turn.project.clone()).ok_or_else(no_project)?;
+        let project = options
+            .dir
+            .as_deref()
+            .map(Location::find)
+            .transpose()?
+            .map(|location| location.root)
+            .or(turn.project.clone())
+            .ok_or_else(no_project)?;
         self.refuse_unless_authentic(turn, options.keys.clone(), action)?;
         if !options.allow_secrets && !options.reverse {
             turn.refuse_leaks(action)?;
@@ -71,16 +78,25 @@ impl Runner {
         journal::recover(&self.store, &project)?;
         let repository = options.commit.then(|| commit::prepare(turn, &project)).transpose()?;
         let objects = self.store.objects();
-        let (from, to) = if options.reverse { (trees.result_tree, trees.base_tree) } else { (trees.base_tree, trees.result_tree) };
+        let (from, to) =
+            if options.reverse { (trees.result_tree, trees.base_tree) } else { (trees.base_tree, trees.result_tree) };
         let changes = diff::between_stored(&objects, from, to)?;
         let root = files::open_root(&project).at("open", &project)?;
         let plan = plan::plan(&objects, root.as_fd(), &changes, options.merge)?;
         let text = |path: &[u8]| String::from_utf8_lossy(path).into_owned();
         if !plan.conflicts.is_empty() {
             let paths: Vec<String> = plan.conflicts.iter().map(|path| format!("`{}`", text(path))).collect();
-            let (how, next) = if options.merge { ("cannot be merged", "") } else { ("changed after the turn's base", ", or try --merge") };
+            let (how, next) = if options.merge {
+                ("cannot be merged", "")
+            } else {
+                ("changed after the turn's base", ", or try --merge")
+            };
             let hint = format!("Nothing was written. Review the turn with `run-agent diff {}`{next}", turn.id);
-            return Err(Error::Refused { action: format!("{action} turn `{}`", turn.id), problem: format!("{} {how}", paths.join(", ")), hint });
+            return Err(Error::Refused {
+                action: format!("{action} turn `{}`", turn.id),
+                problem: format!("{} {how}", paths.join(", ")),
+                hint,
+            });
         }
 
         let paths = plan.steps.iter().map(|step| text(&step.path)).collect();
@@ -92,14 +108,21 @@ impl Runner {
         if plan.steps.is_empty() {
             self.store.update_turn(&turn.id, |turn| turn.applied = !options.reverse)?;
         } else {
-            Journal::new(&turn.id, !options.reverse, &applied.project, &plan).carry_out(&self.store, root.as_fd(), &plan.steps)?;
+            Journal::new(&turn.id, !options.reverse, &applied.project, &plan).carry_out(
+                &self.store,
+                root.as_fd(),
+                &plan.steps,
+            )?;
         }
         if let Some(repository) = repository {
-            applied.commit = commit::commit(&self.store, &repository, &changes, &commit::message(turn, options.reverse)).map_err(|error| Error::Refused {
-                action: format!("commit turn `{}`", turn.id),
-                problem: error.to_string(),
-                hint: "The files were changed. Put git right, and run the same command again".into(),
-            })?;
+            applied.commit =
+                commit::commit(&self.store, &repository, &changes, &commit::message(turn, options.reverse)).map_err(
+                    |error| Error::Refused {
+                        action: format!("commit turn `{}`", turn.id),
+                        problem: error.to_string(),
+                        hint: "The files were changed. Put git right, and run the same command again".into(),
+                    },
+                )?;
             if applied.commit.is_some() && !options.reverse {
                 applied.notices.extend(commit::check_clone(&repository, trees.result_tree)?);
             }

@@ -32,7 +32,9 @@ pub enum Found {
 impl Found {
     pub fn at(root: BorrowedFd, path: &[u8]) -> Result<Self> {
         let (folder, name) = files::split(path);
-        let stat = match files::open_beneath(root, folder, OFlags::DIRECTORY).and_then(|folder| statat(folder, name, AtFlags::SYMLINK_NOFOLLOW)) {
+        let stat = match files::open_beneath(root, folder, OFlags::DIRECTORY)
+            .and_then(|folder| statat(folder, name, AtFlags::SYMLINK_NOFOLLOW))
+        {
             Err(Errno::NOENT) => return Ok(Self::Nothing),
             Err(Errno::NOTDIR | Errno::LOOP) => {
                 return Ok(match Self::at(root, folder)? {
@@ -46,7 +48,11 @@ impl Found {
         Ok(match node.kind() {
             _ if node.is_dir() => Self::Folder,
             _ if node.is_special() => Self::Special,
-            kind => Self::Entry(Entry { mode: node.canonical_mode(), id: Sink::Nowhere.put_path(root, path, kind)? }, node.mode & 0o777, Stamp::of(&stat)),
+            kind => Self::Entry(
+                Entry { mode: node.canonical_mode(), id: Sink::Nowhere.put_path(root, path, kind)? },
+                node.mode & 0o777,
+                Stamp::of(&stat),
+            ),
         })
     }
 
@@ -76,7 +82,8 @@ pub struct Plan {
 pub fn plan(objects: &Objects, root: BorrowedFd, changes: &[Change], merge: bool) -> Result<Plan> {
     let found: Vec<Found> = changes.par_iter().map(|change| Found::at(root, &change.path)).collect::<Result<_>>()?;
     let by_path: HashMap<&[u8], &Change> = changes.iter().map(|change| (&change.path[..], change)).collect();
-    let result_folders: HashSet<&[u8]> = changes.iter().filter(|change| change.new.is_some()).flat_map(|change| folders_above(&change.path)).collect();
+    let result_folders: HashSet<&[u8]> =
+        changes.iter().filter(|change| change.new.is_some()).flat_map(|change| folders_above(&change.path)).collect();
     let is_removed = |path: &[u8]| by_path.get(path).is_some_and(|change| change.new.is_none());
 
     let mut plan = Plan::default();
@@ -104,8 +111,13 @@ pub fn plan(objects: &Objects, root: BorrowedFd, changes: &[Change], merge: bool
             _ => plan.conflicts.push(step.path),
         }
     }
-    let needed: HashSet<&[u8]> = plan.steps.iter().filter(|step| step.new.is_some()).flat_map(|step| folders_above(&step.path)).collect();
-    plan.folders = needed.into_iter().filter(|folder| files::open_beneath(root, folder, OFlags::DIRECTORY).is_err()).map(Into::into).collect();
+    let needed: HashSet<&[u8]> =
+        plan.steps.iter().filter(|step| step.new.is_some()).flat_map(|step| folders_above(&step.path)).collect();
+    plan.folders = needed
+        .into_iter()
+        .filter(|folder| files::open_beneath(root, folder, OFlags::DIRECTORY).is_err())
+        .map(Into::into)
+        .collect();
     Ok(plan)
 }
 
@@ -136,9 +148,14 @@ fn three_way(objects: &Objects, root: BorrowedFd, change: &Change, current: Entr
     if [old, new, current].iter().any(|entry| entry.mode & !0o777 != REGULAR) {
         return Ok(None);
     }
-    let Some((file, _)) = files::open_regular(root, &change.path).at("read", as_path(&change.path))? else { return Ok(None) };
-    let sides: [Box<dyn Read>; 3] = [Box::new(object::open_blob(objects, old.id)?), Box::new(file), Box::new(object::open_blob(objects, new.id)?)];
-    let [Some(base), Some(ours), Some(theirs)] = sides.map(|side| files::read_at_most(side, MAX_MERGE_BYTES).ok().filter(|text| !text.contains(&0))) else {
+    let Some((file, _)) = files::open_regular(root, &change.path).at("read", as_path(&change.path))? else {
+        return Ok(None);
+    };
+    let sides: [Box<dyn Read>; 3] =
+        [Box::new(object::open_blob(objects, old.id)?), Box::new(file), Box::new(object::open_blob(objects, new.id)?)];
+    let [Some(base), Some(ours), Some(theirs)] =
+        sides.map(|side| files::read_at_most(side, MAX_MERGE_BYTES).ok().filter(|text| !text.contains(&0)))
+    else {
         return Ok(None);
     };
     let Ok(merged) = diffy::merge_bytes(&base, &ours, &theirs) else { return Ok(None) };

@@ -87,7 +87,9 @@ impl artifact_store::Host for Effects {
     }
 
     fn capture(&mut self, path: String, max_bytes: u64) -> Answer<Blob> {
-        self.store()?.put(self.runner.workspace.open_resolved(&self.sprite, &path)?, max_bytes)?.ok_or(StoreError::TooLarge)
+        self.store()?
+            .put(self.runner.workspace.open_resolved(&self.sprite, &path)?, max_bytes)?
+            .ok_or(StoreError::TooLarge)
     }
 
     fn put(&mut self, bytes: Vec<u8>) -> Answer<Blob> {

@@ -64,7 +64,10 @@ fn read_declaration(component: &Component, path: &Path) -> Result<Declaration> {
     let Instance { store, exports } = component.pure()?;
     let declaration = exports.run_agent_turn_artifact_tool().call_parse_declaration(store, &json)??;
     let resolved = files::resolve(Path::new(&declaration.storage_dir)).at("resolve", &declaration.storage_dir)?;
-    let storage_dir = resolved.into_os_string().into_string().map_err(|_| Error::invalid("storageDir", "it leads to a path that is not UTF-8"))?;
+    let storage_dir = resolved
+        .into_os_string()
+        .into_string()
+        .map_err(|_| Error::invalid("storageDir", "it leads to a path that is not UTF-8"))?;
     Ok(Declaration { storage_dir, ..declaration })
 }
 
@@ -83,17 +86,37 @@ impl Mounted {
         let project_root = mount.project.and_then(|project| project.root.clone());
         let is_local = runner.capabilities.network == Network::Gateway;
         let scope = Scope {
-            caller: Caller { run: mount.run.into(), task: mount.task.clone(), conversation: mount.conversation.unwrap_or(mount.run).into(), agent: mount.agent.into() },
+            caller: Caller {
+                run: mount.run.into(),
+                task: mount.task.clone(),
+                conversation: mount.conversation.unwrap_or(mount.run).into(),
+                agent: mount.agent.into(),
+            },
             owner: Owner { project: texts(project_root.as_slice()).concat(), component: mount.component.into() },
             root: mount.project.map(|_| PROJECT.into()),
             extra_roots: if is_local { texts(mount.read_roots) } else { Vec::new() },
             // Local sprites lie in the store, and `gc` empties these folders.
-            host_roots: [texts(mount.host_roots), texts(&["sprites", "idle", "cache", "packs"].map(|name| runner.store.path(name)))].concat(),
+            host_roots: [
+                texts(mount.host_roots),
+                texts(&["sprites", "idle", "cache", "packs"].map(|name| runner.store.path(name))),
+            ]
+            .concat(),
         };
         let storage_dir = PathBuf::from(&declaration.storage_dir);
-        let effects = Effects { runner: runner.clone(), observer, storage_dir, store: None, sprite: String::new(), project_root: project_root.filter(|_| is_local) };
+        let effects = Effects {
+            runner: runner.clone(),
+            observer,
+            storage_dir,
+            store: None,
+            sprite: String::new(),
+            project_root: project_root.filter(|_| is_local),
+        };
         let mut instance = component.instantiate(Sprites::new(None), effects)?;
-        let tool = instance.exports.run_agent_turn_artifact_tool().tool().call_mount(&mut instance.store, &declaration, &scope)??;
+        let tool = instance.exports.run_agent_turn_artifact_tool().tool().call_mount(
+            &mut instance.store,
+            &declaration,
+            &scope,
+        )??;
         let effects = &mut instance.store.data_mut().imports;
         effects.store = Some(ArtifactStore::open(&effects.storage_dir)?);
         effects.observer.artifact_tool_mounted(mount.run);
@@ -110,7 +133,11 @@ impl Mounted {
 
     pub fn grant_read_root(&mut self, root: &Path) -> Result<()> {
         let Instance { store, exports } = &mut self.instance;
-        Ok(exports.run_agent_turn_artifact_tool().tool().call_grant_read_root(store, self.tool, &root.to_string_lossy())??)
+        Ok(exports.run_agent_turn_artifact_tool().tool().call_grant_read_root(
+            store,
+            self.tool,
+            &root.to_string_lossy(),
+        )??)
     }
 
     fn definition(&mut self) -> Result<Definition> {

@@ -29,7 +29,11 @@ impl Server {
         lock(&tool).serve_sprite(&sprite);
         let (stop, stopped) = mpsc::channel();
         let relay = Relay { backend, sprite, mailbox: mailbox.clone(), tool: tool.clone() };
-        Ok(Self { tool, mailbox, running: Some((stop, std::thread::Builder::new().spawn(move || relay.run(&stopped))?)) })
+        Ok(Self {
+            tool,
+            mailbox,
+            running: Some((stop, std::thread::Builder::new().spawn(move || relay.run(&stopped))?)),
+        })
     }
 
     /// The argv that speaks MCP on stdio in the sprite.
@@ -68,7 +72,12 @@ impl Relay {
         let mut unsent = None;
         while stopped.recv_timeout(pause) == Err(RecvTimeoutError::Timeout) {
             unsent = unsent.or_else(|| self.answer(number));
-            let sent = unsent.as_ref().map(|answer| self.backend.write_files(&self.sprite, &[File::new(format!("{}/answer.{number}", self.mailbox), format!("{answer}\n"))]));
+            let sent = unsent.as_ref().map(|answer| {
+                self.backend.write_files(
+                    &self.sprite,
+                    &[File::new(format!("{}/answer.{number}", self.mailbox), format!("{answer}\n"))],
+                )
+            });
             if sent == Some(Ok(())) {
                 (number, unsent, active_at) = (number + 1, None, Instant::now());
             }

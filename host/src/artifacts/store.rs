@@ -46,14 +46,21 @@ impl ArtifactStore {
 
     /// Every version of every artifact, by owner, name and number.
     pub fn versions(&self) -> Result<Vec<Version>> {
-        let mut query = self.database.prepare(&format!("SELECT {COLUMNS} FROM versions ORDER BY project, component, name, number"))?;
+        let mut query = self
+            .database
+            .prepare(&format!("SELECT {COLUMNS} FROM versions ORDER BY project, component, name, number"))?;
         Ok(query.query_map([], version)?.collect::<Result<_, _>>()?)
     }
 
     /// Every call of the tool, oldest first, as JSON objects.
     pub fn calls(&self) -> Result<Vec<String>> {
-        let fields = "time run task conversation agent action name outcome project component version digest".split(' ').map(|name| format!("'{name}', {name}"));
-        let mut query = self.database.prepare(&format!("SELECT json_object({}) FROM calls ORDER BY rowid", fields.collect::<Vec<_>>().join(", ")))?;
+        let fields = "time run task conversation agent action name outcome project component version digest"
+            .split(' ')
+            .map(|name| format!("'{name}', {name}"));
+        let mut query = self.database.prepare(&format!(
+            "SELECT json_object({}) FROM calls ORDER BY rowid",
+            fields.collect::<Vec<_>>().join(", ")
+        ))?;
         Ok(query.query_map([], |row| row.get(0))?.collect::<Result<_, _>>()?)
     }
 
@@ -103,7 +110,15 @@ impl ArtifactStore {
             if expected.is_some_and(|expected| expected != number) {
                 return Ok(Appended::Conflict(newest));
             }
-            let columns = params![owner.project, owner.component, name, number + 1, blob.digest, blob.size as i64, unix_seconds()];
+            let columns = params![
+                owner.project,
+                owner.component,
+                name,
+                number + 1,
+                blob.digest,
+                blob.size as i64,
+                unix_seconds()
+            ];
             transaction.execute("INSERT INTO versions VALUES (?, ?, ?, ?, ?, ?, ?)", columns)?;
             transaction.commit()?;
             Ok(Appended::Stored(Version { owner, name, number: number + 1, blob }))
@@ -111,7 +126,9 @@ impl ArtifactStore {
     }
 
     fn query_version(&self, owner: &Owner, name: &str, number: Option<u32>) -> rusqlite::Result<Option<Version>> {
-        let query = format!("SELECT {COLUMNS} FROM versions WHERE project = ? AND component = ? AND name = ? AND number = coalesce(?, number) ORDER BY number DESC LIMIT 1");
+        let query = format!(
+            "SELECT {COLUMNS} FROM versions WHERE project = ? AND component = ? AND name = ? AND number = coalesce(?, number) ORDER BY number DESC LIMIT 1"
+        );
         self.database.query_row(&query, params![owner.project, owner.component, name, number], version).optional()
     }
 
@@ -126,9 +143,26 @@ impl ArtifactStore {
 
     pub(super) fn log(&self, call: &CallRecord) -> Result<()> {
         let (caller, version) = (&call.caller, call.version.as_ref());
-        let (owner, number, digest) = (version.map(|found| &found.owner), version.map(|found| found.number), version.map(|found| &found.blob.digest));
+        let (owner, number, digest) = (
+            version.map(|found| &found.owner),
+            version.map(|found| found.number),
+            version.map(|found| &found.blob.digest),
+        );
         let (project, component) = (owner.map(|owner| &owner.project), owner.map(|owner| &owner.component));
-        let columns = params![unix_seconds(), caller.run, caller.task, caller.conversation, caller.agent, call.action, call.name, call.outcome, project, component, number, digest];
+        let columns = params![
+            unix_seconds(),
+            caller.run,
+            caller.task,
+            caller.conversation,
+            caller.agent,
+            call.action,
+            call.name,
+            call.outcome,
+            project,
+            component,
+            number,
+            digest
+        ];
         self.database.execute("INSERT INTO calls VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", columns)?;
         Ok(())
     }

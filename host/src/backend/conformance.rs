@@ -45,11 +45,18 @@ const CASES: [(&str, Case); 9] = [
 /// Runs every case in a sprite of its own, which it destroys. Returns a line for each that failed.
 pub fn run(backend: Arc<dyn Backend>) -> Vec<String> {
     let run_case = |case: Case| {
-        let subject = Subject { backend: backend.clone(), component: Component::embedded()?, sprite: format!("conformance-{}", id::random_name()) };
+        let subject = Subject {
+            backend: backend.clone(),
+            component: Component::embedded()?,
+            sprite: format!("conformance-{}", id::random_name()),
+        };
         backend.create(&subject.sprite, None).context("create")?;
         case(&subject).and(backend.destroy(&subject.sprite).context("destroy"))
     };
-    CASES.into_iter().filter_map(|(name, case)| run_case(case).err().map(|error| format!("{name}: {error:#}"))).collect()
+    CASES
+        .into_iter()
+        .filter_map(|(name, case)| run_case(case).err().map(|error| format!("{name}: {error:#}")))
+        .collect()
 }
 
 /// A fake that knows what the suite's commands do.
@@ -58,7 +65,13 @@ pub fn scripted_fake() -> Fake {
         let writes = |path: &str, bytes: &[u8]| [(path.to_owned(), bytes.to_vec())].into();
         let nothing = Behaviour::default();
         match command.argv.last().map_or("", String::as_str) {
-            BOTH_STREAMS => Behaviour { stdout: b"out\xff\n".into(), stderr: b"err".into(), exit_code: 7, writes: writes("/work/output", b"made\0"), ..nothing },
+            BOTH_STREAMS => Behaviour {
+                stdout: b"out\xff\n".into(),
+                stderr: b"err".into(),
+                exit_code: 7,
+                writes: writes("/work/output", b"made\0"),
+                ..nothing
+            },
             ECHO => Behaviour { echoes: true, ..nothing },
             FLOOD => Behaviour { stdout: vec![0; 3_000_000], ..nothing },
             HANG => Behaviour { hangs: true, writes: writes("/work/output", b"half"), ..nothing },
@@ -87,14 +100,23 @@ impl Subject {
 
     fn expect_file(&self, path: &str, expected: Result<&[u8], BackendError>) -> Result<()> {
         let found = self.read(path);
-        ensure!(found == expected.clone().map(Into::into), "{path} gave {:?}, not {:?}", found.map(Id::of), expected.map(Id::of));
+        ensure!(
+            found == expected.clone().map(Into::into),
+            "{path} gave {:?}, not {:?}",
+            found.map(Id::of),
+            expected.map(Id::of)
+        );
         Ok(())
     }
 
     /// The outcome, and its transcript.
     fn turn(&self, command: &str, prompt: &str, timeout_ms: u64) -> Result<(Outcome, Value)> {
         let capabilities = self.backend.capabilities();
-        let settings = Settings { lossy: capabilities.lossy, timeout_ms, ..self.component.default_settings("conformance", &capabilities.builder_id)? };
+        let settings = Settings {
+            lossy: capabilities.lossy,
+            timeout_ms,
+            ..self.component.default_settings("conformance", &capabilities.builder_id)?
+        };
         let request = Request { sprite_name: Some(self.sprite.clone()), ..Request::new(command, prompt) };
         let outcome = self.component.run(self.backend.clone(), &request, &settings)?;
         let transcript = serde_json::from_str(&outcome.transcript)?;
@@ -103,7 +125,10 @@ impl Subject {
 
     fn expect_stdout(&self, command: &str, prompt: &str, stdout: &[u8]) -> Result<()> {
         let (outcome, transcript) = self.turn(command, prompt, PATIENCE_MS)?;
-        ensure!(outcome.result.turn.status == Status::Completed && transcript["stdoutDigest"] == Id::of(stdout).digest(), "`{command}` gave {transcript}");
+        ensure!(
+            outcome.result.turn.status == Status::Completed && transcript["stdoutDigest"] == Id::of(stdout).digest(),
+            "`{command}` gave {transcript}"
+        );
         Ok(())
     }
 }
@@ -113,7 +138,11 @@ const PATIENCE_MS: u64 = 120_000;
 fn files_are_exact(subject: &Subject) -> Result<()> {
     let every_byte: Vec<u8> = (0..=255).cycle().take(700_001).collect();
     let odd = "/work/new folder/a+b&c=d;e%20é?#.bin";
-    subject.write(&[File::new(odd, &*every_byte), File::new("/work/empty", ""), File::new("/work/twice", "a long first text")])?;
+    subject.write(&[
+        File::new(odd, &*every_byte),
+        File::new("/work/empty", ""),
+        File::new("/work/twice", "a long first text"),
+    ])?;
     subject.write(&[File::new("/work/twice", "short")])?;
     subject.expect_file(odd, Ok(&every_byte))?;
     subject.expect_file("/work/empty", Ok(b""))?;
@@ -126,7 +155,11 @@ fn files_are_exact(subject: &Subject) -> Result<()> {
 fn missing_things_are_told_apart(subject: &Subject) -> Result<()> {
     subject.expect_file("/work/nothing", Err(BackendError::NoSuchFile))?;
     let (backend, absent) = (&subject.backend, format!("{}-absent", subject.sprite));
-    let errors = [backend.read_file(&absent, "/work/nothing").err(), backend.checkpoint(&absent, "c").err(), backend.restore(&absent, &Checkpoint::Id("v1".into())).err()];
+    let errors = [
+        backend.read_file(&absent, "/work/nothing").err(),
+        backend.checkpoint(&absent, "c").err(),
+        backend.restore(&absent, &Checkpoint::Id("v1".into())).err(),
+    ];
     ensure!(errors.iter().all(|error| *error == Some(BackendError::NoSuchSprite)), "a missing sprite gave {errors:?}");
     backend.destroy(&absent).context("destroying a missing sprite")
 }
@@ -140,7 +173,10 @@ fn names_are_unique(subject: &Subject) -> Result<()> {
     let kept = backend.read_file(&name, "/work/kept").is_ok();
     backend.destroy(&name)?;
     ensure!(again == Err(BackendError::NameTaken) && kept, "a second create gave {again:?}");
-    ensure!(backend.read_file(&name, "/work/kept").err() == Some(BackendError::NoSuchSprite), "the sprite outlived its destroy");
+    ensure!(
+        backend.read_file(&name, "/work/kept").err() == Some(BackendError::NoSuchSprite),
+        "the sprite outlived its destroy"
+    );
     Ok(())
 }
 
@@ -169,7 +205,11 @@ fn outcomes_are_exact(subject: &Subject) -> Result<()> {
     let (outcome, transcript) = subject.turn(BOTH_STREAMS, "", PATIENCE_MS)?;
     let digests = [&transcript["stdoutDigest"], &transcript["stderrDigest"], &transcript["artifacts"][0]["digest"]];
     let expected = [&b"out\xff\n"[..], b"err", b"made\0"].map(|bytes| Id::of(bytes).digest());
-    ensure!(outcome.result.turn.exit_code == Some(7) && digests.iter().zip(&expected).all(|(found, expected)| *found == expected), "it gave {transcript}");
+    ensure!(
+        outcome.result.turn.exit_code == Some(7)
+            && digests.iter().zip(&expected).all(|(found, expected)| *found == expected),
+        "it gave {transcript}"
+    );
     let (next, _) = subject.turn(ECHO, "", PATIENCE_MS)?;
     ensure!(next.result.files.is_empty(), "the next turn took this one's artifact for its own");
     Ok(())
@@ -189,14 +229,21 @@ fn commands_run_once(subject: &Subject) -> Result<()> {
 fn deadlines_kill(subject: &Subject) -> Result<()> {
     let (outcome, transcript) = subject.turn(HANG, "", 2000)?;
     let turn = &outcome.result.turn;
-    ensure!((turn.status, turn.exit_code) == (Status::Interrupted, None) && transcript["artifacts"][0]["digest"] == Id::of("half").digest(), "it gave {transcript}");
+    ensure!(
+        (turn.status, turn.exit_code) == (Status::Interrupted, None)
+            && transcript["artifacts"][0]["digest"] == Id::of("half").digest(),
+        "it gave {transcript}"
+    );
     Ok(())
 }
 
 fn turns_roll_back(subject: &Subject) -> Result<()> {
     subject.write(&[File::new("/work/output", "earlier")])?;
     let (outcome, _) = subject.turn(BOTH_STREAMS, "p", PATIENCE_MS)?;
-    subject.component.rollback(subject.backend.clone(), &RollbackRequest { saved: Some(outcome.result), sprite_name: None, checkpoint_comment: None })?;
+    subject.component.rollback(
+        subject.backend.clone(),
+        &RollbackRequest { saved: Some(outcome.result), sprite_name: None, checkpoint_comment: None },
+    )?;
     subject.expect_file("/work/output", Ok(b"earlier"))?;
     subject.expect_file("/work/prompt", Err(BackendError::NoSuchFile))
 }

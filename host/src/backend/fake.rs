@@ -6,7 +6,9 @@ use std::io::{Cursor, Read};
 use std::sync::Mutex;
 use std::time::Duration;
 
-use super::{Backend, BackendError, BackendResult, Capabilities, Checkpoint, Command, Contents, Event, File, Network, Process};
+use super::{
+    Backend, BackendError, BackendResult, Capabilities, Checkpoint, Command, Contents, Event, File, Network, Process,
+};
 use crate::lock;
 
 /// A sprite's files, by path.
@@ -92,7 +94,11 @@ impl Fake {
         lock(&self.sprites).get(sprite).map(|sprite| sprite.files.clone())
     }
 
-    fn perform<T>(&self, operation: Operation, act: impl FnOnce(&mut HashMap<String, Sprite>) -> BackendResult<T>) -> BackendResult<T> {
+    fn perform<T>(
+        &self,
+        operation: Operation,
+        act: impl FnOnce(&mut HashMap<String, Sprite>) -> BackendResult<T>,
+    ) -> BackendResult<T> {
         let Some(fault) = lock(&self.faults).remove(&operation) else { return act(&mut lock(&self.sprites)) };
         if fault == Fault::After {
             let _ = act(&mut lock(&self.sprites));
@@ -100,7 +106,12 @@ impl Fake {
         Err(BackendError::failed(format!("a fault was injected at {operation:?}")))
     }
 
-    fn on_sprite<T>(&self, operation: Operation, name: &str, act: impl FnOnce(&mut Sprite) -> BackendResult<T>) -> BackendResult<T> {
+    fn on_sprite<T>(
+        &self,
+        operation: Operation,
+        name: &str,
+        act: impl FnOnce(&mut Sprite) -> BackendResult<T>,
+    ) -> BackendResult<T> {
         self.perform(operation, |sprites| act(sprites.get_mut(name).ok_or(BackendError::NoSuchSprite)?))
     }
 }
@@ -140,7 +151,8 @@ impl Backend for Fake {
 
     fn restore(&self, sprite: &str, checkpoint: &Checkpoint) -> BackendResult<String> {
         self.on_sprite(Operation::Restore, sprite, |sprite| {
-            let mut numbered = sprite.checkpoints.iter().enumerate().map(|(index, saved)| (format!("v{}", index + 1), saved));
+            let mut numbered =
+                sprite.checkpoints.iter().enumerate().map(|(index, saved)| (format!("v{}", index + 1), saved));
             let found = numbered.rfind(|(id, (comment, _))| match checkpoint {
                 Checkpoint::Id(wanted) => id == wanted,
                 Checkpoint::Comment(wanted) => comment == wanted,
@@ -175,7 +187,9 @@ impl Backend for Fake {
     fn read_file(&self, sprite: &str, path: &str) -> BackendResult<Box<dyn Read + Send>> {
         self.on_sprite(Operation::ReadFile, sprite, |sprite| match sprite.files.get(path) {
             Some(bytes) => Ok(Box::new(Cursor::new(bytes.clone())) as Box<dyn Read + Send>),
-            None if sprite.files.keys().any(|known| std::path::Path::new(known).starts_with(path)) => Err(BackendError::NotAFile),
+            None if sprite.files.keys().any(|known| std::path::Path::new(known).starts_with(path)) => {
+                Err(BackendError::NotAFile)
+            }
             None => Err(BackendError::NoSuchFile),
         })
     }

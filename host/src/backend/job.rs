@@ -33,9 +33,16 @@ impl<'a> Job<'a> {
     }
 
     /// Runs the script until its stream brings an output that is `complete`.
-    pub fn run_for_stream(&self, script: &str, inputs: Vec<(&str, Contents)>, complete: impl Fn(&[u8]) -> bool) -> BackendResult<Vec<u8>> {
+    pub fn run_for_stream(
+        &self,
+        script: &str,
+        inputs: Vec<(&str, Contents)>,
+        complete: impl Fn(&[u8]) -> bool,
+    ) -> BackendResult<Vec<u8>> {
         self.stage(script, inputs)?;
-        self.attempt("sh -e script 9>&-", |output| Ok(output.map(|output| output.stdout.clone()).filter(|stdout| complete(stdout))))
+        self.attempt("sh -e script 9>&-", |output| {
+            Ok(output.map(|output| output.stdout.clone()).filter(|stdout| complete(stdout)))
+        })
     }
 
     pub fn read(&self, name: &str) -> BackendResult<Box<dyn Read + Send>> {
@@ -44,7 +51,10 @@ impl<'a> Job<'a> {
 
     fn stage(&self, script: &str, mut inputs: Vec<(&str, Contents)>) -> BackendResult<()> {
         inputs.push(("script", Contents::Bytes(script.into())));
-        let files: Vec<File> = inputs.into_iter().map(|(name, contents)| File { path: format!("{}/{name}", self.dir), contents }).collect();
+        let files: Vec<File> = inputs
+            .into_iter()
+            .map(|(name, contents)| File { path: format!("{}/{name}", self.dir), contents })
+            .collect();
         self.backend.write_files(self.sprite, &files)
     }
 
@@ -62,7 +72,11 @@ impl<'a> Job<'a> {
                 // 137 is a kill, which is the sprite's doing and not the script's.
                 Ok(Output { code: 0 | 137, .. }) => {}
                 Ok(Output { code, stderr, stdout }) => {
-                    let said = String::from_utf8_lossy(&[stderr, stdout].concat()).trim().chars().take(500).collect::<String>();
+                    let said = String::from_utf8_lossy(&[stderr, stdout].concat())
+                        .trim()
+                        .chars()
+                        .take(500)
+                        .collect::<String>();
                     return Err(BackendError::failed(format!("a script in the sprite exited with {code}: {said}")));
                 }
                 Err(problem) if started.elapsed() >= TIME_LIMIT => return Err(problem),

@@ -3,9 +3,9 @@
 pub mod conformance;
 pub mod fake;
 pub mod fly;
+pub(crate) mod job;
 #[cfg(target_os = "linux")]
 pub(crate) mod local;
-pub(crate) mod job;
 pub(crate) mod scripted;
 pub(crate) mod workspace;
 
@@ -88,7 +88,14 @@ pub struct Capabilities {
 impl Capabilities {
     /// An exact backend with no images, whose network is not controlled.
     pub fn new(name: &str, builder_id: &str) -> Self {
-        Self { name: name.into(), scope: name.into(), builder_id: builder_id.into(), lossy: false, images: false, network: Network::Unmanaged }
+        Self {
+            name: name.into(),
+            scope: name.into(),
+            builder_id: builder_id.into(),
+            lossy: false,
+            images: false,
+            network: Network::Unmanaged,
+        }
     }
 }
 

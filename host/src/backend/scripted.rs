@@ -49,7 +49,8 @@ impl Scripted {
     }
 
     fn cache(&self, sprite: &str) -> PathBuf {
-        self.store.path(format!("cache/remote-{}", Id::of(format!("{} {sprite}", self.backend.capabilities().scope)).short()))
+        self.store
+            .path(format!("cache/remote-{}", Id::of(format!("{} {sprite}", self.backend.capabilities().scope)).short()))
     }
 
     fn fetch(&self, sprite: &str, objects: &Objects, unhashed: Vec<Unhashed>) -> Result<()> {
@@ -57,9 +58,12 @@ impl Scripted {
         // Headers, padding and long names, at their most.
         let most_bytes: u64 = unhashed.iter().map(|(path, node)| node.stamp.size + path.len() as u64 + 8192).sum();
         let mut wanted: HashMap<Vec<u8>, &mut Node> = unhashed.into_iter().collect();
-        let script = format!("tar -C {PROJECT} --format=gnu --no-recursion --hard-dereference --null --verbatim-files-from -T \"$PWD/paths\" -I 'gzip -1' -cf -");
+        let script = format!(
+            "tar -C {PROJECT} --format=gnu --no-recursion --hard-dereference --null --verbatim-files-from -T \"$PWD/paths\" -I 'gzip -1' -cf -"
+        );
         let job = self.job(sprite);
-        let packed = job.run(&script, vec![("paths", Contents::Bytes(paths))]).map_err(Error::sprite("collect from", sprite))?;
+        let packed =
+            job.run(&script, vec![("paths", Contents::Bytes(paths))]).map_err(Error::sprite("collect from", sprite))?;
 
         let mut archive = tar::Archive::new(GzDecoder::new(packed).take(most_bytes));
         for entry in archive.entries().doing(UNPACKING)? {
@@ -67,7 +71,9 @@ impl Scripted {
             let Some(node) = wanted.remove(&*entry.path_bytes()) else { break };
             node.id = Some(match (node.kind(), entry.header().entry_type(), entry.link_name_bytes()) {
                 (LINK, tar::EntryType::Symlink, Some(target)) => Sink::Store(objects).put_bytes(&target)?,
-                (REGULAR, tar::EntryType::Regular, _) if entry.size() == node.stamp.size => Sink::Store(objects).put_blob(entry, node.stamp.size)?,
+                (REGULAR, tar::EntryType::Regular, _) if entry.size() == node.stamp.size => {
+                    Sink::Store(objects).put_blob(entry, node.stamp.size)?
+                }
                 _ => return Err(changed_meanwhile()),
             });
         }
@@ -92,9 +98,12 @@ impl Workspace for Scripted {
         });
         created?;
         packed?;
-        let script = format!("mkdir -p {PROJECT}\ntar -C {PROJECT} --touch --no-same-owner -xpzf project.tar.gz\n{LIST}");
+        let script =
+            format!("mkdir -p {PROJECT}\ntar -C {PROJECT} --touch --no-same-owner -xpzf project.tar.gz\n{LIST}");
         let job = self.job(name);
-        let mut tree = parse_listing(GzDecoder::new(job.run(&script, vec![("project.tar.gz", Contents::HostFile(archive.path().into()))])?))?;
+        let mut tree = parse_listing(GzDecoder::new(
+            job.run(&script, vec![("project.tar.gz", Contents::HostFile(archive.path().into()))])?,
+        ))?;
         carry_ids(&uploaded, &mut tree, &|_, _| true);
         Ok(cache::save(&self.cache(name), b"", &tree)?)
     }
@@ -105,14 +114,16 @@ impl Workspace for Scripted {
             carry_ids(&known, &mut tree, &|old, new| old.stamp == new.stamp);
         }
         let objects = self.store.objects();
-        let snapshot = select::snapshot(&objects, &mut tree, base, excludes, |unhashed| self.fetch(sprite, &objects, unhashed))?;
+        let snapshot =
+            select::snapshot(&objects, &mut tree, base, excludes, |unhashed| self.fetch(sprite, &objects, unhashed))?;
         cache::save(&self.cache(sprite), b"", &tree)?;
         Ok(snapshot)
     }
 
     fn resolve(&self, sprite: &str, path: &str) -> BackendResult<String> {
         let job = self.job(sprite);
-        let resolved = job.run("xargs -0 realpath -qez -- <path || true", vec![("path", Contents::Bytes(path.into()))])?;
+        let resolved =
+            job.run("xargs -0 realpath -qez -- <path || true", vec![("path", Contents::Bytes(path.into()))])?;
         let resolved = String::from_utf8(files::read_at_most(resolved, LONGEST_LISTED_BYTES)?).ok();
         resolved.and_then(|text| Some(text.strip_suffix('\0')?.into())).ok_or(BackendError::NoSuchFile)
     }
@@ -127,8 +138,11 @@ path=$(cat path; echo .) && path=${path%.}
 rm -f copy && set -C && exec 4>copy
 tee /dev/fd/4 <&3 | sha256sum"#;
         let job = self.job(sprite);
-        let said = job.run_for_stream(SCRIPT, vec![("path", Contents::Bytes(path.into()))], |said| said.ends_with(b"  -\n") && said.len() == 68 || said == b"not-a-file\n")?;
-        let expected: Id = String::from_utf8_lossy(&said).get(..64).and_then(|hex| hex.parse().ok()).ok_or(BackendError::NotAFile)?;
+        let said = job.run_for_stream(SCRIPT, vec![("path", Contents::Bytes(path.into()))], |said| {
+            said.ends_with(b"  -\n") && said.len() == 68 || said == b"not-a-file\n"
+        })?;
+        let expected: Id =
+            String::from_utf8_lossy(&said).get(..64).and_then(|hex| hex.parse().ok()).ok_or(BackendError::NotAFile)?;
         let mut copy = Hashing::new(tempfile::tempfile_in(self.store.path("cache"))?);
         id::copy(&mut job.read("copy")?.take(super::workspace::MAX_FILE_BYTES), &mut copy)?;
         if copy.id() != expected {
@@ -196,7 +210,8 @@ fn parse_entry(line: &[u8]) -> Option<(Vec<u8>, Node)> {
     let mut text = || str::from_utf8(fields.next()?).ok();
     let (kind, permissions, size) = (text()?, u32::from_str_radix(text()?, 8).ok()? & 0o1777, text()?.parse().ok()?);
     let ((seconds, fraction), inode) = (text()?.split_once('.')?, text()?.parse().ok()?);
-    let ctime = seconds.parse::<i64>().ok()?.checked_mul(1_000_000_000)?.checked_add(fraction.get(..9)?.parse().ok()?)?;
+    let ctime =
+        seconds.parse::<i64>().ok()?.checked_mul(1_000_000_000)?.checked_add(fraction.get(..9)?.parse().ok()?)?;
     let mode = match kind {
         "f" => REGULAR | permissions,
         "d" => DIRECTORY | permissions,

@@ -60,7 +60,13 @@ impl From<TurnError> for Error {
             turns::Aftermath::Kept => Aftermath::Kept,
             turns::Aftermath::UndoFailed(cause) => Aftermath::UndoFailed(cause.into()),
         };
-        Self::Broken(Box::new(BrokenTurn { step, cause: failure.cause.into(), sprite: failure.sprite, checkpoint: failure.checkpoint, aftermath }))
+        Self::Broken(Box::new(BrokenTurn {
+            step,
+            cause: failure.cause.into(),
+            sprite: failure.sprite,
+            checkpoint: failure.checkpoint,
+            aftermath,
+        }))
     }
 }
 

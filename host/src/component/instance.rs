@@ -95,7 +95,10 @@ impl Component {
             wasi.wall_clock(InjectedClock(clock.clone()));
         }
         let memory = MemoryCap { left: self.limits.memory_bytes, limit: self.limits.memory_bytes };
-        let mut store = Store::new(linked.engine(), State { imports, sprites, wasi: wasi.build(), table: ResourceTable::new(), memory });
+        let mut store = Store::new(
+            linked.engine(),
+            State { imports, sprites, wasi: wasi.build(), table: ResourceTable::new(), memory },
+        );
         store.limiter(|state| &mut state.memory);
 
         // Only ticks that fall while the component's own code runs are counted, so the hours that
@@ -111,7 +114,10 @@ impl Component {
         store.epoch_deadline_callback(move |_| {
             used += TICK;
             if used > cpu_time {
-                return Err(wasmtime::Error::msg(format!("it used more than its {} of CPU time", humantime::format_duration(cpu_time))));
+                return Err(wasmtime::Error::msg(format!(
+                    "it used more than its {} of CPU time",
+                    humantime::format_duration(cpu_time)
+                )));
             }
             Ok(UpdateDeadline::Continue(1))
         });
@@ -121,7 +127,9 @@ impl Component {
 
     fn linked<I: Imports>(&self) -> Result<LinkedExports<State<I>>> {
         let mut known = lock(&self.compiled.linked);
-        if let Some(linked) = known.get(&TypeId::of::<I>()).and_then(|linked| linked.downcast_ref::<LinkedExports<State<I>>>()) {
+        if let Some(linked) =
+            known.get(&TypeId::of::<I>()).and_then(|linked| linked.downcast_ref::<LinkedExports<State<I>>>())
+        {
             return Ok(linked.clone());
         }
         let component = &self.compiled.component;
@@ -139,12 +147,19 @@ impl Component {
 }
 
 /// wasmtime's own helper would also stub WASI, whose version the linker matches loosely.
-fn stub_optional_imports<T: 'static>(linker: &mut Linker<T>, component: &wasmtime::component::Component) -> wasmtime::Result<()> {
+fn stub_optional_imports<T: 'static>(
+    linker: &mut Linker<T>,
+    component: &wasmtime::component::Component,
+) -> wasmtime::Result<()> {
     let (engine, signature) = (component.engine(), component.component_type());
-    for (name, import) in signature.imports(engine).filter(|(name, _)| name.starts_with("run-agent:") && !name.contains("/sprites@")) {
+    for (name, import) in
+        signature.imports(engine).filter(|(name, _)| name.starts_with("run-agent:") && !name.contains("/sprites@"))
+    {
         let ComponentItem::ComponentInstance(interface) = import.ty else { continue };
         let mut stubs = linker.instance(name)?;
-        for (function, _) in interface.exports(engine).filter(|(_, export)| matches!(export.ty, ComponentItem::ComponentFunc(_))) {
+        for (function, _) in
+            interface.exports(engine).filter(|(_, export)| matches!(export.ty, ComponentItem::ComponentFunc(_)))
+        {
             let message = format!("it called `{name}#{function}`, which this call does not provide");
             stubs.func_new(function, move |_, _, _, _| Err(wasmtime::Error::msg(message.clone())))?;
         }

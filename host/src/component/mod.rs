@@ -58,7 +58,8 @@ pub const WIT: [(&str, &str); 9] = [
 const PRECOMPILED: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/run-agent.cwasm"));
 const TICK: Duration = Duration::from_millis(50);
 const WASI_IMPORTS: [&str; 3] = ["wasi:clocks/wall-clock", "wasi:clocks/monotonic-clock", "wasi:random/random"];
-const OWN_IMPORTS: [&str; 8] = ["types", "sprites", "observer", "projects", "fountain", "artifact-types", "artifact-server", "artifact-store"];
+const OWN_IMPORTS: [&str; 8] =
+    ["types", "sprites", "observer", "projects", "fountain", "artifact-types", "artifact-server", "artifact-store"];
 
 /// What one instance may use.
 #[derive(Clone, Copy, Debug)]
@@ -115,8 +116,13 @@ impl Component {
     /// process that lives long. A [`Runner`](crate::Runner)'s turn needs up to three instances.
     pub fn pooled(instances: u32) -> Result<Self> {
         let mut pool = PoolingAllocationConfig::new();
-        pool.total_component_instances(instances).total_memories(instances).total_tables(instances * 4).total_core_instances(instances * 8);
-        pool.max_memory_size(Limits::default().memory_bytes).linear_memory_keep_resident(256 << 10).table_keep_resident(64 << 10);
+        pool.total_component_instances(instances)
+            .total_memories(instances)
+            .total_tables(instances * 4)
+            .total_core_instances(instances * 8);
+        pool.max_memory_size(Limits::default().memory_bytes)
+            .linear_memory_keep_resident(256 << 10)
+            .table_keep_resident(64 << 10);
         let mut config = wasmtime::Config::new();
         config.epoch_interruption(true).allocation_strategy(pool);
         Self::compile_with(&config, WASM)
@@ -126,7 +132,9 @@ impl Component {
         let component = wasmtime::component::Component::from_binary(&Engine::new(config)?, wasm)?;
         for (name, _) in component.component_type().imports(component.engine()) {
             let unversioned = name.split('@').next().unwrap_or(name);
-            if !WASI_IMPORTS.contains(&unversioned) && !unversioned.strip_prefix("run-agent:turn/").is_some_and(|own| OWN_IMPORTS.contains(&own)) {
+            if !WASI_IMPORTS.contains(&unversioned)
+                && !unversioned.strip_prefix("run-agent:turn/").is_some_and(|own| OWN_IMPORTS.contains(&own))
+            {
                 return Err(Error::Component(format!("it imports `{name}`, which the world does not allow")));
             }
         }
@@ -141,7 +149,11 @@ impl Component {
             }
         };
         std::thread::Builder::new().stack_size(64 << 10).spawn(tick).doing("start the component's clock")?;
-        Ok(Self { compiled: Arc::new(Compiled { component, digest, linked: Mutex::default() }), limits: Limits::default(), clock: None })
+        Ok(Self {
+            compiled: Arc::new(Compiled { component, digest, linked: Mutex::default() }),
+            limits: Limits::default(),
+            clock: None,
+        })
     }
 
     /// Replaces the limits on each instance.
@@ -247,7 +259,11 @@ impl<I> Instance<I> {
     /// Refuses a root that holds a protected path, or lies in one. All are resolved.
     pub fn admit_root(&mut self, protected: &[std::path::PathBuf], root: &Path) -> Result<()> {
         for path in protected {
-            let admitted = self.exports.run_agent_turn_artifact_tool().call_admit_root(&mut self.store, &path.to_string_lossy(), &root.to_string_lossy())?;
+            let admitted = self.exports.run_agent_turn_artifact_tool().call_admit_root(
+                &mut self.store,
+                &path.to_string_lossy(),
+                &root.to_string_lossy(),
+            )?;
             admitted.map_err(|_| Error::Overlap { protected: path.into(), root: root.into() })?;
         }
         Ok(())
@@ -257,6 +273,14 @@ impl<I> Instance<I> {
 impl Request {
     /// A request for a fresh sprite, with no images.
     pub fn new(agent: impl Into<String>, prompt: impl Into<String>) -> Self {
-        Self { agent: agent.into(), prompt: prompt.into(), images: Vec::new(), sprite_name: None, base_image: None, checkpoint_comment: None, source_ref: None }
+        Self {
+            agent: agent.into(),
+            prompt: prompt.into(),
+            images: Vec::new(),
+            sprite_name: None,
+            base_image: None,
+            checkpoint_comment: None,
+            source_ref: None,
+        }
     }
 }

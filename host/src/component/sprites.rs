@@ -46,7 +46,8 @@ impl Sprites {
     }
 
     fn call<T>(&self, act: impl FnOnce(&dyn Backend) -> BackendResult<T>) -> Answer<T> {
-        let backend = self.backend.as_deref().ok_or_else(|| wasmtime::Error::msg("a pure export called a sprite operation"))?;
+        let backend =
+            self.backend.as_deref().ok_or_else(|| wasmtime::Error::msg("a pure export called a sprite operation"))?;
         Ok(act(backend).map_err(Into::into))
     }
 }
@@ -67,7 +68,11 @@ impl sprites::Host for Sprites {
             Ok(process) => {
                 let hashes = [(); 2].map(|()| Hashing::new(io::sink()));
                 // On a lossy backend the component counts what it has seen, to go on from there.
-                Ok(self.table.push(HashedProcess { process, reads_stdout: asked.reads_stdout || asked.repeatable, hashes })?)
+                Ok(self.table.push(HashedProcess {
+                    process,
+                    reads_stdout: asked.reads_stdout || asked.repeatable,
+                    hashes,
+                })?)
             }
             Err(error) => Err(error),
         })
@@ -86,14 +91,19 @@ impl sprites::Host for Sprites {
     }
 
     fn write_files(&mut self, sprite: String, files: Vec<sprites::File>) -> Answer<()> {
-        let files: Vec<File> = files.into_iter().map(|file| File { path: file.path, contents: file.contents.map_or(Contents::Absent, Contents::Bytes) }).collect();
+        let files: Vec<File> = files
+            .into_iter()
+            .map(|file| File { path: file.path, contents: file.contents.map_or(Contents::Absent, Contents::Bytes) })
+            .collect();
         self.call(|backend| backend.write_files(&sprite, &files))
     }
 
     fn read_file(&mut self, sprite: String, path: String, purpose: Purpose) -> Answer<Content> {
         Ok(match (self.call(|backend| backend.read_file(&sprite, &path))?, purpose) {
             (Ok(reader), Purpose::Parse) => Ok(Content::Pieces(self.table.push(OpenFile(reader))?)),
-            (Ok(reader), Purpose::Attest) => (self.keep)(reader).map(|id| Content::Hashed(id.digest())).map_err(Into::into),
+            (Ok(reader), Purpose::Attest) => {
+                (self.keep)(reader).map(|id| Content::Hashed(id.digest())).map_err(Into::into)
+            }
             (Err(error), _) => Err(error),
         })
     }
@@ -124,9 +134,10 @@ impl HashedProcess {
                 sprites::Event::Idle
             }
             Event::Idle => sprites::Event::Idle,
-            Event::Exited(code) => {
-                sprites::Event::Exited(Exit { code, digests: Some(StreamDigests { stdout: stdout.id().digest(), stderr: stderr.id().digest() }) })
-            }
+            Event::Exited(code) => sprites::Event::Exited(Exit {
+                code,
+                digests: Some(StreamDigests { stdout: stdout.id().digest(), stderr: stderr.id().digest() }),
+            }),
         })
     }
 }

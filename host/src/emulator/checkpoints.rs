@@ -38,12 +38,16 @@ pub async fn list(State(emulator): Shared, Path(name): Path<String>) -> Reply<Js
 
 pub async fn get(State(emulator): Shared, Path((name, id)): Path<(String, String)>) -> Reply {
     let found = listed(&emulator, &name)?.into_iter().find(|entry| entry["id"] == id);
-    Ok(found.map_or_else(|| (StatusCode::INTERNAL_SERVER_ERROR, "checkpoint not found").into_response(), |entry| Json(entry).into_response()))
+    Ok(found.map_or_else(
+        || (StatusCode::INTERNAL_SERVER_ERROR, "checkpoint not found").into_response(),
+        |entry| Json(entry).into_response(),
+    ))
 }
 
 pub async fn create(State(emulator): Shared, Path(name): Path<String>, body: Bytes) -> Reply {
     emulator.record(&name)?;
-    let comment = serde_json::from_slice::<Value>(&body).unwrap_or_default()["comment"].as_str().unwrap_or_default().to_owned();
+    let comment =
+        serde_json::from_slice::<Value>(&body).unwrap_or_default()["comment"].as_str().unwrap_or_default().to_owned();
     let mut lines = vec![line("info", "Creating checkpoint...")];
     match blocking(&emulator, move |emulator| Ok(emulator.local.checkpoint(&name, &comment))).await? {
         Ok(id) => lines.extend([
@@ -61,8 +65,14 @@ pub async fn create(State(emulator): Shared, Path(name): Path<String>, body: Byt
 pub async fn restore(State(emulator): Shared, Path((name, id)): Path<(String, String)>) -> Reply {
     emulator.record(&name)?;
     let begun = line("info", format!("Restoring from checkpoint {id}..."));
-    let done = [begun.clone(), line("info", "Container components started successfully"), line("complete", format!("Restore from {id} complete"))];
-    let failed = |why: &str| Ok(events(stream::iter([begun.clone(), line("error", format!("Failed to restore checkpoint: {why}"))])));
+    let done = [
+        begun.clone(),
+        line("info", "Container components started successfully"),
+        line("complete", format!("Restore from {id} complete")),
+    ];
+    let failed = |why: &str| {
+        Ok(events(stream::iter([begun.clone(), line("error", format!("Failed to restore checkpoint: {why}"))])))
+    };
     let misbehaviours = &emulator.misbehaviours;
     if misbehaviours.strikes(Misbehaviour::F5, 2) {
         return failed("failed to start overlay service tree");

@@ -44,7 +44,12 @@ fn find(emulator: &Emulator, name: &str, id: &str) -> Reply<Arc<Session>> {
     found.ok_or_else(|| Refusal::new(StatusCode::GONE, "session has exited"))
 }
 
-pub async fn start_or_list(State(emulator): Shared, Path(name): Path<String>, RawQuery(query): RawQuery, upgrade: Result<WebSocketUpgrade, WebSocketUpgradeRejection>) -> Reply {
+pub async fn start_or_list(
+    State(emulator): Shared,
+    Path(name): Path<String>,
+    RawQuery(query): RawQuery,
+    upgrade: Result<WebSocketUpgrade, WebSocketUpgradeRejection>,
+) -> Reply {
     if let Ok(upgrade) = upgrade {
         // As on the service, the command starts before the handshake ends.
         let started = start(&emulator, name, query).await?;
@@ -58,11 +63,16 @@ pub async fn start_or_list(State(emulator): Shared, Path(name): Path<String>, Ra
             "bytes_per_second": 0, "is_active": session.is_attached(), "tty": false,
         })
     };
-    let sessions: Value = lock(&emulator.sessions).iter().filter(|session| session.sprite == name).map(describe).collect();
+    let sessions: Value =
+        lock(&emulator.sessions).iter().filter(|session| session.sprite == name).map(describe).collect();
     Ok(Json(json!({ "sessions": sessions })).into_response())
 }
 
-pub async fn attach(State(emulator): Shared, Path((name, id)): Path<(String, String)>, upgrade: WebSocketUpgrade) -> Reply {
+pub async fn attach(
+    State(emulator): Shared,
+    Path((name, id)): Path<(String, String)>,
+    upgrade: WebSocketUpgrade,
+) -> Reply {
     let session = find(&emulator, &name, &id)?;
     let frames = session.attach();
     Ok(connect(emulator, upgrade, (session, frames)))
@@ -77,7 +87,11 @@ async fn converse(emulator: &Emulator, socket: WebSocket, (session, mut frames):
     let misbehaviours = &emulator.misbehaviours;
     let close = Message::Close(Some(CloseFrame { code: 1000, reason: "".into() }));
     let (mut outgoing, mut incoming) = socket.split();
-    if misbehaviours.strikes(F11, 3) && tokio::time::timeout(Duration::from_secs(1), session.exit_code.clone().wait_for(Option::is_some)).await.is_ok() {
+    if misbehaviours.strikes(F11, 3)
+        && tokio::time::timeout(Duration::from_secs(1), session.exit_code.clone().wait_for(Option::is_some))
+            .await
+            .is_ok()
+    {
         return outgoing.send(close).await;
     }
     let info = json!({ "type": "session_info", "session_id": session.id, "command": session.command, "created": session.created, "cols": 80, "rows": 24, "is_owner": true, "tty": false });
@@ -92,7 +106,11 @@ async fn converse(emulator: &Emulator, socket: WebSocket, (session, mut frames):
                     [4] => drop(session.input.send(Vec::new()).await),
                     _ => {}
                 },
-                Message::Text(text) => serde_json::from_str::<Value>(&text).unwrap_or_default()["signal"].as_str().and_then(signal_number).into_iter().for_each(|signal| session.signal(signal)),
+                Message::Text(text) => serde_json::from_str::<Value>(&text).unwrap_or_default()["signal"]
+                    .as_str()
+                    .and_then(signal_number)
+                    .into_iter()
+                    .for_each(|signal| session.signal(signal)),
                 _ => {}
             }
         }
@@ -130,29 +148,56 @@ async fn converse(emulator: &Emulator, socket: WebSocket, (session, mut frames):
 }
 
 fn signal_number(name: &str) -> Option<i32> {
-    let signals = [("HUP", libc::SIGHUP), ("INT", libc::SIGINT), ("QUIT", libc::SIGQUIT), ("KILL", libc::SIGKILL), ("USR1", libc::SIGUSR1), ("USR2", libc::SIGUSR2), ("TERM", libc::SIGTERM)];
+    let signals = [
+        ("HUP", libc::SIGHUP),
+        ("INT", libc::SIGINT),
+        ("QUIT", libc::SIGQUIT),
+        ("KILL", libc::SIGKILL),
+        ("USR1", libc::SIGUSR1),
+        ("USR2", libc::SIGUSR2),
+        ("TERM", libc::SIGTERM),
+    ];
     signals.into_iter().find(|(known, _)| name.trim_start_matches("SIG") == *known).map(|(_, number)| number)
 }
 
 /// The reply's frames have no lengths: each is one chunk.
-pub async fn over_http(State(emulator): Shared, Path(name): Path<String>, RawQuery(query): RawQuery, input: Bytes) -> Reply {
+pub async fn over_http(
+    State(emulator): Shared,
+    Path(name): Path<String>,
+    RawQuery(query): RawQuery,
+    input: Bytes,
+) -> Reply {
     let (session, mut frames) = start(&emulator, name, query).await?;
     for bytes in [input.to_vec(), Vec::new()] {
         let _ = session.input.send(bytes).await;
     }
-    Ok(Body::from_stream(stream::poll_fn(move |context| frames.poll_recv(context)).map(Ok::<_, std::convert::Infallible>)).into_response())
+    Ok(Body::from_stream(
+        stream::poll_fn(move |context| frames.poll_recv(context)).map(Ok::<_, std::convert::Infallible>),
+    )
+    .into_response())
 }
 
-pub async fn kill(State(emulator): Shared, Path((name, id)): Path<(String, String)>, Query(query): Query<HashMap<String, String>>, body: Bytes) -> Reply {
+pub async fn kill(
+    State(emulator): Shared,
+    Path((name, id)): Path<(String, String)>,
+    Query(query): Query<HashMap<String, String>>,
+    body: Bytes,
+) -> Reply {
     let session = find(&emulator, &name, &id)?;
     let body: Value = serde_json::from_slice(&body).unwrap_or_default();
     let name = query.get("signal").map(String::as_str).or(body["signal"].as_str()).unwrap_or("SIGTERM");
-    let grace = query.get("timeout").and_then(|text| humantime::parse_duration(text).ok()).or(body["timeout"].as_u64().map(Duration::from_secs));
+    let grace = query
+        .get("timeout")
+        .and_then(|text| humantime::parse_duration(text).ok())
+        .or(body["timeout"].as_u64().map(Duration::from_secs));
     session.signal(signal_number(name).ok_or_else(|| Refusal::new(StatusCode::BAD_REQUEST, "unknown signal"))?);
 
     let mut lines = vec![json!({ "type": "signal", "signal": name, "message": format!("Signaling {name}") })];
     let mut exit_code = session.exit_code.clone();
-    if tokio::time::timeout(grace.unwrap_or(Duration::from_secs(10)), exit_code.wait_for(Option::is_some)).await.is_err() {
+    if tokio::time::timeout(grace.unwrap_or(Duration::from_secs(10)), exit_code.wait_for(Option::is_some))
+        .await
+        .is_err()
+    {
         session.signal(libc::SIGKILL);
         lines.extend([json!({ "type": "timeout" }), json!({ "type": "killed" })]);
     } else {

@@ -51,7 +51,8 @@ impl Asked {
 
 pub fn open(root: &OwnedFd, path: &str, flags: OFlags, permissions: u32) -> Result<OwnedFd, Errno> {
     let resolve = ResolveFlags::IN_ROOT | ResolveFlags::NO_MAGICLINKS;
-    let mut attempts = std::iter::repeat_with(|| fs::openat2(root, path, flags | OFlags::CLOEXEC, files::mode(permissions), resolve));
+    let mut attempts =
+        std::iter::repeat_with(|| fs::openat2(root, path, flags | OFlags::CLOEXEC, files::mode(permissions), resolve));
     attempts.by_ref().take(64).find(|opened| !matches!(opened, Err(Errno::AGAIN))).unwrap_or(Err(Errno::AGAIN))
 }
 
@@ -65,7 +66,11 @@ fn open_file(root: &OwnedFd, path: &str, flags: OFlags, permissions: u32) -> io:
 
 /// A path's folder, and its last name.
 fn parent<'a>(root: &OwnedFd, path: &'a str) -> io::Result<(OwnedFd, &'a str)> {
-    let (folder, name) = path.trim_end_matches('/').rsplit_once('/').filter(|(_, name)| !["", ".", ".."].contains(name)).ok_or(Errno::INVAL)?;
+    let (folder, name) = path
+        .trim_end_matches('/')
+        .rsplit_once('/')
+        .filter(|(_, name)| !["", ".", ".."].contains(name))
+        .ok_or(Errno::INVAL)?;
     Ok((open(root, &format!("{folder}/"), OFlags::DIRECTORY, 0)?, name))
 }
 
@@ -73,7 +78,8 @@ fn make_folder(root: &OwnedFd, path: &str) -> io::Result<()> {
     for end in path.match_indices('/').map(|(index, _)| index).chain([path.len()]).filter(|end| *end > 0) {
         if let Err(Errno::NOENT) = open(root, &path[..end], OFlags::PATH, 0) {
             let (folder, name) = parent(root, &path[..end])?;
-            fs::mkdirat(folder, name, files::mode(0o755)).or_else(|errno| if errno == Errno::EXIST { Ok(()) } else { Err(errno) })?;
+            fs::mkdirat(folder, name, files::mode(0o755))
+                .or_else(|errno| if errno == Errno::EXIST { Ok(()) } else { Err(errno) })?;
         }
     }
     Ok(())
@@ -87,7 +93,12 @@ fn create(root: &OwnedFd, path: &str, permissions: u32) -> io::Result<File> {
 }
 
 /// A path and all below it, folders first, with no link followed.
-fn descend(root: &OwnedFd, path: &str, depth: usize, visit: &mut impl FnMut(&str, &Stat) -> io::Result<()>) -> io::Result<()> {
+fn descend(
+    root: &OwnedFd,
+    path: &str,
+    depth: usize,
+    visit: &mut impl FnMut(&str, &Stat) -> io::Result<()>,
+) -> io::Result<()> {
     let folder = open(root, path, OFlags::DIRECTORY, 0)?;
     let mut names = files::list(folder.as_fd())?;
     names.sort();
@@ -103,7 +114,12 @@ fn descend(root: &OwnedFd, path: &str, depth: usize, visit: &mut impl FnMut(&str
 }
 
 /// Runs an operation on a sprite's files, and words its failure as the service does.
-async fn operate<T: Send + 'static>(emulator: &Arc<Emulator>, name: String, asked: Asked, work: impl FnOnce(&OwnedFd, &str, &Asked) -> io::Result<T> + Send + 'static) -> Reply<T> {
+async fn operate<T: Send + 'static>(
+    emulator: &Arc<Emulator>,
+    name: String,
+    asked: Asked,
+    work: impl FnOnce(&OwnedFd, &str, &Asked) -> io::Result<T> + Send + 'static,
+) -> Reply<T> {
     blocking(emulator, move |emulator| {
         emulator.record(&name)?;
         let path = asked.absolute(&asked.path);
@@ -112,7 +128,9 @@ async fn operate<T: Send + 'static>(emulator: &Arc<Emulator>, name: String, aske
         emulator.local.root(&name)?;
         done.map_err(|error| {
             let (status, words, code) = match Errno::from_io_error(&error) {
-                Some(Errno::NOENT | Errno::NOTDIR) => (StatusCode::NOT_FOUND, "no such file or directory".into(), "ENOENT"),
+                Some(Errno::NOENT | Errno::NOTDIR) => {
+                    (StatusCode::NOT_FOUND, "no such file or directory".into(), "ENOENT")
+                }
                 Some(Errno::ISDIR) => (StatusCode::BAD_REQUEST, "is a directory".into(), "EISDIR"),
                 Some(Errno::NOTEMPTY) => (StatusCode::BAD_REQUEST, "directory not empty".into(), "ENOTEMPTY"),
                 Some(Errno::ACCESS) => (StatusCode::FORBIDDEN, "permission denied".into(), "EACCES"),
@@ -134,7 +152,12 @@ pub async fn read(State(emulator): Shared, Path(name): Path<String>, Query(asked
     Ok(([("content-type", "application/octet-stream")], body).into_response())
 }
 
-pub async fn write(State(emulator): Shared, Path(name): Path<String>, Query(asked): Query<Asked>, body: Body) -> Reply<Json<Value>> {
+pub async fn write(
+    State(emulator): Shared,
+    Path(name): Path<String>,
+    Query(asked): Query<Asked>,
+    body: Body,
+) -> Reply<Json<Value>> {
     let mut body = SyncIoBridge::new(StreamReader::new(body.into_data_stream().map_err(io::Error::other)));
     let folder = emulator.store.path("cache");
     operate(&emulator, name, asked, move |root, path, asked| {
@@ -163,13 +186,22 @@ pub async fn list(State(emulator): Shared, Path(name): Path<String>, Query(asked
             Ok(())
         };
         let stat = fs::fstat(open(root, path, OFlags::PATH, 0)?)?;
-        if FileType::from_raw_mode(stat.st_mode).is_dir() { descend(root, path, if asked.recursive { MAX_DEPTH } else { 1 }, &mut add) } else { add(path, &stat) }?;
+        if FileType::from_raw_mode(stat.st_mode).is_dir() {
+            descend(root, path, if asked.recursive { MAX_DEPTH } else { 1 }, &mut add)
+        } else {
+            add(path, &stat)
+        }?;
         Ok(Json(json!({ "path": path, "count": entries.len(), "entries": entries })))
     })
     .await
 }
 
-pub async fn delete(State(emulator): Shared, Path(name): Path<String>, Query(asked): Query<Asked>, body: Bytes) -> Reply<Json<Value>> {
+pub async fn delete(
+    State(emulator): Shared,
+    Path(name): Path<String>,
+    Query(asked): Query<Asked>,
+    body: Bytes,
+) -> Reply<Json<Value>> {
     let asked = if asked.path.is_empty() { Asked::from_body(&body)? } else { asked };
     operate(&emulator, name, asked, |root, path, asked| {
         let (folder, name) = parent(root, path)?;
@@ -194,7 +226,12 @@ pub async fn rename(State(emulator): Shared, Path(name): Path<String>, body: Byt
 }
 
 /// Calls `visit` on a path and, if asked, on all below it.
-fn each(root: &OwnedFd, path: &str, recursive: bool, mut visit: impl FnMut(&str, &Stat) -> io::Result<()>) -> io::Result<()> {
+fn each(
+    root: &OwnedFd,
+    path: &str,
+    recursive: bool,
+    mut visit: impl FnMut(&str, &Stat) -> io::Result<()>,
+) -> io::Result<()> {
     let stat = fs::fstat(open(root, path, OFlags::PATH, 0)?)?;
     let mut found = vec![(path.to_owned(), stat)];
     if recursive && FileType::from_raw_mode(stat.st_mode).is_dir() {
@@ -214,7 +251,8 @@ pub async fn copy(State(emulator): Shared, Path(name): Path<String>, body: Bytes
             if FileType::from_raw_mode(stat.st_mode).is_dir() && asked.recursive {
                 return make_folder(root, &target);
             }
-            io::copy(&mut open_file(root, path, OFlags::RDONLY, 0)?, &mut create(root, &target, stat.st_mode & 0o777)?).map(drop)
+            io::copy(&mut open_file(root, path, OFlags::RDONLY, 0)?, &mut create(root, &target, stat.st_mode & 0o777)?)
+                .map(drop)
         })?;
         Ok(Json(json!({ "source": source, "dest": dest })))
     })
@@ -223,7 +261,12 @@ pub async fn copy(State(emulator): Shared, Path(name): Path<String>, body: Bytes
 
 pub async fn chmod(State(emulator): Shared, Path(name): Path<String>, body: Bytes) -> Reply<Json<Value>> {
     operate(&emulator, name, Asked::from_body(&body)?, |root, path, asked| {
-        each(root, path, asked.recursive, |path, _| Ok(fs::chmod(files::descriptor_path(&open(root, path, OFlags::PATH, 0)?), files::mode(asked.permissions()))?))?;
+        each(root, path, asked.recursive, |path, _| {
+            Ok(fs::chmod(
+                files::descriptor_path(&open(root, path, OFlags::PATH, 0)?),
+                files::mode(asked.permissions()),
+            )?)
+        })?;
         Ok(Json(json!({ "path": path, "mode": asked.mode })))
     })
     .await

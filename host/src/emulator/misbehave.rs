@@ -49,7 +49,10 @@ pub struct Misbehaviours {
 
 impl Misbehaviours {
     pub fn new(on: &[Misbehaviour]) -> Self {
-        Self { counts: Mutex::new(on.iter().map(|&misbehaviour| (misbehaviour, 0)).collect()), down_until: Mutex::new(Instant::now()) }
+        Self {
+            counts: Mutex::new(on.iter().map(|&misbehaviour| (misbehaviour, 0)).collect()),
+            down_until: Mutex::new(Instant::now()),
+        }
     }
 
     pub fn has(&self, misbehaviour: Misbehaviour) -> bool {
@@ -77,8 +80,12 @@ impl Misbehaviours {
         let refusal = match self.next_count(Misbehaviour::F12).map(|count| count % 13) {
             Some(3) => (StatusCode::UNAUTHORIZED, "authentication failed"),
             Some(4 | 5) if !sprite.is_empty() => (StatusCode::NOT_FOUND, "sprite not found"),
-            _ if reaches_inside && sprite.len() > 48 && self.has(Misbehaviour::F10) => (StatusCode::BAD_GATEWAY, "bad gateway"),
-            _ if reaches_inside && Instant::now() < *lock(&self.down_until) => (StatusCode::SERVICE_UNAVAILABLE, "sprite is restarting"),
+            _ if reaches_inside && sprite.len() > 48 && self.has(Misbehaviour::F10) => {
+                (StatusCode::BAD_GATEWAY, "bad gateway")
+            }
+            _ if reaches_inside && Instant::now() < *lock(&self.down_until) => {
+                (StatusCode::SERVICE_UNAVAILABLE, "sprite is restarting")
+            }
             _ => return Ok(()),
         };
         Err(Refusal::new(refusal.0, refusal.1))

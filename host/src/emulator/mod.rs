@@ -80,20 +80,33 @@ impl IntoResponse for Refusal {
 }
 
 /// Runs work that blocks.
-async fn blocking<T: Send + 'static>(emulator: &Arc<Emulator>, work: impl FnOnce(&Emulator) -> Reply<T> + Send + 'static) -> Reply<T> {
+async fn blocking<T: Send + 'static>(
+    emulator: &Arc<Emulator>,
+    work: impl FnOnce(&Emulator) -> Reply<T> + Send + 'static,
+) -> Reply<T> {
     let emulator = emulator.clone();
-    tokio::task::spawn_blocking(move || work(&emulator)).await.map_err(|error| Refusal::new(StatusCode::INTERNAL_SERVER_ERROR, error))?
+    tokio::task::spawn_blocking(move || work(&emulator))
+        .await
+        .map_err(|error| Refusal::new(StatusCode::INTERNAL_SERVER_ERROR, error))?
 }
 
 /// Serves for ever. The sprites are kept in a store of their own, inside the runner's.
 pub fn serve(runner: &Runner, listener: TcpListener, token: &str, misbehaviours: &[Misbehaviour]) -> Result<()> {
     let runner = runner.clone().with_kind(BackendKind::Local)?;
     let mut homes = (1..).map(|number| format!("emulator-{number}"));
-    let (name, _lock) = homes.find_map(|name| runner.store.try_lock(&name).map(|lock| lock.map(|lock| (name, lock))).transpose()).expect("the names never end")?;
+    let (name, _lock) = homes
+        .find_map(|name| runner.store.try_lock(&name).map(|lock| lock.map(|lock| (name, lock))).transpose())
+        .expect("the names never end")?;
     let store = Arc::new(Store::open(&runner.store.path(name))?);
     gc::collect_content(&store, environment::unix_seconds(), Duration::ZERO)?;
     let emulator = Arc::new(Emulator {
-        confinement: Confinement::new(&runner, &mut runner.component()?.pure()?, &Options::default(), &confine::installed_agents(), None)?,
+        confinement: Confinement::new(
+            &runner,
+            &mut runner.component()?.pure()?,
+            &Options::default(),
+            &confine::installed_agents(),
+            None,
+        )?,
         local: Local::like_machines(store.clone()),
         store,
         token: Id::of(format!("Bearer {token}")),
@@ -126,7 +139,11 @@ pub fn serve(runner: &Runner, listener: TcpListener, token: &str, misbehaviours:
         .with_state(emulator);
     let serving = async {
         listener.set_nonblocking(true)?;
-        axum::serve(tokio::net::TcpListener::from_std(listener)?.tap_io(|stream| drop(stream.set_nodelay(true))), router).await
+        axum::serve(
+            tokio::net::TcpListener::from_std(listener)?.tap_io(|stream| drop(stream.set_nodelay(true))),
+            router,
+        )
+        .await
     };
     net::block_on(serving).doing("serve")
 }

@@ -38,9 +38,20 @@ impl Asked {
         let is = |name| all(name).any(|value| value == "true");
         let mut argv: Vec<String> = all("cmd").collect();
         argv.splice(..argv.len().min(1), all("path").chain(all("cmd")).chain(["bash".into()]).take(1));
-        let grace = all("max_run_after_disconnect").next().map_or(Some(Duration::from_secs(10)), |text| humantime::parse_duration(&text).ok());
-        let env = all("env").filter_map(|pair| pair.split_once('=').map(|(name, value)| (name.into(), value.into()))).collect();
-        Self { argv, env, dir: all("dir").next(), stdin: is("stdin"), tty: is("tty"), grace: grace.filter(|grace| !grace.is_zero() && !is("detachable")) }
+        let grace = all("max_run_after_disconnect")
+            .next()
+            .map_or(Some(Duration::from_secs(10)), |text| humantime::parse_duration(&text).ok());
+        let env = all("env")
+            .filter_map(|pair| pair.split_once('=').map(|(name, value)| (name.into(), value.into())))
+            .collect();
+        Self {
+            argv,
+            env,
+            dir: all("dir").next(),
+            stdin: is("stdin"),
+            tty: is("tty"),
+            grace: grace.filter(|grace| !grace.is_zero() && !is("detachable")),
+        }
     }
 }
 
@@ -65,7 +76,11 @@ struct Outlet {
 
 impl Session {
     /// The session, with its first connection attached.
-    pub(super) fn start(emulator: &Arc<Emulator>, sprite: &str, asked: Asked) -> Reply<(Arc<Self>, mpsc::Receiver<Vec<u8>>)> {
+    pub(super) fn start(
+        emulator: &Arc<Emulator>,
+        sprite: &str,
+        asked: Asked,
+    ) -> Reply<(Arc<Self>, mpsc::Receiver<Vec<u8>>)> {
         static NEXT_ID: AtomicU64 = AtomicU64::new(100);
         let gate = emulator.gate(sprite)?;
         let root = emulator.local.root(sprite)?;
@@ -83,7 +98,8 @@ impl Session {
         }
         let serving = process.take_listener().map(|listener| gate.serve(listener, None));
 
-        let ((input, inputs), (exited, exit_code), (attached, frames)) = (mpsc::channel(16), watch::channel(None), mpsc::channel(16));
+        let ((input, inputs), (exited, exit_code), (attached, frames)) =
+            (mpsc::channel(16), watch::channel(None), mpsc::channel(16));
         let session = Arc::new(Self {
             id: NEXT_ID.fetch_add(1, Ordering::Relaxed).to_string(),
             sprite: sprite.into(),
@@ -110,7 +126,13 @@ impl Session {
         Ok((session, frames))
     }
 
-    fn pump(&self, mut process: LocalProcess, mut inputs: mpsc::Receiver<Vec<u8>>, grace: Option<Duration>, lifetime: Option<Duration>) -> i32 {
+    fn pump(
+        &self,
+        mut process: LocalProcess,
+        mut inputs: mpsc::Receiver<Vec<u8>>,
+        grace: Option<Duration>,
+        lifetime: Option<Duration>,
+    ) -> i32 {
         let (started, mut attended) = (Instant::now(), Instant::now());
         loop {
             while let Some(bytes) = (process.queued_input() < 1 << 20).then(|| inputs.try_recv().ok()).flatten() {
@@ -126,7 +148,9 @@ impl Session {
             if self.is_attached() {
                 attended = Instant::now();
             }
-            if grace.is_some_and(|grace| attended.elapsed() > grace) || lifetime.is_some_and(|lifetime| started.elapsed() > lifetime) {
+            if grace.is_some_and(|grace| attended.elapsed() > grace)
+                || lifetime.is_some_and(|lifetime| started.elapsed() > lifetime)
+            {
                 self.signal(libc::SIGKILL);
             }
         }
@@ -136,7 +160,9 @@ impl Session {
         let attached = {
             let outlet = &mut *lock(&self.outlet);
             outlet.recent.push_back([&frame[..1], &frame[frame.len().saturating_sub(REPLAY_BYTES).max(1)..]].concat());
-            while outlet.recent.len() > 64 || outlet.recent.iter().map(|frame| frame.len() - 1).sum::<usize>() > REPLAY_BYTES {
+            while outlet.recent.len() > 64
+                || outlet.recent.iter().map(|frame| frame.len() - 1).sum::<usize>() > REPLAY_BYTES
+            {
                 outlet.recent.pop_front();
             }
             outlet.attached.clone()

@@ -28,12 +28,21 @@ impl Emulator {
 
     pub(super) fn gate(&self, name: &str) -> Reply<Gate> {
         let rules = self.record(name)?.own_policy.unwrap_or_default();
-        Ok(lock(&self.gates).entry(name.into()).or_insert_with(|| Gate::new(policy_of(&rules).unwrap_or_default())).clone())
+        Ok(lock(&self.gates)
+            .entry(name.into())
+            .or_insert_with(|| Gate::new(policy_of(&rules).unwrap_or_default()))
+            .clone())
     }
 
     /// For the two routes on which the service has answered 500.
     fn record_or(&self, name: &str, recorded_error: &str) -> Reply<SpriteRecord> {
-        self.record(name).map_err(|refusal| if self.misbehaviours.has(Misbehaviour::F12) { Refusal::new(StatusCode::INTERNAL_SERVER_ERROR, recorded_error) } else { refusal })
+        self.record(name).map_err(|refusal| {
+            if self.misbehaviours.has(Misbehaviour::F12) {
+                Refusal::new(StatusCode::INTERNAL_SERVER_ERROR, recorded_error)
+            } else {
+                refusal
+            }
+        })
     }
 }
 
@@ -54,8 +63,12 @@ fn describe(sprite: &SpriteRecord) -> Value {
 }
 
 pub async fn create(State(emulator): Shared, body: Bytes) -> Reply<(StatusCode, Json<Value>)> {
-    let name = serde_json::from_slice::<Value>(&body).unwrap_or_default()["name"].as_str().unwrap_or_default().to_owned();
-    if name.len() > LONGEST_NAME || !name.starts_with(|c: char| c.is_ascii_alphanumeric()) || !name.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c)) {
+    let name =
+        serde_json::from_slice::<Value>(&body).unwrap_or_default()["name"].as_str().unwrap_or_default().to_owned();
+    if name.len() > LONGEST_NAME
+        || !name.starts_with(|c: char| c.is_ascii_alphanumeric())
+        || !name.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
+    {
         return Err(Refusal(StatusCode::BAD_REQUEST, json!({ "errors": ["invalid sprite name format"] })));
     }
     blocking(&emulator, move |emulator| {
@@ -80,10 +93,13 @@ pub async fn list(State(emulator): Shared, Query(query): Query<HashMap<String, S
     let text = |name: &str| query.get(name).map_or("", String::as_str);
     let size = text("max_results").parse().unwrap_or(LARGEST_PAGE).clamp(1, LARGEST_PAGE);
     let mut sprites = emulator.store.sprites()?;
-    sprites.retain(|sprite| sprite.name.starts_with(text("prefix")) && sprite.name.as_str() > text("continuation_token"));
+    sprites
+        .retain(|sprite| sprite.name.starts_with(text("prefix")) && sprite.name.as_str() > text("continuation_token"));
     let token = (sprites.len() > size).then(|| sprites[size - 1].name.clone());
     let has_more = token.is_some() || emulator.misbehaviours.has(Misbehaviour::F9);
-    Ok(Json(json!({ "sprites": sprites.iter().take(size).map(describe).collect::<Value>(), "has_more": has_more, "next_continuation_token": token })))
+    Ok(Json(
+        json!({ "sprites": sprites.iter().take(size).map(describe).collect::<Value>(), "has_more": has_more, "next_continuation_token": token }),
+    ))
 }
 
 pub async fn destroy(State(emulator): Shared, Path(name): Path<String>) -> Reply<StatusCode> {
@@ -117,13 +133,18 @@ pub async fn set_policy(State(emulator): Shared, Path(name): Path<String>, body:
 /// Unlike the service, an address that a rule names is let through, so that mocks can be reached.
 fn policy_of(rules: &[NetworkRule]) -> Option<Policy> {
     let everything = Rule { host: "*".into(), ports: Ports::Any };
-    let mut policy = Policy { allowed: rules.is_empty().then_some(everything).into_iter().collect(), denied: Vec::new() };
+    let mut policy =
+        Policy { allowed: rules.is_empty().then_some(everything).into_iter().collect(), denied: Vec::new() };
     for rule in rules {
-        let host = rule.domain.as_deref().and_then(|domain| if domain.starts_with('*') { Some(domain.to_lowercase()) } else { egress::normalize(domain) });
+        let host = rule.domain.as_deref().and_then(|domain| {
+            if domain.starts_with('*') { Some(domain.to_lowercase()) } else { egress::normalize(domain) }
+        });
         match (host, rule.action.as_deref(), rule.include.as_deref()) {
             (Some(host), Some("allow"), None) => policy.allowed.push(Rule { host, ports: Ports::Any }),
             (Some(host), Some("deny"), None) => policy.denied.push(host),
-            (None, None, Some("defaults")) => policy.allowed.extend(Policy::parse(&["github", "npm", "pypi", "crates"].map(String::from)).ok()?.allowed),
+            (None, None, Some("defaults")) => policy
+                .allowed
+                .extend(Policy::parse(&["github", "npm", "pypi", "crates"].map(String::from)).ok()?.allowed),
             _ => return None,
         }
     }

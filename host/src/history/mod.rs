@@ -26,8 +26,11 @@ impl Store {
     pub fn add_turn(&self, turn: &Turn, sprite: &SpriteRecord, resume_key: Option<&str>) -> Result<()> {
         self.durably(|database| {
             let transaction = database.unchecked_transaction()?;
-            let columns = params![turn.id, project_column(turn.project.as_deref()), resume_key, unix_seconds(), to_record(turn)];
-            transaction.prepare_cached("INSERT INTO turns (id, project, resume_key, time, record) VALUES (?, ?, ?, ?, ?)")?.execute(columns)?;
+            let columns =
+                params![turn.id, project_column(turn.project.as_deref()), resume_key, unix_seconds(), to_record(turn)];
+            transaction
+                .prepare_cached("INSERT INTO turns (id, project, resume_key, time, record) VALUES (?, ?, ?, ?, ?)")?
+                .execute(columns)?;
             sprite.save_in(&transaction)?;
             transaction.prepare_cached("DELETE FROM unfinished_turns WHERE id = ?")?.execute([&turn.id])?;
             transaction.commit()
@@ -48,7 +51,8 @@ impl Store {
     }
 
     pub fn turn_by_prefix(&self, prefix: &str) -> Result<Turn> {
-        let mut found = self.records("SELECT record FROM turns WHERE id >= ?1 AND id < ?1 || 'g' AND ?1 != '' LIMIT 2", [prefix])?;
+        let mut found =
+            self.records("SELECT record FROM turns WHERE id >= ?1 AND id < ?1 || 'g' AND ?1 != '' LIMIT 2", [prefix])?;
         match found.pop() {
             Some(turn) if found.is_empty() => Ok(turn),
             Some(_) => Err(Error::AmbiguousTurn(prefix.into())),
@@ -76,7 +80,8 @@ impl Store {
     pub fn each_turn(&self, mut visit: impl FnMut(&Turn) -> Result<()>) -> Result<()> {
         let mut after = String::new();
         loop {
-            let page: Vec<Turn> = self.records("SELECT record FROM turns WHERE id > ? ORDER BY id LIMIT 64", [&after])?;
+            let page: Vec<Turn> =
+                self.records("SELECT record FROM turns WHERE id > ? ORDER BY id LIMIT 64", [&after])?;
             let Some(last) = page.last() else { return Ok(()) };
             after = last.id.clone();
             page.iter().try_for_each(&mut visit)?;

@@ -199,7 +199,8 @@ impl Notice {
 /// The first few of some paths or names, for a message.
 pub(crate) fn a_few(names: &[impl AsRef<[u8]>]) -> String {
     const SHOWN: usize = 8;
-    let shown: Vec<String> = names.iter().take(SHOWN).map(|name| format!("`{}`", String::from_utf8_lossy(name.as_ref()))).collect();
+    let shown: Vec<String> =
+        names.iter().take(SHOWN).map(|name| format!("`{}`", String::from_utf8_lossy(name.as_ref()))).collect();
     let more = if names.len() > SHOWN { format!(" and {} more", names.len() - SHOWN) } else { String::new() };
     shown.join(", ") + &more
 }
@@ -233,7 +234,9 @@ impl From<types::StopReason> for Stop {
 }
 
 impl From<observer::Usage> for Usage {
-    fn from(observer::Usage { models, requests, input_tokens, output_tokens, uncounted_replies }: observer::Usage) -> Self {
+    fn from(
+        observer::Usage { models, requests, input_tokens, output_tokens, uncounted_replies }: observer::Usage,
+    ) -> Self {
         Self { models, requests, input_tokens, output_tokens, uncounted_replies }
     }
 }

@@ -47,7 +47,17 @@ pub struct SpriteRecord {
 
 impl SpriteRecord {
     pub fn new(scope: &str, name: &str, purpose: Purpose, project: Option<Project>) -> Self {
-        Self { scope: scope.into(), name: name.into(), purpose, made: (purpose == Purpose::Named).then(SystemTime::now), used: unix_seconds(), project, head: None, heads: BTreeMap::new(), own_policy: None }
+        Self {
+            scope: scope.into(),
+            name: name.into(),
+            purpose,
+            made: (purpose == Purpose::Named).then(SystemTime::now),
+            used: unix_seconds(),
+            project,
+            head: None,
+            heads: BTreeMap::new(),
+            own_policy: None,
+        }
     }
 
     pub fn note_checkpoint(&mut self, id: &str) {
@@ -55,7 +65,10 @@ impl SpriteRecord {
     }
 
     pub(super) fn save_in(&self, database: &Connection) -> rusqlite::Result<()> {
-        database.prepare_cached("INSERT OR REPLACE INTO sprites VALUES (?, ?, ?)")?.execute([&self.scope, &self.name, &to_record(self)]).map(drop)
+        database
+            .prepare_cached("INSERT OR REPLACE INTO sprites VALUES (?, ?, ?)")?
+            .execute([&self.scope, &self.name, &to_record(self)])
+            .map(drop)
     }
 }
 

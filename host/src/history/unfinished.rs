@@ -40,7 +40,9 @@ impl Store {
     }
 
     pub fn save_unfinished(&self, turn: &Unfinished) -> Result<()> {
-        self.database().prepare_cached("INSERT OR REPLACE INTO unfinished_turns VALUES (?, ?)")?.execute([&turn.id, &to_record(turn)])?;
+        self.database()
+            .prepare_cached("INSERT OR REPLACE INTO unfinished_turns VALUES (?, ?)")?
+            .execute([&turn.id, &to_record(turn)])?;
         Ok(())
     }
 

@@ -46,9 +46,14 @@ pub enum Refusal {
 
 /// Lower case and ASCII with no final dot, or an address in its one usual spelling.
 pub fn normalize(host: &str) -> Option<String> {
-    let parsed = host.parse::<std::net::Ipv6Addr>().map(url::Host::Ipv6).or_else(|_| url::Host::parse(host.strip_suffix('.').unwrap_or(host)));
+    let parsed = host
+        .parse::<std::net::Ipv6Addr>()
+        .map(url::Host::Ipv6)
+        .or_else(|_| url::Host::parse(host.strip_suffix('.').unwrap_or(host)));
     match parsed.ok()? {
-        url::Host::Domain(name) => (name.len() <= 253 && name.chars().all(|c| c.is_ascii_alphanumeric() || "-._".contains(c))).then_some(name),
+        url::Host::Domain(name) => {
+            (name.len() <= 253 && name.chars().all(|c| c.is_ascii_alphanumeric() || "-._".contains(c))).then_some(name)
+        }
         url::Host::Ipv4(address) => Some(address.to_string()),
         url::Host::Ipv6(address) => Some(address.to_canonical().to_string()),
     }
@@ -60,7 +65,8 @@ pub fn endpoint(host: &str, port: u16) -> String {
 }
 
 pub fn is_loopback_name(host: &str) -> bool {
-    normalize(host).is_some_and(|host| host == "localhost" || host.parse().is_ok_and(|address: IpAddr| address.is_loopback()))
+    normalize(host)
+        .is_some_and(|host| host == "localhost" || host.parse().is_ok_and(|address: IpAddr| address.is_loopback()))
 }
 
 impl Rule {
@@ -103,7 +109,10 @@ impl Policy {
             for text in PRESETS.iter().find(|(name, _)| name == entry).map_or(&alone[..], |(_, hosts)| hosts) {
                 allowed.push(Rule::parse(text).ok_or_else(|| {
                     let presets = PRESETS.map(|(name, _)| name).join(", ");
-                    Error::invalid("allow-host", format!("`{entry}` is not HOST, HOST:PORT, *.HOST or one of {presets}"))
+                    Error::invalid(
+                        "allow-host",
+                        format!("`{entry}` is not HOST, HOST:PORT, *.HOST or one of {presets}"),
+                    )
                 })?);
             }
         }
@@ -112,14 +121,16 @@ impl Policy {
 
     /// Asked before the name is resolved, so that a refused name never reaches DNS.
     pub fn admit_name(&self, host: &str, port: u16) -> Result<(), Refusal> {
-        let allowed = self.allowed.iter().filter(|rule| rule.has_port(port)).filter_map(|rule| exactness(&rule.host, host)).max();
+        let allowed =
+            self.allowed.iter().filter(|rule| rule.has_port(port)).filter_map(|rule| exactness(&rule.host, host)).max();
         let denied = self.denied.iter().filter_map(|pattern| exactness(pattern, host)).max();
         if allowed > denied { Ok(()) } else { Err(Refusal::NotAllowed) }
     }
 
     /// The addresses of an allowed name that may be used.
     pub fn admit_addresses(&self, addresses: &[IpAddr], port: u16) -> Result<Vec<IpAddr>, Refusal> {
-        let literally = |address: IpAddr| self.allowed.iter().any(|rule| rule.has_port(port) && rule.host == address.to_string());
+        let literally =
+            |address: IpAddr| self.allowed.iter().any(|rule| rule.has_port(port) && rule.host == address.to_string());
         let (usable, private): (Vec<IpAddr>, Vec<IpAddr>) =
             addresses.iter().map(IpAddr::to_canonical).partition(|&address| is_public(address) || literally(address));
         match private.iter().min() {
@@ -130,19 +141,32 @@ impl Policy {
 
     /// The names for the sandbox's own loopback: all those that no rule gives to the host's.
     pub fn own_loopback_names(&self) -> Vec<&'static str> {
-        ["localhost", "127.0.0.1", "::1"].into_iter().filter(|name| !self.allowed.iter().any(|rule| rule.host == *name)).collect()
+        ["localhost", "127.0.0.1", "::1"]
+            .into_iter()
+            .filter(|name| !self.allowed.iter().any(|rule| rule.host == *name))
+            .collect()
     }
 }
 
 fn is_public(address: IpAddr) -> bool {
     match address {
         IpAddr::V4(address) => {
-            let reserved = matches!(address.octets(), [0, ..] | [100, 64..=127, ..] | [192, 0, 0, _] | [198, 18 | 19, ..] | [224..=255, ..] | [168, 63, 129, 16]);
+            let reserved = matches!(
+                address.octets(),
+                [0, ..]
+                    | [100, 64..=127, ..]
+                    | [192, 0, 0, _]
+                    | [198, 18 | 19, ..]
+                    | [224..=255, ..]
+                    | [168, 63, 129, 16]
+            );
             !(reserved || address.is_private() || address.is_loopback() || address.is_link_local())
         }
         IpAddr::V6(address) => match address.segments() {
             // NAT64 and 6to4 carry an IPv4 address.
-            [0x64, 0xff9b, 0, 0, 0, 0, high, low] | [0x2002, high, low, ..] => is_public(Ipv4Addr::from(u32::from(high) << 16 | u32::from(low)).into()),
+            [0x64, 0xff9b, 0, 0, 0, 0, high, low] | [0x2002, high, low, ..] => {
+                is_public(Ipv4Addr::from(u32::from(high) << 16 | u32::from(low)).into())
+            }
             [0x2001, 0, ..] => false,
             [first, ..] => first & 0xe000 == 0x2000,
         },
@@ -180,7 +204,16 @@ mod tests {
 
     #[test]
     fn entries_that_are_not_hosts_are_refused() {
-        for entry in ["", "https://example.com", "example.com/path", "a b", "example.com:0", "example.com:http", "a.*.com", "*.0.0.1"] {
+        for entry in [
+            "",
+            "https://example.com",
+            "example.com/path",
+            "a b",
+            "example.com:0",
+            "example.com:http",
+            "a.*.com",
+            "*.0.0.1",
+        ] {
             assert!(Policy::parse(&[entry.into()]).is_err(), "{entry}");
         }
     }
@@ -188,13 +221,34 @@ mod tests {
     #[test]
     fn a_private_address_needs_its_own_rule_in_any_spelling() {
         let private = [
-            "127.0.0.1", "0.0.0.0", "10.1.2.3", "172.16.0.1", "192.168.1.1", "169.254.169.254", "100.100.100.200", "::1", "::", "fe80::1", "fd00:ec2::254",
-            "::ffff:10.0.0.1", "64:ff9b::a00:1", "2002:7f00:1::", "2130706433", "0x7f.1",
+            "127.0.0.1",
+            "0.0.0.0",
+            "10.1.2.3",
+            "172.16.0.1",
+            "192.168.1.1",
+            "169.254.169.254",
+            "100.100.100.200",
+            "::1",
+            "::",
+            "fe80::1",
+            "fd00:ec2::254",
+            "::ffff:10.0.0.1",
+            "64:ff9b::a00:1",
+            "2002:7f00:1::",
+            "2130706433",
+            "0x7f.1",
         ];
         for spelling in private {
             let address: IpAddr = normalize(spelling).unwrap().parse().unwrap();
-            assert_eq!(policy(&["*", "name.test"]).admit_addresses(&[address], 443), Err(Refusal::Private(address)), "{spelling}");
-            assert_eq!(policy(&[&endpoint(&address.to_string(), 443)]).admit_addresses(&[address], 443), Ok(vec![address]));
+            assert_eq!(
+                policy(&["*", "name.test"]).admit_addresses(&[address], 443),
+                Err(Refusal::Private(address)),
+                "{spelling}"
+            );
+            assert_eq!(
+                policy(&[&endpoint(&address.to_string(), 443)]).admit_addresses(&[address], 443),
+                Ok(vec![address])
+            );
             assert!(policy(&[&endpoint(&address.to_string(), 80)]).admit_addresses(&[address], 443).is_err());
         }
     }

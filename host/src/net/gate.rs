@@ -56,9 +56,15 @@ impl Gate {
 
     /// The variables that send a sandbox's programs to the proxy.
     pub fn env(&self) -> Vec<(String, String)> {
-        let direct = [lock(&self.proxy.policy).own_loopback_names().join(","), GATEWAY_ADDRESS.ip().to_string()].join(",");
-        let settings = [("http_proxy", Self::url()), ("https_proxy", Self::url()), ("no_proxy", direct.trim_start_matches(',').into())];
-        let both_cases = settings.into_iter().flat_map(|(name, value)| [(name.to_uppercase(), value.clone()), (name.into(), value)]);
+        let direct =
+            [lock(&self.proxy.policy).own_loopback_names().join(","), GATEWAY_ADDRESS.ip().to_string()].join(",");
+        let settings = [
+            ("http_proxy", Self::url()),
+            ("https_proxy", Self::url()),
+            ("no_proxy", direct.trim_start_matches(',').into()),
+        ];
+        let both_cases =
+            settings.into_iter().flat_map(|(name, value)| [(name.to_uppercase(), value.clone()), (name.into(), value)]);
         both_cases.chain([("NODE_USE_ENV_PROXY".into(), "1".into())]).collect()
     }
 
@@ -70,7 +76,12 @@ impl Gate {
     }
 }
 
-async fn accept(listener: TcpListener, proxy: Arc<Proxy>, gateway: Option<Arc<Gateway>>, tasks: Tasks) -> std::io::Result<()> {
+async fn accept(
+    listener: TcpListener,
+    proxy: Arc<Proxy>,
+    gateway: Option<Arc<Gateway>>,
+    tasks: Tasks,
+) -> std::io::Result<()> {
     listener.set_nonblocking(true)?;
     let listener = tokio::net::TcpListener::from_std(listener)?;
     let places = Arc::new(Semaphore::new(MAX_CONNECTIONS));
@@ -86,7 +97,8 @@ async fn accept(listener: TcpListener, proxy: Arc<Proxy>, gateway: Option<Arc<Ga
         let service = service_fn(move |request: Request<_>| {
             let (proxy, gateway, tasks) = (proxy.clone(), gateway.clone(), inner.clone());
             async move {
-                let elsewhere = request.uri().authority().is_some_and(|authority| *authority != *GATEWAY_ADDRESS.to_string());
+                let elsewhere =
+                    request.uri().authority().is_some_and(|authority| *authority != *GATEWAY_ADDRESS.to_string());
                 let response = match gateway {
                     _ if elsewhere => proxy.handle(request, &tasks).await,
                     Some(gateway) => gateway.handle(request, &tasks).await,
@@ -99,13 +111,25 @@ async fn accept(listener: TcpListener, proxy: Arc<Proxy>, gateway: Option<Arc<Ga
         let stream = tokio_util::io::InspectReader::new(stream, move |_: &[u8]| {
             let _held = &place;
         });
-        tasks.spawn(hyper::server::conn::http1::Builder::new().serve_connection(TokioIo::new(stream), service).with_upgrades());
+        tasks.spawn(
+            hyper::server::conn::http1::Builder::new().serve_connection(TokioIo::new(stream), service).with_upgrades(),
+        );
     }
 }
 
 /// Drops the headers that are about one connection and not about the message.
 pub fn without_hop_headers(mut headers: HeaderMap) -> HeaderMap {
-    for name in ["connection", "keep-alive", "proxy-connection", "proxy-authorization", "te", "trailer", "transfer-encoding", "upgrade", "expect"] {
+    for name in [
+        "connection",
+        "keep-alive",
+        "proxy-connection",
+        "proxy-authorization",
+        "te",
+        "trailer",
+        "transfer-encoding",
+        "upgrade",
+        "expect",
+    ] {
         headers.remove(name);
     }
     headers

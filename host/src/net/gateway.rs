@@ -93,24 +93,33 @@ impl Gateway {
         }
     }
 
-    pub async fn handle(self: Arc<Self>, request: Request<Incoming>, tasks: &Tasks) -> Result<Response<Body>, Response<Body>> {
+    pub async fn handle(
+        self: Arc<Self>,
+        request: Request<Incoming>,
+        tasks: &Tasks,
+    ) -> Result<Response<Body>, Response<Body>> {
         let (head, body) = request.into_parts();
         let route = provider::route(self.upstream.provider, head.uri.path()).filter(|_| head.method == Method::POST);
-        let route = route.ok_or_else(|| refusal(StatusCode::NOT_FOUND, "the gateway forwards only inference requests"))?;
+        let route =
+            route.ok_or_else(|| refusal(StatusCode::NOT_FOUND, "the gateway forwards only inference requests"))?;
         let place = self.places.clone().acquire_owned().await.expect("the semaphore is never closed");
         let body = Limited::new(body, MAX_REQUEST_BYTES).collect().await;
-        let body = body.map_err(|_| refusal(StatusCode::PAYLOAD_TOO_LARGE, "the request is cut short, or over 100 MiB"))?.to_bytes();
+        let body = body
+            .map_err(|_| refusal(StatusCode::PAYLOAD_TOO_LARGE, "the request is cut short, or over 100 MiB"))?
+            .to_bytes();
 
         #[derive(Deserialize)]
         struct Asked {
             model: Option<String>,
             background: Option<bool>,
         }
-        let asked: Asked = serde_json::from_slice(&body).map_err(|_| refusal(StatusCode::BAD_REQUEST, "the request is not a JSON object"))?;
+        let asked: Asked = serde_json::from_slice(&body)
+            .map_err(|_| refusal(StatusCode::BAD_REQUEST, "the request is not a JSON object"))?;
         if asked.background == Some(true) {
             return Err(refusal(StatusCode::BAD_REQUEST, "a background request cannot be counted"));
         }
-        self.admit(route.infers, route.model.or(asked.model)).map_err(|message| refusal(StatusCode::FORBIDDEN, message))?;
+        self.admit(route.infers, route.model.or(asked.model))
+            .map_err(|message| refusal(StatusCode::FORBIDDEN, message))?;
 
         // In a task of its own, so that an agent cannot hide a reply's cost by hanging up.
         let (reply, replied) = tokio::sync::oneshot::channel();
@@ -132,7 +141,9 @@ impl Gateway {
         }
         if infers {
             tally.requests += 1;
-            let plain = |name: &String| name.len() <= 128 && name.chars().all(|c| c.is_ascii_alphanumeric() || "-._:/@[]".contains(c));
+            let plain = |name: &String| {
+                name.len() <= 128 && name.chars().all(|c| c.is_ascii_alphanumeric() || "-._:/@[]".contains(c))
+            };
             let room = tally.models.len() < MAX_MODELS;
             tally.models.extend(model.filter(plain).filter(|_| room));
         }
@@ -152,10 +163,17 @@ impl Gateway {
         let mut response = match self.send(url, headers, body).await {
             Ok(response) if response.status().is_success() => response,
             Ok(response) => return drop(reply.send(self.relay_error(response).await)),
-            Err(problem) => return drop(reply.send(refusal(StatusCode::BAD_GATEWAY, &format!("the model cannot be reached: {problem}")))),
+            Err(problem) => {
+                return drop(
+                    reply.send(refusal(StatusCode::BAD_GATEWAY, &format!("the model cannot be reached: {problem}"))),
+                );
+            }
         };
         let (pieces, mut unsent) = mpsc::channel::<Result<Bytes, reqwest::Error>>(2);
-        let _ = reply.send(with_head_of(&response, Body::from_stream(futures_util::stream::poll_fn(move |context| unsent.poll_recv(context)))));
+        let _ = reply.send(with_head_of(
+            &response,
+            Body::from_stream(futures_util::stream::poll_fn(move |context| unsent.poll_recv(context))),
+        ));
 
         lock(&self.tally).uncounted += u64::from(infers);
         let mut scanner = UsageScanner::default();
@@ -188,17 +206,32 @@ impl Gateway {
     }
 
     async fn send(&self, url: reqwest::Url, headers: HeaderMap, body: Bytes) -> Result<reqwest::Response, String> {
-        let client = self.client.get_or_try_init(async || super::client(&self.upstream.base)).await.map_err(|error| error.to_string())?;
+        let client = self
+            .client
+            .get_or_try_init(async || super::client(&self.upstream.base))
+            .await
+            .map_err(|error| error.to_string())?;
         let mut headers = without_hop_headers(headers);
         for name in DROPPED_HEADERS {
             headers.remove(name);
         }
-        let has_beta = headers.get_all("anthropic-beta").iter().any(|value| value.to_str().is_ok_and(|list| list.contains(SUBSCRIPTION_BETA)));
+        let has_beta = headers
+            .get_all("anthropic-beta")
+            .iter()
+            .any(|value| value.to_str().is_ok_and(|list| list.contains(SUBSCRIPTION_BETA)));
         if self.upstream.kind == KeyKind::Subscription && !has_beta {
             headers.append("anthropic-beta", HeaderValue::from_static(SUBSCRIPTION_BETA));
         }
         let (name, credential) = self.upstream.credential();
-        client.post(url).headers(headers).header(name, credential).header("accept-encoding", "identity").body(body).send().await.map_err(super::describe)
+        client
+            .post(url)
+            .headers(headers)
+            .header(name, credential)
+            .header("accept-encoding", "identity")
+            .body(body)
+            .send()
+            .await
+            .map_err(super::describe)
     }
 
     /// An error may quote the key that caused it.
@@ -208,7 +241,12 @@ impl Gateway {
         if [StatusCode::UNAUTHORIZED, StatusCode::FORBIDDEN].contains(&response.status()) {
             relayed.headers_mut().insert("x-should-retry", HeaderValue::from_static("false"));
         }
-        let quoting: Vec<_> = relayed.headers().iter().filter(|(_, value)| value.to_str().is_ok_and(|text| text.contains(&self.upstream.key))).map(|(name, _)| name.clone()).collect();
+        let quoting: Vec<_> = relayed
+            .headers()
+            .iter()
+            .filter(|(_, value)| value.to_str().is_ok_and(|text| text.contains(&self.upstream.key)))
+            .map(|(name, _)| name.clone())
+            .collect();
         quoting.iter().for_each(|name| drop(relayed.headers_mut().remove(name)));
         let text = super::body(response, MAX_ERROR_BYTES, Duration::from_secs(30)).await.unwrap_or_default();
         relayed.map(|_| String::from_utf8_lossy(&text).replace(&self.upstream.key, "***").into())
@@ -227,5 +265,8 @@ fn with_head_of(upstream: &reqwest::Response, body: Body) -> Response<Body> {
 pub fn refusal(status: StatusCode, message: &str) -> Response<Body> {
     let error = json!({ "type": "error", "error": { "type": "run_agent", "code": status.as_u16(), "message": format!("run-agent: {message}") } });
     let response = Response::builder().status(status).header("content-type", "application/json");
-    response.header("x-should-retry", status.is_server_error().to_string()).body(error.to_string().into()).expect("the headers are valid")
+    response
+        .header("x-should-retry", status.is_server_error().to_string())
+        .body(error.to_string().into())
+        .expect("the headers are valid")
 }

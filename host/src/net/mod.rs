@@ -18,8 +18,13 @@ use crate::error::{Error, Result};
 pub const SPRITES_TOKENS: [&str; 3] = ["SPRITES_API_TOKEN", "SPRITE_TOKEN", "SPRITES_TOKEN"];
 
 /// Started on first use, so that a turn with no network pays nothing.
-pub static RUNTIME: LazyLock<Runtime> =
-    LazyLock::new(|| tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build().expect("two threads can be started"));
+pub static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| {
+    tokio::runtime::Builder::new_multi_thread()
+        .worker_threads(2)
+        .enable_all()
+        .build()
+        .expect("two threads can be started")
+});
 
 pub fn block_on<T>(future: impl Future<Output = T>) -> T {
     RUNTIME.block_on(future)
@@ -31,11 +36,16 @@ pub fn base_url(setting: &str, text: &str) -> Result<Url> {
     url.ok_or_else(|| Error::invalid(setting, "it is not an http or https URL"))
 }
 
-/// A client for one server. It follows no redirect, so a key goes nowhere else.
-pub fn client(base: &Url) -> Result<reqwest::Client> {
+pub fn install_tls() {
     #[allow(deprecated, reason = "the other provider, which adds post-quantum key exchange, is a large C build")]
     let _ = rustls::crypto::ring::default_provider().install_default();
-    let mut builder = reqwest::Client::builder().redirect(reqwest::redirect::Policy::none()).connect_timeout(Duration::from_secs(20));
+}
+
+/// A client for one server. It follows no redirect, so a key goes nowhere else.
+pub fn client(base: &Url) -> Result<reqwest::Client> {
+    install_tls();
+    let mut builder =
+        reqwest::Client::builder().redirect(reqwest::redirect::Policy::none()).connect_timeout(Duration::from_secs(20));
     if base.scheme() == "http" {
         // Loading the system's certificates takes longer than a warm turn.
         builder = builder.tls_certs_only([]);

@@ -20,7 +20,11 @@ pub const ALL: [Provider; 3] = [Provider::Anthropic, Provider::Openai, Provider:
 fn facts(provider: Provider) -> Facts {
     match provider {
         Provider::Anthropic => Facts {
-            keys: &[("ANTHROPIC_API_KEY", KeyKind::ApiKey), ("ANTHROPIC_AUTH_TOKEN", KeyKind::BearerToken), ("CLAUDE_CODE_OAUTH_TOKEN", KeyKind::Subscription)],
+            keys: &[
+                ("ANTHROPIC_API_KEY", KeyKind::ApiKey),
+                ("ANTHROPIC_AUTH_TOKEN", KeyKind::BearerToken),
+                ("CLAUDE_CODE_OAUTH_TOKEN", KeyKind::Subscription),
+            ],
             base_variable: "ANTHROPIC_BASE_URL",
             default_base: "https://api.anthropic.com",
             base_path: "",
@@ -68,21 +72,36 @@ impl Upstream {
     pub fn from_env(providers: &[Provider]) -> Result<Self> {
         for &provider in providers {
             let facts = facts(provider);
-            let Some((name, key, kind)) = facts.keys.iter().find_map(|&(name, kind)| Some((name, variable(&[name])?, kind))) else { continue };
+            let Some((name, key, kind)) =
+                facts.keys.iter().find_map(|&(name, kind)| Some((name, variable(&[name])?, kind)))
+            else {
+                continue;
+            };
             if !key.bytes().all(|byte| byte.is_ascii_graphic()) {
                 return Err(Error::invalid(name, "it has a space or a character that no key has"));
             }
-            let base = super::base_url(facts.base_variable, variable(&[facts.base_variable]).as_deref().unwrap_or(facts.default_base))?;
+            let base = super::base_url(
+                facts.base_variable,
+                variable(&[facts.base_variable]).as_deref().unwrap_or(facts.default_base),
+            )?;
             let kind = if key.starts_with("sk-ant-oat") { KeyKind::Subscription } else { kind };
             return Ok(Self { provider, base, key, kind });
         }
         let variables: Vec<&str> = providers.iter().map(|&provider| facts(provider).keys[0].0).collect();
-        Err(Error::MissingKey { variables: variables.join(" or "), subscription: providers.contains(&Provider::Anthropic) })
+        Err(Error::MissingKey {
+            variables: variables.join(" or "),
+            subscription: providers.contains(&Provider::Anthropic),
+        })
     }
 
     /// For an agent that calls the provider itself, with the real key.
     pub fn direct_access(&self) -> ModelAccess {
-        ModelAccess { provider: self.provider, base_url: self.base.as_str().trim_end_matches('/').into(), key: self.key.clone(), kind: self.kind }
+        ModelAccess {
+            provider: self.provider,
+            base_url: self.base.as_str().trim_end_matches('/').into(),
+            key: self.key.clone(),
+            kind: self.kind,
+        }
     }
 
     /// For an agent that calls a gateway, with a placeholder.
@@ -92,7 +111,12 @@ impl Upstream {
             KeyKind::Subscription => ("sk-ant-oat01-run-agent-placeholder", KeyKind::Subscription),
             _ => ("run-agent-placeholder", KeyKind::ApiKey),
         };
-        ModelAccess { provider: self.provider, base_url: format!("{gateway}{}", facts(self.provider).base_path), key: key.into(), kind }
+        ModelAccess {
+            provider: self.provider,
+            base_url: format!("{gateway}{}", facts(self.provider).base_path),
+            key: key.into(),
+            kind,
+        }
     }
 
     /// The header that carries the key, and its value.
@@ -107,8 +131,14 @@ impl Upstream {
     /// Where a gateway's path is forwarded to. Of the query, only what selects a format is kept.
     pub fn url(&self, path: &str, query: Option<&str>) -> Url {
         let mut url = self.base.clone();
-        url.set_path(&format!("{}{}", self.base.path().trim_end_matches('/'), &path[facts(self.provider).base_path.len()..]));
-        for (name, value) in url::form_urlencoded::parse(query.unwrap_or_default().as_bytes()).filter(|(name, _)| name == "beta" || name == "alt") {
+        url.set_path(&format!(
+            "{}{}",
+            self.base.path().trim_end_matches('/'),
+            &path[facts(self.provider).base_path.len()..]
+        ));
+        for (name, value) in url::form_urlencoded::parse(query.unwrap_or_default().as_bytes())
+            .filter(|(name, _)| name == "beta" || name == "alt")
+        {
             url.query_pairs_mut().append_pair(&name, &value);
         }
         url
@@ -118,10 +148,14 @@ impl Upstream {
 /// `None` for every path that is not inference: files, batches, keys, accounts and so on.
 pub fn route(provider: Provider, path: &str) -> Option<Route> {
     let (infers, model) = match (provider, path) {
-        (Provider::Anthropic, "/v1/messages") | (Provider::Openai, "/v1/responses" | "/v1/responses/compact" | "/v1/chat/completions") => (true, None),
+        (Provider::Anthropic, "/v1/messages")
+        | (Provider::Openai, "/v1/responses" | "/v1/responses/compact" | "/v1/chat/completions") => (true, None),
         (Provider::Anthropic, "/v1/messages/count_tokens") => (false, None),
         (Provider::Google, _) => {
-            let (model, method) = ["/v1/models/", "/v1beta/models/"].iter().find_map(|prefix| path.strip_prefix(prefix))?.split_once(':')?;
+            let (model, method) = ["/v1/models/", "/v1beta/models/"]
+                .iter()
+                .find_map(|prefix| path.strip_prefix(prefix))?
+                .split_once(':')?;
             let plain = !model.is_empty() && model.chars().all(|c| c.is_ascii_alphanumeric() || "-._".contains(c));
             match method {
                 "generateContent" | "streamGenerateContent" if plain => (true, Some(model.into())),

@@ -55,8 +55,13 @@ fn text(status: StatusCode, message: String) -> Response<Body> {
 impl Proxy {
     pub async fn handle(&self, request: Request<Incoming>, tasks: &Tasks) -> Result<Response<Body>, Response<Body>> {
         let tunnels = request.method() == Method::CONNECT;
-        let host = request.uri().host().and_then(egress::normalize).filter(|_| tunnels || request.uri().scheme_str() == Some("http"));
-        let host = host.ok_or_else(|| text(StatusCode::BAD_REQUEST, "run-agent: that is not a host to connect to".into()))?;
+        let host = request
+            .uri()
+            .host()
+            .and_then(egress::normalize)
+            .filter(|_| tunnels || request.uri().scheme_str() == Some("http"));
+        let host =
+            host.ok_or_else(|| text(StatusCode::BAD_REQUEST, "run-agent: that is not a host to connect to".into()))?;
         let port = request.uri().port_u16().unwrap_or(if tunnels { 443 } else { 80 });
         let endpoint = egress::endpoint(&host, port);
 
@@ -65,8 +70,11 @@ impl Proxy {
             let allowed = &mut lock(&self.seen).allowed;
             allowed.extend((allowed.len() < MAX_RECORDED).then(|| endpoint.clone()));
         }
-        let relayed = if tunnels { tunnel(request, &endpoint, route, tasks).await } else { forward(request, route, tasks).await };
-        relayed.map_err(|error| text(StatusCode::BAD_GATEWAY, format!("run-agent: {endpoint} is allowed, but cannot be reached: {error}")))
+        let relayed =
+            if tunnels { tunnel(request, &endpoint, route, tasks).await } else { forward(request, route, tasks).await };
+        relayed.map_err(|error| {
+            text(StatusCode::BAD_GATEWAY, format!("run-agent: {endpoint} is allowed, but cannot be reached: {error}"))
+        })
     }
 
     /// The name is resolved once, and the addresses that were judged are the ones that are used.
@@ -76,9 +84,16 @@ impl Proxy {
         let resolved = tokio::time::timeout(CONNECT_LIMIT, tokio::net::lookup_host((host, port))).await;
         let addresses: Vec<IpAddr> = resolved.into_iter().flatten().flatten().map(|address| address.ip()).collect();
         let usable = lock(&self.policy).admit_addresses(&addresses, port)?;
-        let destination = format!("{}://{}", if tunnels { "https" } else { "http" }, egress::endpoint(host, port)).parse::<Uri>();
-        let upstream = destination.ok().and_then(|uri| UPSTREAM.intercept(&uri)).filter(|_| !usable.iter().any(IpAddr::is_loopback));
-        Ok(upstream.map_or_else(|| Route::Direct(usable.iter().map(|&address| (address, port).into()).collect()), |proxy| Route::Through(proxy.into())))
+        let destination =
+            format!("{}://{}", if tunnels { "https" } else { "http" }, egress::endpoint(host, port)).parse::<Uri>();
+        let upstream = destination
+            .ok()
+            .and_then(|uri| UPSTREAM.intercept(&uri))
+            .filter(|_| !usable.iter().any(IpAddr::is_loopback));
+        Ok(upstream.map_or_else(
+            || Route::Direct(usable.iter().map(|&address| (address, port).into()).collect()),
+            |proxy| Route::Through(proxy.into()),
+        ))
     }
 
     fn refuse(&self, host: &str, port: u16, refusal: Refusal) -> Response<Body> {
@@ -86,7 +101,9 @@ impl Proxy {
         let (why, flag) = match refusal {
             Refusal::NotAllowed if port == 80 || port == 443 => ("it is not an allowed host".into(), host.to_owned()),
             Refusal::NotAllowed => ("it is not an allowed host".into(), endpoint.clone()),
-            Refusal::Private(address) => (format!("it leads to the private address {address}"), egress::endpoint(&address.to_string(), port)),
+            Refusal::Private(address) => {
+                (format!("it leads to the private address {address}"), egress::endpoint(&address.to_string(), port))
+            }
         };
         let message = format!("run-agent refused {endpoint}: {why}. The user can allow it with --allow-host {flag}");
         let refused = &mut lock(&self.seen).refused;
@@ -100,9 +117,15 @@ async fn connect(route: &Route) -> io::Result<TcpStream> {
         match route {
             Route::Direct(addresses) if addresses.is_empty() => Err(io::Error::other("its name does not resolve")),
             Route::Direct(addresses) => TcpStream::connect(&addresses[..]).await,
-            Route::Through(proxy) if proxy.uri().scheme_str() != Some("http") => Err(io::Error::other("only an http:// upstream proxy can be used")),
+            Route::Through(proxy) if proxy.uri().scheme_str() != Some("http") => {
+                Err(io::Error::other("only an http:// upstream proxy can be used"))
+            }
             Route::Through(proxy) => {
-                TcpStream::connect((proxy.uri().host().unwrap_or_default().trim_matches(['[', ']']), proxy.uri().port_u16().unwrap_or(80))).await
+                TcpStream::connect((
+                    proxy.uri().host().unwrap_or_default().trim_matches(['[', ']']),
+                    proxy.uri().port_u16().unwrap_or(80),
+                ))
+                .await
             }
         }
     };
@@ -114,9 +137,12 @@ async fn connect(route: &Route) -> io::Result<TcpStream> {
 /// Sends one request on a new connection.
 async fn send(route: &Route, mut request: Request<Body>, tasks: &Tasks) -> io::Result<Response<Incoming>> {
     if let Route::Through(proxy) = route {
-        request.headers_mut().extend(proxy.basic_auth().map(|login| (hyper::header::PROXY_AUTHORIZATION, login.clone())));
+        request
+            .headers_mut()
+            .extend(proxy.basic_auth().map(|login| (hyper::header::PROXY_AUTHORIZATION, login.clone())));
     }
-    let (mut sender, connection): (SendRequest<Body>, _) = hyper::client::conn::http1::handshake(TokioIo::new(connect(route).await?)).await.map_err(io::Error::other)?;
+    let (mut sender, connection): (SendRequest<Body>, _) =
+        hyper::client::conn::http1::handshake(TokioIo::new(connect(route).await?)).await.map_err(io::Error::other)?;
     tasks.spawn(connection.with_upgrades());
     sender.send_request(request).await.map_err(io::Error::other)
 }
@@ -125,12 +151,15 @@ async fn tunnel(request: Request<Incoming>, endpoint: &str, route: Route, tasks:
     let mut far = match route {
         Route::Direct(_) => tokio_util::either::Either::Left(connect(&route).await?),
         Route::Through(_) => {
-            let connect = Request::connect(endpoint).header("host", endpoint).body(Body::empty()).map_err(io::Error::other)?;
+            let connect =
+                Request::connect(endpoint).header("host", endpoint).body(Body::empty()).map_err(io::Error::other)?;
             let response = send(&route, connect, tasks).await?;
             if !response.status().is_success() {
                 return Err(io::Error::other(format!("the upstream proxy answered {}", response.status())));
             }
-            tokio_util::either::Either::Right(TokioIo::new(hyper::upgrade::on(response).await.map_err(io::Error::other)?))
+            tokio_util::either::Either::Right(TokioIo::new(
+                hyper::upgrade::on(response).await.map_err(io::Error::other)?,
+            ))
         }
     };
     tasks.spawn(async move {
@@ -144,7 +173,8 @@ async fn forward(request: Request<Incoming>, route: Route, tasks: &Tasks) -> io:
     let (mut head, body) = request.into_parts();
     head.headers = without_hop_headers(head.headers);
     // The host that was judged is the one that the server is told.
-    let authority = head.uri.authority().and_then(|authority| authority.as_str().rsplit('@').next()).unwrap_or_default();
+    let authority =
+        head.uri.authority().and_then(|authority| authority.as_str().rsplit('@').next()).unwrap_or_default();
     head.headers.insert("host", authority.parse().map_err(io::Error::other)?);
     if let Route::Direct(_) = route {
         head.uri = head.uri.path_and_query().map_or("/", |path| path.as_str()).parse().map_err(io::Error::other)?;

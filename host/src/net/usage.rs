@@ -9,8 +9,14 @@ use serde_json::Value;
 
 static KEY_START: LazyLock<Finder> = LazyLock::new(|| Finder::new(b"\"usage"));
 const LONGEST_OBJECT_BYTES: usize = 8 << 10;
-const INPUT: [&str; 6] =
-    ["input_tokens", "cache_creation_input_tokens", "cache_read_input_tokens", "prompt_tokens", "promptTokenCount", "toolUsePromptTokenCount"];
+const INPUT: [&str; 6] = [
+    "input_tokens",
+    "cache_creation_input_tokens",
+    "cache_read_input_tokens",
+    "prompt_tokens",
+    "promptTokenCount",
+    "toolUsePromptTokenCount",
+];
 const OUTPUT: [&str; 4] = ["output_tokens", "completion_tokens", "candidatesTokenCount", "thoughtsTokenCount"];
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -41,7 +47,8 @@ impl UsageScanner {
             let window = &self.pending[start..self.pending.len().min(start + LONGEST_OBJECT_BYTES)];
             match object_after_key(window) {
                 Found::Object(usage) => {
-                    let sum = |keys: &[&str]| keys.iter().filter_map(|key| usage[key].as_u64()).fold(0, u64::saturating_add);
+                    let sum =
+                        |keys: &[&str]| keys.iter().filter_map(|key| usage[key].as_u64()).fold(0, u64::saturating_add);
                     let tokens = self.tokens.get_or_insert_default();
                     *tokens = Tokens { input: tokens.input.max(sum(&INPUT)), output: tokens.output.max(sum(&OUTPUT)) };
                 }

@@ -21,8 +21,18 @@ pub struct Git {
 impl Git {
     pub fn new(dir: &Path, args: &[&str]) -> Self {
         let mut command = Command::new("git");
-        command.arg("-C").arg(dir).args(["-c", "core.hooksPath=/dev/null", "-c", "core.fsmonitor=false", "--literal-pathspecs"]);
-        command.args(args).env("GIT_OPTIONAL_LOCKS", "0").env("GIT_NO_LAZY_FETCH", "1").env("GIT_NO_REPLACE_OBJECTS", "1");
+        command.arg("-C").arg(dir).args([
+            "-c",
+            "core.hooksPath=/dev/null",
+            "-c",
+            "core.fsmonitor=false",
+            "--literal-pathspecs",
+        ]);
+        command
+            .args(args)
+            .env("GIT_OPTIONAL_LOCKS", "0")
+            .env("GIT_NO_LAZY_FETCH", "1")
+            .env("GIT_NO_REPLACE_OBJECTS", "1");
         command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
         for name in LOCATING_VARIABLES {
             command.env_remove(name);
@@ -103,7 +113,10 @@ pub struct Repository {
 impl Repository {
     pub fn open(root: &Path) -> Result<Self> {
         let setting = Git::new(root, &["config", "--path", "--get", "core.excludesFile"]).start()?;
-        let facts = Git::new(root, &["rev-parse", "--show-object-format", "--git-dir", "--git-common-dir", "--verify", "--quiet", "HEAD"]);
+        let facts = Git::new(
+            root,
+            &["rev-parse", "--show-object-format", "--git-dir", "--git-common-dir", "--verify", "--quiet", "HEAD"],
+        );
         let (facts, setting) = (facts.start()?.output_allowing(&[0, 1]), setting.output_allowing(&[0, 1]));
         let (facts, setting) = (facts?, setting?);
         let mut lines = facts.split(|&byte| byte == b'\n').filter(|line| !line.is_empty());
@@ -116,7 +129,8 @@ impl Repository {
             b"" => environment::xdg("XDG_CONFIG_HOME", ".config").map(|config| config.join("git/ignore")),
             path => Some(root.join(files::as_path(path))),
         };
-        let texts: Vec<Vec<u8>> = global.into_iter().chain([common_dir.join("info/exclude")]).flat_map(std::fs::read).collect();
+        let texts: Vec<Vec<u8>> =
+            global.into_iter().chain([common_dir.join("info/exclude")]).flat_map(std::fs::read).collect();
         Ok(Self { root: root.into(), git_dir, common_dir, format, head, excludes: texts.join(&b'\n') })
     }
 

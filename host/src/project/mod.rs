@@ -53,7 +53,8 @@ pub struct Location {
 impl Location {
     /// The enclosing git work tree, else the folder itself.
     pub fn find(dir: &Path) -> Result<Self> {
-        let invalid = |problem: &dyn std::fmt::Display| Error::invalid("dir", format!("`{}`: {problem}", dir.display()));
+        let invalid =
+            |problem: &dyn std::fmt::Display| Error::invalid("dir", format!("`{}`: {problem}", dir.display()));
         let resolved = dir.canonicalize().map_err(|error| invalid(&error))?;
         if !resolved.is_dir() || resolved.to_str().is_none() {
             return Err(invalid(&"a project must be a folder whose path is UTF-8"));
@@ -74,8 +75,13 @@ impl Location {
         let resolved = full.canonicalize().ok().filter(|resolved| resolved.is_dir());
         let relative = resolved.as_deref().and_then(|resolved| resolved.strip_prefix(&self.root).ok()?.to_str());
         match relative {
-            Some(relative) if !relative.is_empty() && !relative.split('/').any(|name| name == ".git") => Ok(relative.into()),
-            _ => Err(Error::invalid("lend", format!("`{}` is not a folder in the project; for others use --read-root", path.display()))),
+            Some(relative) if !relative.is_empty() && !relative.split('/').any(|name| name == ".git") => {
+                Ok(relative.into())
+            }
+            _ => Err(Error::invalid(
+                "lend",
+                format!("`{}` is not a folder in the project; for others use --read-root", path.display()),
+            )),
         }
     }
 }
@@ -115,14 +121,24 @@ pub struct Frozen {
 impl Project {
     pub fn foreign() -> Self {
         let (format, tree) = (ObjectFormat::default(), object::empty_tree());
-        Self { root: None, start: String::new(), tree, commit: None, git: None, format, excludes: String::new(), lent: Vec::new() }
+        Self {
+            root: None,
+            start: String::new(),
+            tree,
+            commit: None,
+            git: None,
+            format,
+            excludes: String::new(),
+            lent: Vec::new(),
+        }
     }
 
     /// Stores the project's files as they are now. The user can go on editing.
     pub fn freeze(store: &Store, location: &Location, lend: &[PathBuf]) -> Result<Frozen> {
         let asked: Vec<String> = lend.iter().map(|path| location.lendable(path)).collect::<Result<_>>()?;
         let repository = location.repository()?;
-        let source = Source { root: &location.root, repository: repository.as_ref(), lent: &asked, also_tracked: Vec::new() };
+        let source =
+            Source { root: &location.root, repository: repository.as_ref(), lent: &asked, also_tracked: Vec::new() };
         let cache = store.path(format!("cache/source-{}", key(&location.root)));
         let (files, git) = std::thread::scope(|scope| {
             let git = repository.as_ref().map(|repository| scope.spawn(|| private_git::prepare(store, repository)));
@@ -136,7 +152,10 @@ impl Project {
         found.lent.sort();
         found.lent.dedup_by(|inner, outer| Path::new(inner).starts_with(outer));
         if found.lent.len() > MAX_LENT {
-            return Err(Error::PastLimit { what: "The number of dependency folders".into(), limit: MAX_LENT.to_string() });
+            return Err(Error::PastLimit {
+                what: "The number of dependency folders".into(),
+                limit: MAX_LENT.to_string(),
+            });
         }
         let project = Self {
             root: Some(location.root.clone()),
@@ -144,7 +163,10 @@ impl Project {
             tree,
             git,
             format: repository.as_ref().map(|repository| repository.format).unwrap_or_default(),
-            excludes: repository.as_ref().map(|repository| String::from_utf8_lossy(&repository.excludes).into()).unwrap_or_default(),
+            excludes: repository
+                .as_ref()
+                .map(|repository| String::from_utf8_lossy(&repository.excludes).into())
+                .unwrap_or_default(),
             commit: repository.and_then(|repository| repository.head),
             lent: found.lent,
         };
@@ -201,10 +223,14 @@ impl LeftOut {
             }
             let path = files::join(path, &child.name);
             // A virtualenv may ignore all of itself from the inside.
-            let all_ignored = child.excluded.is_none() && child.id == Some(object::empty_tree()) && !child.children.is_empty();
+            let all_ignored =
+                child.excluded.is_none() && child.id == Some(object::empty_tree()) && !child.children.is_empty();
             if child.excluded == Some(Exclusion::Secret) {
                 self.secrets.push(path);
-            } else if child.is_dir() && (all_ignored || child.excluded == Some(Exclusion::Ignored)) && DEPENDENCY_FOLDERS.iter().any(|name| name.as_bytes() == child.name) {
+            } else if child.is_dir()
+                && (all_ignored || child.excluded == Some(Exclusion::Ignored))
+                && DEPENDENCY_FOLDERS.iter().any(|name| name.as_bytes() == child.name)
+            {
                 self.lent.extend(String::from_utf8(path));
             } else if child.excluded.is_none() {
                 self.prune(&path, child);
@@ -224,6 +250,7 @@ pub fn differences(dir: &Path, tree: &Node) -> Result<Vec<crate::tree::diff::Cha
         also_tracked.extend((!node.is_dir()).then(|| path.to_vec()));
         true
     });
-    let found = Source { root: &root, repository: repository.as_ref(), lent: &[], also_tracked }.read(Sink::Nowhere, None)?;
+    let found =
+        Source { root: &root, repository: repository.as_ref(), lent: &[], also_tracked }.read(Sink::Nowhere, None)?;
     crate::tree::diff::between(None, tree, &found)
 }

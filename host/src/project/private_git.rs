@@ -54,7 +54,9 @@ pub fn prepare(store: &Store, repository: &Repository) -> Result<Id> {
     let head = repository.head.as_deref();
     let branch = branch(repository);
     let key = Id::of([head.unwrap_or_default().as_bytes(), branch.as_bytes(), &repository.excludes].join(&0));
-    let lookup = || Ok::<_, Error>(store.records::<Cached>("SELECT record FROM private_gits WHERE project = ?", [&project])?.pop());
+    let lookup = || {
+        Ok::<_, Error>(store.records::<Cached>("SELECT record FROM private_gits WHERE project = ?", [&project])?.pop())
+    };
     if let Some(cached) = lookup()?.filter(|cached| cached.key == key && cached.time > unix_seconds() - DAY) {
         return Ok(cached.tree);
     }
@@ -69,7 +71,10 @@ pub fn prepare(store: &Store, repository: &Repository) -> Result<Id> {
     let tree = write_tree(&objects, repository, &branch, &history)?;
     objects.commit()?;
     let cached = Cached { key, tree, history, time: unix_seconds() };
-    store.database().execute("INSERT OR REPLACE INTO private_gits VALUES (?, ?, ?)", params![project, cached.time, to_record(&cached)])?;
+    store.database().execute(
+        "INSERT OR REPLACE INTO private_gits VALUES (?, ?, ?)",
+        params![project, cached.time, to_record(&cached)],
+    )?;
     Ok(tree)
 }
 
@@ -78,24 +83,38 @@ fn branch(repository: &Repository) -> String {
     head.trim_end().strip_prefix("ref: refs/heads/").filter(|name| !name.starts_with('.')).unwrap_or("main").into()
 }
 
-fn pack(store: &Store, objects: &Objects, repository: &Repository, head: &str, earlier: Option<History>) -> Result<History> {
+fn pack(
+    store: &Store,
+    objects: &Objects,
+    repository: &Repository,
+    head: &str,
+    earlier: Option<History>,
+) -> Result<History> {
     // An earlier pack is of use only if HEAD still reaches all that is in it.
     let extends = |earlier: &History| {
-        earlier.packs.len() < 2 * MAX_PACKS && repository.git(&["merge-base", "--is-ancestor", &earlier.head, head]).output().is_ok()
+        earlier.packs.len() < 2 * MAX_PACKS
+            && repository.git(&["merge-base", "--is-ancestor", &earlier.head, head]).output().is_ok()
     };
     let earlier = earlier.filter(extends).unwrap_or_default();
-    let range = if earlier.head.is_empty() { vec![head.to_owned()] } else { vec![head.to_owned(), format!("^{}", earlier.head)] };
+    let range = if earlier.head.is_empty() {
+        vec![head.to_owned()]
+    } else {
+        vec![head.to_owned(), format!("^{}", earlier.head)]
+    };
     let shallow = earlier.shallow + &boundary(repository, &range)?;
 
     let scratch = tempfile::tempdir_in(store.path("cache")).doing("make a temporary folder")?;
     let index = scratch.path().join("index");
-    let mut read_tree = repository.git(&["-c", "core.splitIndex=false", "-c", "core.sparseCheckout=false", "read-tree", head]);
+    let mut read_tree =
+        repository.git(&["-c", "core.splitIndex=false", "-c", "core.sparseCheckout=false", "read-tree", head]);
     read_tree.command.env("GIT_INDEX_FILE", &index);
     let read_tree = read_tree.start()?;
 
     // Given a file name, git would first write the pack inside the user's repository.
-    let revisions: String = shallow.lines().map(|id| format!("--shallow {id}\n")).chain(range.iter().map(|id| format!("{id}\n"))).collect();
-    let mut pack_objects = repository.git(&["pack-objects", "--revs", "--quiet", "--window=0", "--compression=1", "--missing=allow-any"]);
+    let revisions: String =
+        shallow.lines().map(|id| format!("--shallow {id}\n")).chain(range.iter().map(|id| format!("{id}\n"))).collect();
+    let mut pack_objects =
+        repository.git(&["pack-objects", "--revs", "--quiet", "--window=0", "--compression=1", "--missing=allow-any"]);
     let packs = scratch.path().join("objects/pack");
     files::make_private_dir(&packs).at("make", &packs)?;
     pack_objects.command.arg(packs.join("pack")).env("GIT_OBJECT_DIRECTORY", scratch.path().join("objects"));
@@ -138,7 +157,8 @@ fn boundary(repository: &Repository, range: &[String]) -> Result<String> {
     let kept: HashSet<&str> = commits.iter().map(|commit| commit[0]).collect();
     let theirs = std::fs::read_to_string(repository.common_dir.join("shallow")).unwrap_or_default();
     let is_cut = |commit: &&Vec<&str>| {
-        theirs.contains(commit[0]) || (commits.len() == count && commit[1..].iter().any(|parent| !kept.contains(parent)))
+        theirs.contains(commit[0])
+            || (commits.len() == count && commit[1..].iter().any(|parent| !kept.contains(parent)))
     };
     Ok(commits.iter().filter(is_cut).map(|commit| format!("{}\n", commit[0])).collect())
 }
@@ -148,7 +168,9 @@ fn write_tree(objects: &Objects, repository: &Repository, branch: &str, history:
         ObjectFormat::Sha1 => "[core]\n\trepositoryformatversion = 0\n",
         ObjectFormat::Sha256 => "[extensions]\n\tobjectformat = sha256\n[core]\n\trepositoryformatversion = 1\n",
     };
-    let config = format!("{format}\tbare = false\n[gc]\n\tauto = 0\n[user]\n\tname = agent\n\temail = agent@run-agent.invalid\n");
+    let config = format!(
+        "{format}\tbare = false\n[gc]\n\tauto = 0\n[user]\n\tname = agent\n\temail = agent@run-agent.invalid\n"
+    );
     let mut texts = vec![
         ("HEAD".to_owned(), format!("ref: refs/heads/{branch}\n").into_bytes()),
         ("config".into(), config.into()),
@@ -157,13 +179,17 @@ fn write_tree(objects: &Objects, repository: &Repository, branch: &str, history:
     texts.extend(repository.head.iter().map(|head| (format!("refs/heads/{branch}"), format!("{head}\n").into())));
     texts.extend((!history.shallow.is_empty()).then(|| ("shallow".into(), history.shallow.clone().into())));
 
-    let mut blobs: Vec<(String, Id)> = history.packs.iter().map(|(name, id)| (format!("objects/pack/{name}"), *id)).collect();
+    let mut blobs: Vec<(String, Id)> =
+        history.packs.iter().map(|(name, id)| (format!("objects/pack/{name}"), *id)).collect();
     blobs.extend(history.index.map(|id| ("index".into(), id)));
     for (path, text) in texts {
         blobs.push((path, Sink::Store(objects).put_bytes(&text)?));
     }
-    let entries = blobs.into_iter().map(|(path, id)| (path.into_bytes(), Node { mode: REGULAR | 0o644, id: Some(id), ..Node::default() }));
-    let mut tree = Node::from_paths(entries.collect()).ok_or_else(|| Error::invalid("dir", format!("`{branch}` is not a branch name")))?;
+    let entries = blobs
+        .into_iter()
+        .map(|(path, id)| (path.into_bytes(), Node { mode: REGULAR | 0o644, id: Some(id), ..Node::default() }));
+    let mut tree = Node::from_paths(entries.collect())
+        .ok_or_else(|| Error::invalid("dir", format!("`{branch}` is not a branch name")))?;
     for folder in ["objects", "refs"] {
         tree.child_or_folder(folder.as_bytes());
     }

@@ -14,11 +14,15 @@ use crate::tree::object::{self, Form, Sink};
 const SUBMODULE: u32 = 0o160_000;
 
 pub fn tree_id(root: &Path, revision: &str) -> Result<Id> {
-    let commit = Git::new(root, &["rev-parse", "--verify", "--quiet", "--end-of-options", &format!("{revision}^{{commit}}")]).text();
-    let commit = commit.map_err(|_| Error::invalid("base", format!("`{revision}` is not a commit in `{}`", root.display())))?;
+    let commit =
+        Git::new(root, &["rev-parse", "--verify", "--quiet", "--end-of-options", &format!("{revision}^{{commit}}")])
+            .text();
+    let commit =
+        commit.map_err(|_| Error::invalid("base", format!("`{revision}` is not a commit in `{}`", root.display())))?;
     let mut entries = Vec::new();
     list(root, b"", &commit, &mut entries)?;
-    let mut tree = Node::from_paths(entries).ok_or_else(|| Error::invalid("base", "the commit has paths that no checkout can hold"))?;
+    let mut tree = Node::from_paths(entries)
+        .ok_or_else(|| Error::invalid("base", "the commit has paths that no checkout can hold"))?;
     object::write_tree(Sink::Nowhere, &mut tree, Form::Source)
 }
 
@@ -28,7 +32,13 @@ fn list(root: &Path, prefix: &[u8], commit: &str, entries: &mut Vec<(Vec<u8>, No
     let (mut blobs, mut wanted) = (Vec::new(), String::new());
     for line in listing.split(|&byte| byte == 0).filter(|line| !line.is_empty()) {
         let (fields, path) = line.split_once_str("\t").ok_or_else(unreadable)?;
-        let [mode, _, id] = fields.to_str_lossy().split(' ').map(String::from).collect::<Vec<_>>().try_into().map_err(|_| unreadable())?;
+        let [mode, _, id] = fields
+            .to_str_lossy()
+            .split(' ')
+            .map(String::from)
+            .collect::<Vec<_>>()
+            .try_into()
+            .map_err(|_| unreadable())?;
         let mode = u32::from_str_radix(&mode, 8).map_err(|_| unreadable())?;
         let folder = root.join(files::as_path(path));
         if mode != SUBMODULE {

@@ -35,10 +35,14 @@ impl Source<'_> {
     /// The project's tree, with its id. With `cache`, unchanged files are not read again.
     pub fn read(&self, sink: Sink, cache: Option<&Path>) -> Result<Node> {
         let (old_label, mut tree) = cache.and_then(cache::load).unwrap_or_default();
-        let judge = Judge { source: self, secrets: Rules::default().with(b"", SECRETS.into()), tracked: OnceLock::new() };
+        let judge =
+            Judge { source: self, secrets: Rules::default().with(b"", SECRETS.into()), tracked: OnceLock::new() };
         let excludes = self.repository.map_or(&[][..], |repository| &repository.excludes);
         let label = judge.label(&old_label, excludes)?;
-        let context = Context { rules: Rules::default().with(b"", excludes.into()), rejudge: old_label.get(..64) != label.get(..64) };
+        let context = Context {
+            rules: Rules::default().with(b"", excludes.into()),
+            rejudge: old_label.get(..64) != label.get(..64),
+        };
 
         let root = files::open_root(self.root).at("open", self.root)?;
         let changed = Walk::new(&judge, true).refresh(root.as_fd(), &mut tree, &context)?;
@@ -72,7 +76,8 @@ impl Judge<'_> {
     /// tracked paths, and then the index's stamp, which tells when to ask for those paths again.
     fn label(&self, old_label: &[u8], excludes: &[u8]) -> Result<Vec<u8>> {
         let settings = Id::of([SECRETS.as_bytes(), excludes, self.source.lent.join("\0").as_bytes()].join(&0));
-        let index = self.source.repository.and_then(|repository| rustix::fs::stat(repository.git_dir.join("index")).ok());
+        let index =
+            self.source.repository.and_then(|repository| rustix::fs::stat(repository.git_dir.join("index")).ok());
         let stamp = format!("{:?}", index.as_ref().map(Stamp::of));
         let tracked = match old_label.split_at_checked(64) {
             Some((hashes, old_stamp)) if old_stamp == stamp.as_bytes() => hashes[32..].to_vec(),
@@ -85,7 +90,10 @@ impl Judge<'_> {
         let listed = self.tracked.get_or_init(|| {
             let mut paths = self.source.also_tracked.clone();
             if let Some(repository) = self.source.repository {
-                let output = repository.git(&["ls-files", "-z", "--recurse-submodules"]).output().map_err(|error| error.to_string())?;
+                let output = repository
+                    .git(&["ls-files", "-z", "--recurse-submodules"])
+                    .output()
+                    .map_err(|error| error.to_string())?;
                 paths.extend(output.split(|&byte| byte == 0).filter(|path| !path.is_empty()).map(<[u8]>::to_vec));
             }
             paths.sort();
@@ -112,11 +120,14 @@ impl Filter for Judge<'_> {
     type Context = Context;
 
     fn judge(&self, dir: BorrowedFd, path: &[u8], folder: &mut Node, above: &Context) -> Result<Context> {
-        let ignore_file = folder.child(IGNORE_FILE).filter(|file| file.kind() == REGULAR && file.stamp.size <= MAX_IGNORE_BYTES);
+        let ignore_file =
+            folder.child(IGNORE_FILE).filter(|file| file.kind() == REGULAR && file.stamp.size <= MAX_IGNORE_BYTES);
         // A folder whose names changed may have lost its ignore file.
         let rejudge = above.rejudge || ignore_file.map_or(folder.touched, |file| file.touched);
         let rules = match ignore_file {
-            Some(_) => above.rules.with(path, read_ignore_file(dir).at("read the ignore file in", files::as_path(path))?),
+            Some(_) => {
+                above.rules.with(path, read_ignore_file(dir).at("read the ignore file in", files::as_path(path))?)
+            }
             None => above.rules.clone(),
         };
         folder.touched = false;
@@ -127,7 +138,8 @@ impl Filter for Judge<'_> {
             if rejudge || (child.touched && child.excluded.is_none()) {
                 let path = files::join(path, &child.name);
                 let lent = self.source.lent.iter().any(|lent| lent.as_bytes() == path).then_some(Exclusion::Ignored);
-                let by_rule = inherited.or_else(|| self.exclusion(&rules, |rules| rules.ignores(&path, child.is_dir())));
+                let by_rule =
+                    inherited.or_else(|| self.exclusion(&rules, |rules| rules.ignores(&path, child.is_dir())));
                 let excluded = match always_excluded(child).or(lent) {
                     None if by_rule.is_some() && !self.is_tracked(&path, child.is_dir())? => by_rule,
                     excluded => excluded,
@@ -142,5 +154,6 @@ impl Filter for Judge<'_> {
 }
 
 fn read_ignore_file(dir: BorrowedFd) -> std::io::Result<Vec<u8>> {
-    files::open_regular(dir, IGNORE_FILE)?.map_or(Ok(Vec::new()), |(file, _)| files::read_at_most(file, MAX_IGNORE_BYTES))
+    files::open_regular(dir, IGNORE_FILE)?
+        .map_or(Ok(Vec::new()), |(file, _)| files::read_at_most(file, MAX_IGNORE_BYTES))
 }

@@ -7,7 +7,8 @@ use serde_json::json;
 use super::key::{PublicKey, Signer};
 
 pub const MAX_BUNDLE_BYTES: u64 = 8 << 20;
-const MEDIA_TYPES: [&str; 2] = ["application/vnd.dev.sigstore.bundle.v0.3+json", "application/vnd.dev.sigstore.bundle+json;version=0.3"];
+const MEDIA_TYPES: [&str; 2] =
+    ["application/vnd.dev.sigstore.bundle.v0.3+json", "application/vnd.dev.sigstore.bundle+json;version=0.3"];
 const PAYLOAD_TYPE: &str = "application/vnd.in-toto+json";
 
 #[derive(Deserialize)]
@@ -70,7 +71,8 @@ pub(crate) fn sign(signer: &Signer, statement: &str) -> String {
 impl Bundle {
     /// The error says what is wrong with it.
     pub fn parse(bytes: &[u8]) -> Result<Self, String> {
-        let bundle: Self = serde_json::from_slice(bytes).map_err(|error| format!("it is not a Sigstore bundle with one DSSE signature: {error}"))?;
+        let bundle: Self = serde_json::from_slice(bytes)
+            .map_err(|error| format!("it is not a Sigstore bundle with one DSSE signature: {error}"))?;
         if !MEDIA_TYPES.contains(&bundle.media_type.as_str()) {
             return Err("its mediaType is not that of a version 0.3 bundle".into());
         }
@@ -97,7 +99,10 @@ impl Bundle {
                 None => "its signature is not by a trusted key".into(),
             });
         };
-        let hint_agrees = material.public_key.as_ref().map_or(material.certificate.is_some(), |named| named.hint.as_ref().is_none_or(|hint| *hint == key.hint()));
+        let hint_agrees = material
+            .public_key
+            .as_ref()
+            .map_or(material.certificate.is_some(), |named| named.hint.as_ref().is_none_or(|hint| *hint == key.hint()));
         if !hint_agrees || !(signature.keyid.is_empty() || signature.keyid == key.key_id()) {
             return Err("it names another key than the one that signed it".into());
         }

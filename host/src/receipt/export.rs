@@ -34,13 +34,17 @@ impl Runner {
             return Err(Error::invalid("DIR", format!("`{}` exists and is not an empty folder", dir.display())));
         }
         let parent = target.parent().unwrap_or(&target);
-        let staged = fs::create_dir_all(parent).and_then(|()| tempfile::Builder::new().prefix(".receipt-").tempdir_in(parent)).at("write in", parent)?;
+        let staged = fs::create_dir_all(parent)
+            .and_then(|()| tempfile::Builder::new().prefix(".receipt-").tempdir_in(parent))
+            .at("write in", parent)?;
         let receipt = staged.path().join("receipt");
         let create = |name: &str| {
             let path = receipt.join(name);
             fs::create_dir_all(path.parent().unwrap_or(&receipt)).and_then(|()| File::create(&path))
         };
-        let write = |name: &str, bytes: &[u8]| create(name).and_then(|mut file| file.write_all(bytes)).at("write", dir.join(name));
+        let write = |name: &str, bytes: &[u8]| {
+            create(name).and_then(|mut file| file.write_all(bytes)).at("write", dir.join(name))
+        };
 
         let _hold = self.store.hold()?;
         let objects = self.store.objects();
@@ -66,10 +70,18 @@ impl Runner {
 
 fn cosign(statement: &str, arguments: &[String], statement_path: &Path, bundle: &Path) -> Result<()> {
     let failed = |problem: String| Error::Service { service: "cosign", problem };
-    let program = files::find_program("cosign").ok_or_else(|| Error::MissingProgram { program: "cosign".into(), install: "conda install -c conda-forge cosign".into() })?;
+    let program = files::find_program("cosign").ok_or_else(|| Error::MissingProgram {
+        program: "cosign".into(),
+        install: "conda install -c conda-forge cosign".into(),
+    })?;
     fs::write(statement_path, statement).at("write", statement_path)?;
     let mut command = Command::new(program);
-    command.args(["attest-blob", "--yes", "--statement"]).arg(statement_path).arg("--bundle").arg(bundle).args(arguments);
+    command
+        .args(["attest-blob", "--yes", "--statement"])
+        .arg(statement_path)
+        .arg("--bundle")
+        .arg(bundle)
+        .args(arguments);
     let status = command.stdout(std::io::stderr()).status().doing("run cosign")?;
     if !status.success() {
         return Err(failed(format!("it ended with {status}")));

@@ -43,9 +43,12 @@ fn last_block(text: &str) -> &str {
 impl PublicKey {
     /// Reads a P-256 public key in SPKI PEM, as `run-agent key` and cosign write it.
     pub fn read(path: &Path) -> Result<Self> {
-        let invalid = |problem: &dyn std::fmt::Display| Error::invalid("key", format!("`{}`: {problem}", path.display()));
+        let invalid =
+            |problem: &dyn std::fmt::Display| Error::invalid("key", format!("`{}`: {problem}", path.display()));
         let text = read_pem(path).map_err(|error| invalid(&error))?;
-        VerifyingKey::from_public_key_pem(last_block(&text)).map(Self).map_err(|_| invalid(&"it is not a P-256 public key in PEM"))
+        VerifyingKey::from_public_key_pem(last_block(&text))
+            .map(Self)
+            .map_err(|_| invalid(&"it is not a P-256 public key in PEM"))
     }
 
     /// The keys that sign on this machine. None is made.
@@ -67,12 +70,17 @@ impl PublicKey {
     pub(super) fn key_id(&self) -> String {
         let point = self.0.to_sec1_point(false);
         let fields = [&b"ecdsa-sha2-nistp256"[..], b"nistp256", point.as_bytes()];
-        let wire: Vec<u8> = fields.iter().flat_map(|field| (field.len() as u32).to_be_bytes().into_iter().chain(field.iter().copied())).collect();
+        let wire: Vec<u8> = fields
+            .iter()
+            .flat_map(|field| (field.len() as u32).to_be_bytes().into_iter().chain(field.iter().copied()))
+            .collect();
         format!("SHA256:{}", BASE64_STANDARD_NO_PAD.encode(Id::of(wire).0))
     }
 
     pub(super) fn verifies(&self, message: &[u8], signature: &[u8]) -> bool {
-        Signature::from_der(signature).or_else(|_| Signature::from_slice(signature)).is_ok_and(|signature| self.0.verify(message, &signature).is_ok())
+        Signature::from_der(signature)
+            .or_else(|_| Signature::from_slice(signature))
+            .is_ok_and(|signature| self.0.verify(message, &signature).is_ok())
     }
 }
 
@@ -83,7 +91,9 @@ impl Signer {
 
     fn supplied() -> Result<Option<Self>> {
         let Some(value) = environment::variable(&[SUPPLIED]) else { return Ok(None) };
-        let text = supplied_path().map_or(Ok(value), |path| read_pem(&path)).map_err(|error| Error::invalid(SUPPLIED, format!("its file cannot be read: {error}")))?;
+        let text = supplied_path()
+            .map_or(Ok(value), |path| read_pem(&path))
+            .map_err(|error| Error::invalid(SUPPLIED, format!("its file cannot be read: {error}")))?;
         let problem = "it is not an unencrypted P-256 private key in PEM; for a cosign key, use `export --cosign`";
         Self::parse(&text).map(Some).ok_or_else(|| Error::invalid(SUPPLIED, problem))
     }
@@ -92,7 +102,9 @@ impl Signer {
         let path = home.join(OWN_FILE);
         match read_pem(&path) {
             Err(error) if error.kind() == std::io::ErrorKind::NotFound => Ok(None),
-            text => Self::parse(&text.at("read", &path)?).map(Some).ok_or_else(|| Error::Damaged(format!("`{}` is not a key", path.display()))),
+            text => Self::parse(&text.at("read", &path)?)
+                .map(Some)
+                .ok_or_else(|| Error::Damaged(format!("`{}` is not a key", path.display()))),
         }
     }
 

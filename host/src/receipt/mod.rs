@@ -24,12 +24,17 @@ impl Turn {
     /// The SLSA statement, exactly as it was signed.
     pub fn statement(&self) -> Result<String> {
         let payload = bundle::Bundle::parse(self.bundle.as_bytes()).and_then(|bundle| bundle.payload());
-        payload.map(|bytes| String::from_utf8_lossy(&bytes).into()).map_err(|problem| Error::Damaged(format!("turn {}'s bundle: {problem}", self.id)))
+        payload
+            .map(|bytes| String::from_utf8_lossy(&bytes).into())
+            .map_err(|problem| Error::Damaged(format!("turn {}'s bundle: {problem}", self.id)))
     }
 
     /// The receipt's files that are stored as objects.
     pub(crate) fn receipt_files(&self) -> impl Iterator<Item = (&str, Id)> {
-        self.changes.iter().map(|changes| (PATCH, changes.patch)).chain(self.artifacts.iter().map(|(name, id)| (name.as_str(), *id)))
+        self.changes
+            .iter()
+            .map(|changes| (PATCH, changes.patch))
+            .chain(self.artifacts.iter().map(|(name, id)| (name.as_str(), *id)))
     }
 
     fn result_tree(&self, objects: &Objects) -> Result<Option<Node>> {

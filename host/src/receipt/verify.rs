@@ -93,9 +93,12 @@ struct Contents {
 
 /// Verifies an exported receipt. It needs no store and no network.
 pub fn verify_folder(dir: &Path, options: &VerifyOptions) -> Result<Verification> {
-    let folder = files::open_root(dir).map_err(|error| Error::invalid("DIR", format!("`{}`: {error}", dir.display())))?;
+    let folder =
+        files::open_root(dir).map_err(|error| Error::invalid("DIR", format!("`{}`: {error}", dir.display())))?;
     let read = |name: &str, max_bytes| match files::open_regular(&folder, name.as_bytes()) {
-        Ok(Some((file, size))) if size <= max_bytes => files::read_at_most(file, max_bytes).map(Some).map_err(|error| problem(name, error)),
+        Ok(Some((file, size))) if size <= max_bytes => {
+            files::read_at_most(file, max_bytes).map(Some).map_err(|error| problem(name, error))
+        }
         Ok(Some(_)) => Err(problem(name, format!("it is larger than the limit of {} MiB", max_bytes >> 20))),
         Ok(None) => Err(problem(name, "it is not a regular file")),
         Err(rustix::io::Errno::NOENT) => Ok(None),
@@ -104,8 +107,13 @@ pub fn verify_folder(dir: &Path, options: &VerifyOptions) -> Result<Verification
     // Nothing else is read until the signature holds.
     let gathered = read(BUNDLE, MAX_BUNDLE_BYTES).and_then(|bundle| {
         let statement = statement_of(&bundle.ok_or_else(|| problem(BUNDLE, "it is missing"))?, &options.keys)?;
-        let tree = read(MANIFEST, MAX_MANIFEST_BYTES)?.map(|bytes| manifest::decode(&bytes).ok_or_else(|| problem(MANIFEST, "it is not a tree's manifest")));
-        let mut contents = Contents { transcript: read(TRANSCRIPT, MAX_BUNDLE_BYTES)?, tree: tree.transpose()?, ..Contents::default() };
+        let tree = read(MANIFEST, MAX_MANIFEST_BYTES)?
+            .map(|bytes| manifest::decode(&bytes).ok_or_else(|| problem(MANIFEST, "it is not a tree's manifest")));
+        let mut contents = Contents {
+            transcript: read(TRANSCRIPT, MAX_BUNDLE_BYTES)?,
+            tree: tree.transpose()?,
+            ..Contents::default()
+        };
         hash_files(&folder, "", &mut contents.files)?;
         Ok((statement, contents))
     });
@@ -128,11 +136,18 @@ fn hash_files(folder: &OwnedFd, prefix: &str, found: &mut Vec<ReceiptFile>) -> R
         let path = format!("{prefix}{}", String::from_utf8_lossy(&name));
         match path.as_str() {
             BUNDLE | TRANSCRIPT | MANIFEST => {}
-            "artifacts" => hash_files(&files::open_dir(folder, &name).map_err(|_| problem(&path, "it is not a folder"))?, "artifacts/", found)?,
+            "artifacts" => hash_files(
+                &files::open_dir(folder, &name).map_err(|_| problem(&path, "it is not a folder"))?,
+                "artifacts/",
+                found,
+            )?,
             _ => {
                 let opened = files::open_regular(folder, &name).map_err(|errno| problem(&path, errno))?;
                 let (file, _) = opened.ok_or_else(|| problem(&path, "it is not a regular file"))?;
-                found.push(ReceiptFile { digest: Id::of_reader(file).map_err(|error| problem(&path, error))?.digest(), name: path });
+                found.push(ReceiptFile {
+                    digest: Id::of_reader(file).map_err(|error| problem(&path, error))?.digest(),
+                    name: path,
+                });
             }
         }
     }
@@ -149,17 +164,29 @@ impl Runner {
         };
         let _hold = self.store.hold()?;
         let objects = self.store.objects();
-        let tree = if options.tree.is_some() { turn.result_tree(&objects)? } else { turn.changes.as_ref().map(|changes| Node::stored_folder(b"", changes.result_tree)) };
+        let tree = if options.tree.is_some() {
+            turn.result_tree(&objects)?
+        } else {
+            turn.changes.as_ref().map(|changes| Node::stored_folder(b"", changes.result_tree))
+        };
         let mut contents = Contents { transcript: Some(turn.transcript.clone().into()), tree, ..Contents::default() };
         for (name, id) in turn.receipt_files() {
             // Reading an object checks it against its id.
-            if let Err(error) = objects.open(id).and_then(|mut object| crate::id::copy(&mut object, &mut std::io::sink()).doing("read it")) {
+            if let Err(error) = objects
+                .open(id)
+                .and_then(|mut object| crate::id::copy(&mut object, &mut std::io::sink()).doing("read it"))
+            {
                 return Ok(Verification::forged(vec![problem(name, error)]));
             }
             contents.files.push(ReceiptFile { name: name.into(), digest: id.digest() });
         }
         let base_tree = turn.changes.as_ref().map(|changes| changes.base_tree.to_string());
-        let recorded = Receipt { statement: statement.clone(), transcript: contents.transcript.clone(), files: contents.files.clone(), tree: tree_id(&contents) };
+        let recorded = Receipt {
+            statement: statement.clone(),
+            transcript: contents.transcript.clone(),
+            files: contents.files.clone(),
+            tree: tree_id(&contents),
+        };
         let lenient = Policy { base_tree, required_check: None, allow_failed: true, allow_fake: true };
         let component = self.component()?;
         if let receipts::Verdict::Rejected(_) = component.check_receipt(&recorded, &lenient)? {
@@ -169,7 +196,8 @@ impl Runner {
     }
 
     pub(crate) fn refuse_unless_authentic(&self, turn: &Turn, keys: Vec<PublicKey>, action: &str) -> Result<()> {
-        let verification = self.verify(turn, &VerifyOptions { keys, allow_failed: true, allow_fake: true, ..VerifyOptions::default() })?;
+        let verification = self
+            .verify(turn, &VerifyOptions { keys, allow_failed: true, allow_fake: true, ..VerifyOptions::default() })?;
         let Some(Problem { subject, message }) = verification.problems.first() else { return Ok(()) };
         Err(Error::Refused {
             action: format!("{action} turn `{}`", turn.id),
@@ -184,7 +212,13 @@ fn tree_id(contents: &Contents) -> Option<String> {
 }
 
 /// `receipt_dir` may lie in the tree that is checked, and is then no part of it.
-fn judge(component: &Component, statement: Vec<u8>, contents: Contents, options: &VerifyOptions, receipt_dir: Option<&Path>) -> Result<Verification> {
+fn judge(
+    component: &Component,
+    statement: Vec<u8>,
+    contents: Contents,
+    options: &VerifyOptions,
+    receipt_dir: Option<&Path>,
+) -> Result<Verification> {
     let tree_dir = options.tree.as_deref();
     if let Some(dir) = tree_dir.filter(|dir| !dir.is_dir()) {
         return Err(Error::invalid("tree", format!("`{}` is not a folder", dir.display())));
@@ -199,8 +233,11 @@ fn judge(component: &Component, statement: Vec<u8>, contents: Contents, options:
         allow_failed: options.allow_failed,
         allow_fake: options.allow_fake,
     };
-    let receipt = Receipt { statement, tree: tree_id(&contents), transcript: contents.transcript, files: contents.files };
-    let ours = |problems: Vec<receipts::Problem>| problems.into_iter().map(|found| Problem { subject: found.subject, message: found.message }).collect();
+    let receipt =
+        Receipt { statement, tree: tree_id(&contents), transcript: contents.transcript, files: contents.files };
+    let ours = |problems: Vec<receipts::Problem>| {
+        problems.into_iter().map(|found| Problem { subject: found.subject, message: found.message }).collect()
+    };
     let (claims, mut problems): (_, Vec<Problem>) = match component.check_receipt(&receipt, &policy)? {
         receipts::Verdict::Forged(problems) => return Ok(Verification::forged(ours(problems))),
         receipts::Verdict::Rejected(rejection) => (rejection.claims, ours(rejection.problems)),
@@ -208,10 +245,17 @@ fn judge(component: &Component, statement: Vec<u8>, contents: Contents, options:
     };
     match (tree_dir, &contents.tree) {
         (Some(dir), Some(tree)) => {
-            let own_files: Vec<PathBuf> = receipt_dir.and_then(|receipt| Some(receipt.canonicalize().ok()?.strip_prefix(dir.canonicalize().ok()?).ok()?.to_owned())).into_iter().collect();
+            let own_files: Vec<PathBuf> = receipt_dir
+                .and_then(|receipt| {
+                    Some(receipt.canonicalize().ok()?.strip_prefix(dir.canonicalize().ok()?).ok()?.to_owned())
+                })
+                .into_iter()
+                .collect();
             for change in project::differences(dir, tree)? {
                 let message = match (change.old, change.new) {
-                    (None, _) if own_files.iter().any(|receipt| files::as_path(&change.path).starts_with(receipt)) => continue,
+                    (None, _) if own_files.iter().any(|receipt| files::as_path(&change.path).starts_with(receipt)) => {
+                        continue;
+                    }
                     (None, _) => "it is in the folder, but not in the attested tree",
                     (_, None) => "it is in the attested tree, but not in the folder",
                     _ => "it differs from the attested tree",

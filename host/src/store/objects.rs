@@ -291,7 +291,10 @@ impl Read for ObjectReader {
         let count = self.source.read(buffer)?;
         self.remaining = self.remaining.saturating_sub(count as u64);
         if count == 0 || (self.remaining == 0 && self.source.id() != self.id) {
-            return Err(io::Error::new(io::ErrorKind::InvalidData, format!("the stored object {} is damaged", self.id)));
+            return Err(io::Error::new(
+                io::ErrorKind::InvalidData,
+                format!("the stored object {} is damaged", self.id),
+            ));
         }
         Ok(count)
     }

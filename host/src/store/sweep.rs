@@ -43,7 +43,10 @@ impl Store {
             for id in dead {
                 transaction.prepare_cached("DELETE FROM objects WHERE id = ?")?.execute([id.0])?;
             }
-            transaction.execute("DELETE FROM inline_objects WHERE number NOT IN (SELECT offset FROM objects WHERE pack = 0)", [])?;
+            transaction.execute(
+                "DELETE FROM inline_objects WHERE number NOT IN (SELECT offset FROM objects WHERE pack = 0)",
+                [],
+            )?;
             transaction.commit()
         })?;
         self.remove_unnamed_packs()
@@ -69,7 +72,8 @@ impl Store {
         database.durably(|database| database.execute_batch("PRAGMA incremental_vacuum"))?;
         database.shorten_log()?;
         let mut query = database.prepare("SELECT DISTINCT pack FROM objects")?;
-        let named: HashSet<_> = query.query_map([], |row| Ok(self.pack_path(row.get(0)?)))?.collect::<Result<_, _>>()?;
+        let named: HashSet<_> =
+            query.query_map([], |row| Ok(self.pack_path(row.get(0)?)))?.collect::<Result<_, _>>()?;
         for path in files::entries(&self.path("packs")).into_iter().filter(|path| !named.contains(path)) {
             files::remove_path(&path).at("remove", &path)?;
         }

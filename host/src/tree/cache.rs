@@ -13,8 +13,10 @@ const EXCLUSIONS: [Option<Exclusion>; 5] =
 
 /// The format's version, and the boot. Caches and the files that they describe are not synced to
 /// disk, so after a power cut they may disagree.
-static HEADER: LazyLock<Vec<u8>> =
-    LazyLock::new(|| [b"run-agent stat cache 1\n".to_vec(), std::fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default()].concat());
+static HEADER: LazyLock<Vec<u8>> = LazyLock::new(|| {
+    [b"run-agent stat cache 1\n".to_vec(), std::fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default()]
+        .concat()
+});
 
 /// `label` is the caller's, and comes back from `load`.
 pub fn save(path: &Path, label: &[u8], node: &Node) -> Result<()> {
@@ -74,5 +76,13 @@ fn read_node(rest: &mut &[u8], depth: usize) -> Option<Node> {
     for _ in 0..count {
         children.push(read_node(rest, depth + 1)?);
     }
-    Some(Node { name, mode, stamp, id, touched: flags & 2 != 0, excluded: *EXCLUSIONS.get(usize::from(flags >> 2))?, children })
+    Some(Node {
+        name,
+        mode,
+        stamp,
+        id,
+        touched: flags & 2 != 0,
+        excluded: *EXCLUSIONS.get(usize::from(flags >> 2))?,
+        children,
+    })
 }

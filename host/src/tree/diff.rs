@@ -41,8 +41,16 @@ pub fn between(objects: Option<&Objects>, old: &Node, new: &Node) -> Result<Vec<
     Ok(changes)
 }
 
-fn compare(objects: Option<&Objects>, path: &[u8], old: Option<&Node>, new: Option<&Node>, changes: &mut Vec<Change>) -> Result<()> {
-    let entry = |node: Option<&Node>| node.filter(|node| !node.is_dir()).and_then(|node| Some(Entry { mode: node.canonical_mode(), id: node.id? }));
+fn compare(
+    objects: Option<&Objects>,
+    path: &[u8],
+    old: Option<&Node>,
+    new: Option<&Node>,
+    changes: &mut Vec<Change>,
+) -> Result<()> {
+    let entry = |node: Option<&Node>| {
+        node.filter(|node| !node.is_dir()).and_then(|node| Some(Entry { mode: node.canonical_mode(), id: node.id? }))
+    };
     if entry(old) != entry(new) {
         changes.push(Change { path: path.into(), old: entry(old), new: entry(new) });
     }
@@ -61,7 +69,9 @@ fn compare(objects: Option<&Objects>, path: &[u8], old: Option<&Node>, new: Opti
 
 fn children<'a>(objects: Option<&Objects>, folder: Option<&'a Node>) -> Result<Cow<'a, [Node]>> {
     Ok(match (objects, folder) {
-        (Some(objects), Some(Node { id: Some(id), children, .. })) if children.is_empty() => object::read_tree(objects, *id)?.into(),
+        (Some(objects), Some(Node { id: Some(id), children, .. })) if children.is_empty() => {
+            object::read_tree(objects, *id)?.into()
+        }
         (_, folder) => folder.map_or(&[][..], |folder| &folder.children).into(),
     })
 }

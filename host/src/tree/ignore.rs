@@ -39,7 +39,8 @@ impl Rules {
         let Some(level) = &self.0 else { return false };
         let Some(relative) = path.get(level.prefix..) else { return level.above.ignores(path, is_dir) };
         let name_start = memchr::memrchr(b'/', relative).map(|slash| slash + 1);
-        let patterns = level.patterns.get_or_init(|| gix_ignore::parse(&level.text, false).map(|(pattern, ..)| pattern).collect());
+        let patterns =
+            level.patterns.get_or_init(|| gix_ignore::parse(&level.text, false).map(|(pattern, ..)| pattern).collect());
         let last_match = patterns.iter().rfind(|pattern| {
             let mode = wildmatch::Mode::NO_MATCH_SLASH_LITERAL;
             pattern.matches_repo_relative_path(relative.as_bstr(), name_start, Some(is_dir), Case::Sensitive, mode)

@@ -41,7 +41,9 @@ pub fn encode(tree: &Node) -> Vec<u8> {
 pub fn decode(bytes: &[u8]) -> Option<Node> {
     let manifest: Manifest = serde_json::from_slice(bytes).ok()?;
     let entries = manifest.files.into_iter().map(|file| {
-        let mode = u32::from_str_radix(&file.mode, 8).ok().filter(|mode| [REGULAR | 0o644, REGULAR | 0o755, LINK].contains(mode))?;
+        let mode = u32::from_str_radix(&file.mode, 8)
+            .ok()
+            .filter(|mode| [REGULAR | 0o644, REGULAR | 0o755, LINK].contains(mode))?;
         Some((percent_decode_str(&file.path).collect(), Node { mode, id: Some(file.id), ..Node::default() }))
     });
     let mut tree = Node::from_paths(entries.collect::<Option<_>>()?)?;

@@ -108,7 +108,9 @@ impl Node {
 
     /// Whether git's tree for this folder describes all of it, just as `sync` would write it.
     fn is_plain(&self) -> bool {
-        let plain = |child: &Node| child.id.is_some() && child.excluded.is_none() && !child.touched && child.mode == child.canonical_mode();
+        let plain = |child: &Node| {
+            child.id.is_some() && child.excluded.is_none() && !child.touched && child.mode == child.canonical_mode()
+        };
         !self.children.is_empty() && self.children.iter().all(plain)
     }
 
@@ -149,13 +151,17 @@ impl Node {
         self.find_unhashed(path, wanted, &mut found);
         let sizes = found.iter().map(|(_, node)| node.stamp.size);
         if sizes.fold(0, u64::saturating_add) > MAX_NEW_BYTES {
-            return Err(Error::PastLimit { what: "The size of the new and changed files".into(), limit: "16 GiB".into() });
+            return Err(Error::PastLimit {
+                what: "The size of the new and changed files".into(),
+                limit: "16 GiB".into(),
+            });
         }
         Ok(found)
     }
 
     fn find_unhashed<'a>(&'a mut self, path: &[u8], wanted: &impl Fn(&Node) -> bool, found: &mut Vec<Unhashed<'a>>) {
-        for child in self.children.iter_mut().filter(|child| child.id.is_none() && !child.is_special() && wanted(child)) {
+        for child in self.children.iter_mut().filter(|child| child.id.is_none() && !child.is_special() && wanted(child))
+        {
             let path = files::join(path, &child.name);
             if child.is_dir() {
                 child.find_unhashed(&path, wanted, found);
@@ -172,11 +178,15 @@ impl Node {
         let mut root = Self::folder(b"", Vec::new());
         for (path, node) in entries {
             let names: Vec<&[u8]> = path.split(|&byte| byte == b'/').collect();
-            if names.len() > MAX_DEPTH || names.iter().any(|name| matches!(*name, b"" | b"." | b"..") || name.contains(&0)) {
+            if names.len() > MAX_DEPTH
+                || names.iter().any(|name| matches!(*name, b"" | b"." | b"..") || name.contains(&0))
+            {
                 return None;
             }
             let (name, folders) = names.split_last()?;
-            let parent = folders.iter().try_fold(&mut root, |parent, name| Some(parent.child_or_folder(name)).filter(|child| child.is_dir()))?;
+            let parent = folders.iter().try_fold(&mut root, |parent, name| {
+                Some(parent.child_or_folder(name)).filter(|child| child.is_dir())
+            })?;
             let index = parent.position(name).err()?;
             parent.children.insert(index, Node { name: name.to_vec(), ..node });
         }

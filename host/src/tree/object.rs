@@ -57,11 +57,13 @@ impl Sink<'_> {
     pub fn put_path(self, root: BorrowedFd, path: &[u8], kind: u32) -> Result<Id> {
         if kind == LINK {
             let (folder, name) = files::split(path);
-            let target = files::open_beneath(root, folder, OFlags::DIRECTORY).and_then(|folder| rustix::fs::readlinkat(folder, name, Vec::new()));
+            let target = files::open_beneath(root, folder, OFlags::DIRECTORY)
+                .and_then(|folder| rustix::fs::readlinkat(folder, name, Vec::new()));
             return self.put_bytes(target.at("read", as_path(path))?.as_bytes());
         }
         let opened = files::open_regular(root, path).at("read", as_path(path))?;
-        let (file, size) = opened.ok_or_else(|| io::Error::other("it changed while it was read")).at("read", as_path(path))?;
+        let (file, size) =
+            opened.ok_or_else(|| io::Error::other("it changed while it was read")).at("read", as_path(path))?;
         self.put_blob(file, size)
     }
 
@@ -84,7 +86,11 @@ pub fn open_blob(objects: &Objects, id: Id) -> Result<ObjectReader> {
     let header_length = (7..=26).find(|&length| total >= length && blob_header(total - length).len() as u64 == length);
     let mut header = vec![0; header_length.unwrap_or_default() as usize];
     reader.read_exact(&mut header).doing("read from the store")?;
-    if header.starts_with(b"blob ") { Ok(reader) } else { Err(Error::Damaged(format!("the object {id} is not a file"))) }
+    if header.starts_with(b"blob ") {
+        Ok(reader)
+    } else {
+        Err(Error::Damaged(format!("the object {id} is not a file")))
+    }
 }
 
 pub fn read_blob(objects: &Objects, id: Id) -> Result<Vec<u8>> {
@@ -93,7 +99,11 @@ pub fn read_blob(objects: &Objects, id: Id) -> Result<Vec<u8>> {
 
 pub fn copy_blob(objects: &Objects, id: Id, to: &mut impl Write) -> Result<()> {
     let mut blob = open_blob(objects, id)?;
-    let copied = if blob.remaining() <= SMALL_BYTES { to.write_all(&blob.into_bytes()?) } else { id::copy(&mut blob, to).map(drop) };
+    let copied = if blob.remaining() <= SMALL_BYTES {
+        to.write_all(&blob.into_bytes()?)
+    } else {
+        id::copy(&mut blob, to).map(drop)
+    };
     copied.doing("write a file")
 }
 
@@ -148,7 +158,8 @@ pub fn read_tree(objects: &Objects, id: Id) -> Result<Vec<Node>> {
     if id == empty_tree() {
         return Ok(Vec::new());
     }
-    let mut children = parse_tree(&objects.read(id)?).ok_or_else(|| Error::Damaged(format!("the object {id} is not a tree")))?;
+    let mut children =
+        parse_tree(&objects.read(id)?).ok_or_else(|| Error::Damaged(format!("the object {id} is not a tree")))?;
     children.sort_by(|a, b| a.name.cmp(&b.name));
     Ok(children)
 }
@@ -165,7 +176,12 @@ fn parse_tree(object: &[u8]) -> Option<Vec<Node>> {
         let mode = u32::from_str_radix(str::from_utf8(until(&mut rest, b' ')?).ok()?, 8).ok()?;
         let name = until(&mut rest, 0)?.to_vec();
         let id = Some(Id(rest.split_off(..32)?.try_into().ok()?));
-        children.push(Node { name, mode: if mode == DIRECTORY { DIRECTORY | 0o755 } else { mode }, id, ..Node::default() });
+        children.push(Node {
+            name,
+            mode: if mode == DIRECTORY { DIRECTORY | 0o755 } else { mode },
+            id,
+            ..Node::default()
+        });
     }
     Some(children)
 }
@@ -185,7 +201,11 @@ pub fn load_all(objects: &Objects, node: &mut Node) -> Result<()> {
 
 pub fn has_folder(objects: &Objects, mut tree: Id, path: &str) -> Result<bool> {
     for name in path.split('/').filter(|name| !name.is_empty()) {
-        match read_tree(objects, tree)?.iter().find(|child| child.is_dir() && child.name == name.as_bytes()).and_then(|child| child.id) {
+        match read_tree(objects, tree)?
+            .iter()
+            .find(|child| child.is_dir() && child.name == name.as_bytes())
+            .and_then(|child| child.id)
+        {
             Some(id) => tree = id,
             None => return Ok(false),
         }

@@ -34,7 +34,8 @@ pub fn snapshot(
     excludes: &[u8],
     mut fetch: impl FnMut(Vec<Unhashed>) -> Result<()>,
 ) -> Result<Snapshot> {
-    let is_rules = |node: &Node| node.name == IGNORE_FILE && node.kind() == REGULAR && node.stamp.size <= MAX_IGNORE_BYTES;
+    let is_rules =
+        |node: &Node| node.name == IGNORE_FILE && node.kind() == REGULAR && node.stamp.size <= MAX_IGNORE_BYTES;
     let mut store = |unhashed: Vec<Unhashed>| if unhashed.is_empty() { Ok(()) } else { fetch(unhashed) };
     store(project.unhashed(b"", &|node| node.is_dir() || is_rules(node))?)?;
     objects.commit()?;
@@ -55,12 +56,20 @@ struct Selector<'a> {
 }
 
 impl Selector<'_> {
-    fn folder(&mut self, path: &[u8], node: &mut Node, base: Option<Id>, above: [&Rules; 2], in_ignored: bool) -> Result<()> {
+    fn folder(
+        &mut self,
+        path: &[u8],
+        node: &mut Node,
+        base: Option<Id>,
+        above: [&Rules; 2],
+        in_ignored: bool,
+    ) -> Result<()> {
         if node.id.is_some() && node.id == base {
             return Ok(());
         }
         node.id = None;
-        let base = Node::folder(b"", base.map(|id| object::read_tree(self.objects, id)).transpose()?.unwrap_or_default());
+        let base =
+            Node::folder(b"", base.map(|id| object::read_tree(self.objects, id)).transpose()?.unwrap_or_default());
         let rules = [self.rules(path, &base, above[0])?, self.rules(path, node, above[1])?];
         for child in &mut node.children {
             let in_base = base.child(&child.name).filter(|before| before.is_dir() == child.is_dir());
@@ -80,7 +89,9 @@ impl Selector<'_> {
                         self.snapshot.ignored.push(path);
                     }
                 }
-                None if child.is_dir() => self.folder(&path, child, in_base.and_then(|before| before.id), rules.each_ref(), ignored)?,
+                None if child.is_dir() => {
+                    self.folder(&path, child, in_base.and_then(|before| before.id), rules.each_ref(), ignored)?
+                }
                 None => {}
             }
         }

@@ -47,7 +47,8 @@ impl Sync<'_> {
 
         let mut folders = Vec::new();
         let mut children = Vec::with_capacity(wanted.len());
-        for (old, new) in pair(std::mem::take(&mut current.children), wanted.iter(), |old, new| old.name.cmp(&new.name)) {
+        for (old, new) in pair(std::mem::take(&mut current.children), wanted.iter(), |old, new| old.name.cmp(&new.name))
+        {
             let kept = match old {
                 Some(old) if new.is_some_and(|new| self.can_keep(&old, new)) => Some(old),
                 Some(old) => {
@@ -85,7 +86,11 @@ impl Sync<'_> {
     }
 
     fn can_keep(&self, old: &Node, new: &Node) -> bool {
-        if new.is_dir() { old.is_dir() } else { (old.id, old.mode) == (new.id, new.mode) && !(self.scrub && old.touched) }
+        if new.is_dir() {
+            old.is_dir()
+        } else {
+            (old.id, old.mode) == (new.id, new.mode) && !(self.scrub && old.touched)
+        }
     }
 
     fn create(&self, dir: BorrowedFd, new: &Node) -> Result<Node> {
@@ -129,8 +134,12 @@ impl Sync<'_> {
     fn timestamps(&self, node: &Node) -> Timestamps {
         let now = Timespec { tv_sec: 0, tv_nsec: fs::UTIME_NOW };
         let mtime = node.stamp.mtime;
-        let copied = Timespec { tv_sec: mtime.div_euclid(1_000_000_000), tv_nsec: mtime.rem_euclid(1_000_000_000) as _ };
-        Timestamps { last_access: now, last_modification: if self.times == Times::Copied && !node.is_dir() { copied } else { now } }
+        let copied =
+            Timespec { tv_sec: mtime.div_euclid(1_000_000_000), tv_nsec: mtime.rem_euclid(1_000_000_000) as _ };
+        Timestamps {
+            last_access: now,
+            last_modification: if self.times == Times::Copied && !node.is_dir() { copied } else { now },
+        }
     }
 
     fn finish_folder(&self, dir: BorrowedFd, current: &mut Node, target: &Node) -> rustix::io::Result<()> {
@@ -149,7 +158,10 @@ fn remove_attributes(dir: BorrowedFd) -> rustix::io::Result<()> {
     let mut names = vec![0u8; fs::flistxattr(dir, &mut [0u8; 0][..]).unwrap_or(0)];
     if !names.is_empty() {
         let length = fs::flistxattr(dir, &mut names[..])?;
-        for name in names[..length].split(|&byte| byte == 0).filter(|name| name.starts_with(b"user.") || name.starts_with(b"system.posix_acl")) {
+        for name in names[..length]
+            .split(|&byte| byte == 0)
+            .filter(|name| name.starts_with(b"user.") || name.starts_with(b"system.posix_acl"))
+        {
             fs::fremovexattr(dir, name)?;
         }
     }

@@ -34,7 +34,8 @@ impl Filter for Everything {
             child.excluded = None;
             let needed = if child.is_dir() { 0o500 } else { 0o400 };
             if [DIRECTORY, REGULAR].contains(&child.kind()) && child.mode & needed != needed {
-                files::change_mode(dir, &child.name, child.mode | needed).at("open up", as_path(&files::join(path, &child.name)))?;
+                files::change_mode(dir, &child.name, child.mode | needed)
+                    .at("open up", as_path(&files::join(path, &child.name)))?;
                 (child.mode, child.stamp.ctime) = (child.mode | needed, 0);
             }
         }
@@ -81,12 +82,22 @@ impl<'a, F: Filter> Walk<'a, F> {
     }
 
     /// `relist` is whether the folder's own stamp changed. If not, it has the same names.
-    fn folder(&self, dir: BorrowedFd, path: &[u8], node: &mut Node, relist: bool, above: &F::Context, depth: usize) -> Result<bool> {
+    fn folder(
+        &self,
+        dir: BorrowedFd,
+        path: &[u8],
+        node: &mut Node,
+        relist: bool,
+        above: &F::Context,
+        depth: usize,
+    ) -> Result<bool> {
         if relist {
             let mut names = files::list(dir).at("list", as_path(path))?;
             names.sort_unstable();
             let pairs = pair(names, std::mem::take(&mut node.children), |name, child| name.cmp(&child.name));
-            node.children = pairs.filter_map(|(name, child)| name.map(|name| child.unwrap_or(Node { name, ..Node::default() }))).collect();
+            node.children = pairs
+                .filter_map(|(name, child)| name.map(|name| child.unwrap_or(Node { name, ..Node::default() })))
+                .collect();
         }
         self.count(node.children.len(), depth)?;
 

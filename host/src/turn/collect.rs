@@ -39,7 +39,11 @@ impl Session {
     }
 
     fn previous_turn(&self, state: &State) -> Result<Option<Turn>> {
-        state.sprite.as_ref().and_then(|sprite| sprite.head.as_deref()).map_or(Ok(None), |id| self.runner.store.turn(id))
+        state
+            .sprite
+            .as_ref()
+            .and_then(|sprite| sprite.head.as_deref())
+            .map_or(Ok(None), |id| self.runner.store.turn(id))
     }
 
     pub fn open_project(&self, sprite: &str) -> BackendResult<Option<projects::Project>> {
@@ -48,7 +52,8 @@ impl Session {
         let mut tree = project.tree;
         let mut dir = confine::start_dir(Some(project));
         if !state.unfinished.fresh {
-            let known = self.previous_turn(&state)?.and_then(|turn| turn.changes).map_or(tree, |changes| changes.result_tree);
+            let known =
+                self.previous_turn(&state)?.and_then(|turn| turn.changes).map_or(tree, |changes| changes.result_tree);
             let snapshot = self.runner.workspace.snapshot(sprite, known, project.excludes.as_bytes())?;
             if snapshot.tree == object::empty_tree() && project.root.is_none() {
                 return Ok(None);
@@ -75,14 +80,20 @@ impl Session {
         let mut state = lock(&self.state);
         state.files = files;
         self.search_changes(&objects, &changes, patch, &mut state)?;
-        snapshot.ignored.retain(|path| !project.lent.iter().any(|lent| path.strip_suffix(b"/") == Some(lent.as_bytes())));
+        snapshot
+            .ignored
+            .retain(|path| !project.lent.iter().any(|lent| path.strip_suffix(b"/") == Some(lent.as_bytes())));
         for (paths, code, what) in [
             (snapshot.ignored, "project.ignored_left_behind", "New files that are ignored were left behind"),
             (snapshot.special, "project.special_skipped", "FIFOs, sockets and devices were skipped"),
         ] {
             state.notices.extend((!paths.is_empty()).then(|| Notice::new(code, format!("{what}: {}", a_few(&paths)))));
         }
-        Ok(types::Changes { base_tree: base.to_string(), result_tree: snapshot.tree.to_string(), patch: patch.digest() })
+        Ok(types::Changes {
+            base_tree: base.to_string(),
+            result_tree: snapshot.tree.to_string(),
+            patch: patch.digest(),
+        })
     }
 
     /// Files are searched as well as the patch, which hides a secret in a binary hunk or across lines.
@@ -98,7 +109,9 @@ impl Session {
             }
         }
         if state.leaks.is_empty() {
-            state.leaks.extend(secrets.find(objects.open(patch)?).doing(SEARCHING)?.map(|name| format!("{name} is in the patch")));
+            state.leaks.extend(
+                secrets.find(objects.open(patch)?).doing(SEARCHING)?.map(|name| format!("{name} is in the patch")),
+            );
         }
         Ok(())
     }
@@ -109,15 +122,22 @@ impl Session {
         let seen = self.gate.as_ref().map(|gate| gate.seen());
         if let Some(refused) = seen.as_ref().map(|seen| &seen.refused).filter(|refused| !refused.is_empty()) {
             let flags: Vec<String> = refused.values().map(|host| format!("--allow-host {host}")).collect();
-            let message = format!("Connections were refused to {}. To allow them, add {}", a_few(&refused.keys().collect::<Vec<_>>()), a_few(&flags));
+            let message = format!(
+                "Connections were refused to {}. To allow them, add {}",
+                a_few(&refused.keys().collect::<Vec<_>>()),
+                a_few(&flags)
+            );
             state.notices.push(Notice::new("egress.refused", message));
         }
         state.usage = self.gateway.as_ref().map(|gateway| gateway.usage());
         state.usage.iter_mut().flat_map(|usage| &mut usage.models).for_each(|model| *model = mask(model));
 
         let budgets = [("requests", self.options.max_requests), ("tokens", self.options.max_tokens)];
-        let budgets = budgets.into_iter().filter_map(|(name, value)| Some((name.to_owned(), value.filter(|_| self.gate.is_some())?)));
-        let limits = [("timeoutMs".into(), self.timeout_ms)].into_iter().chain(budgets).chain(state.enforced.iter().cloned());
+        let budgets = budgets
+            .into_iter()
+            .filter_map(|(name, value)| Some((name.to_owned(), value.filter(|_| self.gate.is_some())?)));
+        let limits =
+            [("timeoutMs".into(), self.timeout_ms)].into_iter().chain(budgets).chain(state.enforced.iter().cloned());
         let previous = self.previous_turn(&state).ok().flatten().and_then(|turn| turn.statement().ok());
         Observations {
             usage: state.usage.clone(),
@@ -144,21 +164,45 @@ impl Session {
         });
         objects.commit()?;
 
-        for (text, place) in [(Some(&self.agent), "the agent's command"), (self.options.check.as_ref(), "the check's command"), (Some(&outcome.statement), "the statement")] {
+        for (text, place) in [
+            (Some(&self.agent), "the agent's command"),
+            (self.options.check.as_ref(), "the check's command"),
+            (Some(&outcome.statement), "the statement"),
+        ] {
             let found = secrets.find(text.map_or(&[][..], |text| text.as_bytes())).doing(SEARCHING)?;
-            state.leaks.extend(found.filter(|name| !state.leaks.iter().any(|leak| leak.starts_with(name))).map(|name| format!("{name} is in {place}")));
+            state.leaks.extend(
+                found
+                    .filter(|name| !state.leaks.iter().any(|leak| leak.starts_with(name)))
+                    .map(|name| format!("{name} is in {place}")),
+            );
         }
         let mut leaks: Vec<String> = state.leaks.iter().map(|leak| secrets.mask(leak)).collect();
         leaks.dedup();
-        let mut notices: Vec<Notice> = state.notices.iter().cloned().chain(outcome.notices.into_iter().map(Into::into)).collect();
-        notices.extend((!leaks.is_empty()).then(|| Notice::new("secret.found", format!("A secret was written down, so `export` and `apply` will refuse this turn: {}", leaks.join("; ")))));
-        notices.extend(self.key_in_sprite.then(|| Notice::new("model.key_in_sprite", "The model's key was inside the sprite, where the agent could read it".into())));
+        let mut notices: Vec<Notice> =
+            state.notices.iter().cloned().chain(outcome.notices.into_iter().map(Into::into)).collect();
+        notices.extend((!leaks.is_empty()).then(|| {
+            Notice::new(
+                "secret.found",
+                format!(
+                    "A secret was written down, so `export` and `apply` will refuse this turn: {}",
+                    leaks.join("; ")
+                ),
+            )
+        }));
+        notices.extend(self.key_in_sprite.then(|| {
+            Notice::new(
+                "model.key_in_sprite",
+                "The model's key was inside the sprite, where the agent could read it".into(),
+            )
+        }));
         notices.iter_mut().for_each(|notice| notice.message = secrets.mask(&notice.message));
         state.files.iter_mut().for_each(|file| file.path = secrets.mask(&file.path));
 
-        let sprite = state.sprite.as_mut().ok_or_else(|| Error::Component("it handed over an outcome with no sprite".into()))?;
+        let sprite =
+            state.sprite.as_mut().ok_or_else(|| Error::Component("it handed over an outcome with no sprite".into()))?;
         let changes = outcome.changes.map(|changes| {
-            let (base_tree, result_tree, patch) = (parse_id(&changes.base_tree)?, parse_id(&changes.result_tree)?, parse_id(&changes.patch)?);
+            let (base_tree, result_tree, patch) =
+                (parse_id(&changes.base_tree)?, parse_id(&changes.result_tree)?, parse_id(&changes.patch)?);
             Ok::<_, Error>(Changes { base_tree, result_tree, patch, files: std::mem::take(&mut state.files) })
         });
         let result = self.runner.component()?.result_json(&outcome.result)?;
@@ -169,13 +213,18 @@ impl Session {
             agent: state.unfinished.agent.clone(),
             prompt: self.prompt.clone(),
             status,
-            result: serde_json::from_str(&result).map_err(|error| Error::Component(format!("its result is not JSON: {error}")))?,
+            result: serde_json::from_str(&result)
+                .map_err(|error| Error::Component(format!("its result is not JSON: {error}")))?,
             answer: outcome.answer.map(|text| secrets.mask(&text)),
             failure: outcome.failure.map(|text| secrets.mask(&text)),
             stopped: outcome.stopped.map(Into::into),
             changes: changes.transpose()?,
             usage: state.usage.take().map(Into::into),
-            check: outcome.check.map(|check| Check { command: secrets.mask(&check.command), exit_code: check.exit_code, stopped: check.stopped.map(Into::into) }),
+            check: outcome.check.map(|check| Check {
+                command: secrets.mask(&check.command),
+                exit_code: check.exit_code,
+                stopped: check.stopped.map(Into::into),
+            }),
             sprite_kept: !state.unfinished.fresh || status != Status::Completed,
             applied: false,
             rolled_back: false,
@@ -191,7 +240,9 @@ impl Session {
         if turn.sprite_kept && sprite.purpose == Purpose::Turn {
             sprite.purpose = Purpose::Inspection;
         }
-        store.add_turn(&turn, sprite, self.options.resume_key.as_deref()).inspect_err(|_| sprite.head = turn.previous.clone())?;
+        store
+            .add_turn(&turn, sprite, self.options.resume_key.as_deref())
+            .inspect_err(|_| sprite.head = turn.previous.clone())?;
         state.turn = Some(turn);
         Ok(())
     }

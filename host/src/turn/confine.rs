@@ -39,15 +39,28 @@ pub fn start_dir(project: Option<&Project>) -> String {
 }
 
 /// Admits a project, and stores it as it is now.
-pub fn freeze<I>(runner: &Runner, judge: &mut Instance<I>, location: &Location, lend: &[PathBuf], notices: &mut Vec<Notice>) -> Result<Frozen> {
+pub fn freeze<I>(
+    runner: &Runner,
+    judge: &mut Instance<I>,
+    location: &Location,
+    lend: &[PathBuf],
+    notices: &mut Vec<Notice>,
+) -> Result<Frozen> {
     judge.admit_root(&protected(runner), &location.root)?;
     let frozen = Project::freeze(&runner.store, location, lend)?;
     if !frozen.secrets.is_empty() {
-        let message = format!("Untracked files that look like secrets were left out: {}. `git add` one to let it in", a_few(&frozen.secrets));
+        let message = format!(
+            "Untracked files that look like secrets were left out: {}. `git add` one to let it in",
+            a_few(&frozen.secrets)
+        );
         notices.push(Notice::new("project.secrets_left_out", message));
     }
     if !frozen.project.lent.is_empty() && matches!(runner.capabilities.network, Network::Policy | Network::Unmanaged) {
-        let message = format!("The {} backend cannot lend folders, so these are absent: {}", runner.capabilities.name, a_few(&frozen.project.lent));
+        let message = format!(
+            "The {} backend cannot lend folders, so these are absent: {}",
+            runner.capabilities.name,
+            a_few(&frozen.project.lent)
+        );
         notices.push(Notice::new("backend.lend_unsupported", message));
     }
     Ok(frozen)
@@ -55,15 +68,29 @@ pub fn freeze<I>(runner: &Runner, judge: &mut Instance<I>, location: &Location, 
 
 impl Confinement {
     /// `programs` are agent CLIs on the host.
-    pub fn new<I>(runner: &Runner, judge: &mut Instance<I>, options: &Options, programs: &[PathBuf], project: Option<&Project>) -> Result<Self> {
+    pub fn new<I>(
+        runner: &Runner,
+        judge: &mut Instance<I>,
+        options: &Options,
+        programs: &[PathBuf],
+        project: Option<&Project>,
+    ) -> Result<Self> {
         let protected = protected(runner);
         let mut confinement = Self::default();
         let root = project.and_then(|project| project.root.clone());
         for asked in &options.read_roots {
-            let source = asked.canonicalize().map_err(|error| Error::invalid("read-root", format!("`{}`: {error}", asked.display())))?;
+            let source = asked
+                .canonicalize()
+                .map_err(|error| Error::invalid("read-root", format!("`{}`: {error}", asked.display())))?;
             judge.admit_root(&protected, &source)?;
-            if ["/proc", "/sys", "/dev", PROJECT].iter().any(|special| source.starts_with(special) || Path::new(special).starts_with(&source)) {
-                return Err(Error::invalid("read-root", format!("`{}` would cover a part of the sandbox itself", asked.display())));
+            if ["/proc", "/sys", "/dev", PROJECT]
+                .iter()
+                .any(|special| source.starts_with(special) || Path::new(special).starts_with(&source))
+            {
+                return Err(Error::invalid(
+                    "read-root",
+                    format!("`{}` would cover a part of the sandbox itself", asked.display()),
+                ));
             }
             confinement.read_roots.push(source);
         }
@@ -72,16 +99,31 @@ impl Confinement {
             judge.admit_root(&protected, root)?;
         }
         if runner.capabilities.network == Network::Gateway {
-            confinement.view = View { project_root: root, lent: project.map(|project| project.lent.clone()).unwrap_or_default(), resources: options.resources, ..View::default() };
+            confinement.view = View {
+                project_root: root,
+                lent: project.map(|project| project.lent.clone()).unwrap_or_default(),
+                resources: options.resources,
+                ..View::default()
+            };
             confinement.add_system(judge, &protected, programs, !options.allow_hosts.is_empty())?;
-            let read_only = |source: &PathBuf| HostMount { source: source.clone(), target: source.clone(), access: Access::ReadOnly };
+            let read_only = |source: &PathBuf| HostMount {
+                source: source.clone(),
+                target: source.clone(),
+                access: Access::ReadOnly,
+            };
             confinement.view.mounts.extend(confinement.read_roots.iter().map(read_only));
         }
         Ok(confinement)
     }
 
     #[cfg(target_os = "linux")]
-    fn add_system<I>(&mut self, judge: &mut Instance<I>, protected: &[PathBuf], programs: &[PathBuf], downloads: bool) -> Result<()> {
+    fn add_system<I>(
+        &mut self,
+        judge: &mut Instance<I>,
+        protected: &[PathBuf],
+        programs: &[PathBuf],
+        downloads: bool,
+    ) -> Result<()> {
         use crate::backend::local::{layout::SYSTEM_FOLDERS, toolchains::Toolchains};
         for folder in SYSTEM_FOLDERS.iter().flat_map(|folder| Path::new(folder).canonicalize()) {
             judge.admit_root(protected, &folder)?;
@@ -91,13 +133,21 @@ impl Confinement {
         for mount in toolchains.mounts {
             // Nobody asked for these, so one that cannot be shown is left out. What lies in the
             // project is there as the project has it, without its ignored and secret files.
-            let near_project = self.view.project_root.as_ref().is_some_and(|root| mount.source.starts_with(root) || root.starts_with(&mount.source));
+            let near_project = self
+                .view
+                .project_root
+                .as_ref()
+                .is_some_and(|root| mount.source.starts_with(root) || root.starts_with(&mount.source));
             if mount.access == Access::Empty || (!near_project && judge.admit_root(protected, &mount.source).is_ok()) {
                 self.host_roots.extend((mount.access != Access::Empty).then(|| mount.source.clone()));
                 self.view.mounts.extend((!near_project).then_some(mount));
             }
         }
-        self.view.files = toolchains.files.into_iter().filter(|(path, _)| self.view.mounts.iter().any(|mount| path.parent() == Some(&mount.target))).collect();
+        self.view.files = toolchains
+            .files
+            .into_iter()
+            .filter(|(path, _)| self.view.mounts.iter().any(|mount| path.parent() == Some(&mount.target)))
+            .collect();
         self.env = toolchains.env;
         Ok(())
     }

@@ -31,8 +31,18 @@ impl fountain::Host for Fountain {
         url.set_path(&format!("{}{path}", url.path().trim_end_matches('/')));
         let client = net::client(&url).map_err(|error| error.to_string())?;
         net::block_on(async {
-            let response = client.get(url).query(&query).bearer_auth(token).timeout(TIME_LIMIT).send().await.map_err(net::describe)?;
-            Ok(Response { status: response.status().as_u16(), body: net::body(response, MAX_REPLY_BYTES, TIME_LIMIT).await? })
+            let response = client
+                .get(url)
+                .query(&query)
+                .bearer_auth(token)
+                .timeout(TIME_LIMIT)
+                .send()
+                .await
+                .map_err(net::describe)?;
+            Ok(Response {
+                status: response.status().as_u16(),
+                body: net::body(response, MAX_REPLY_BYTES, TIME_LIMIT).await?,
+            })
         })
     }
 }

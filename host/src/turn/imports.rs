@@ -8,12 +8,12 @@ use super::Progress;
 use super::session::Session;
 use crate::artifacts::Server;
 use crate::component::instance::{Imports, State};
+use crate::component::wit::artifact_server;
 use crate::component::wit::artifact_types::Ledger;
 use crate::component::wit::observer::{self, Observations, OutputStream};
 use crate::component::wit::projects::{self, Project, Seed};
 use crate::component::wit::sprites::SpriteError;
 use crate::component::wit::types::{Changes, Outcome, StopReason};
-use crate::component::wit::artifact_server;
 use crate::id::Id;
 use crate::lock;
 
@@ -74,7 +74,9 @@ impl observer::Host for Services {
 impl projects::Host for Services {
     fn create(&mut self, name: String, image: Option<String>, seed: Seed) -> Result<(), SpriteError> {
         let seed = match (seed, &self.0.project) {
-            (Seed::Result(tree), Some(project)) => Some(project.seed_of_result(&self.0.runner.store.objects(), tree_id(&tree)?)?),
+            (Seed::Result(tree), Some(project)) => {
+                Some(project.seed_of_result(&self.0.runner.store.objects(), tree_id(&tree)?)?)
+            }
             _ => lock(&self.0.state).seed.take(),
         };
         Ok(self.0.make(&name, image.as_deref(), seed.as_ref())?)
@@ -97,7 +99,8 @@ impl artifact_server::Host for Services {
     }
 
     fn finish(&mut self) -> Result<Ledger, SpriteError> {
-        let server = lock(&self.0.state).server.take().ok_or_else(|| SpriteError::Failed("no tool is being served".into()))?;
+        let server =
+            lock(&self.0.state).server.take().ok_or_else(|| SpriteError::Failed("no tool is being served".into()))?;
         Ok(server.finish()?)
     }
 }

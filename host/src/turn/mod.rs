@@ -51,7 +51,13 @@ impl Runner {
     }
 
     /// As [`Runner::run`], with progress and cancellation.
-    pub fn run_with(&self, request: &Request, options: &Options, observer: Arc<dyn Observer>, control: &Control) -> Result<Turn> {
+    pub fn run_with(
+        &self,
+        request: &Request,
+        options: &Options,
+        observer: Arc<dyn Observer>,
+        control: &Control,
+    ) -> Result<Turn> {
         let mut plan = Plan::new(self, request, options)?;
         let secrets = Secrets::new(&options.env);
         let id = id::random_name();
@@ -78,17 +84,28 @@ impl Runner {
 
         let Plan { mut settings, judge, .. } = plan;
         drop(judge);
-        (settings.run_id, settings.project, settings.artifact_tool) = (Some(id), session.project.is_some(), session.tool.is_some());
+        (settings.run_id, settings.project, settings.artifact_tool) =
+            (Some(id), session.project.is_some(), session.tool.is_some());
         let keeper = session.clone();
-        let sprites = Sprites::keeping(session.clone() as Arc<dyn Backend>, Box::new(move |reader| keeper.keep_artifact(reader)));
-        let ran = self.component()?.instantiate(sprites, Services(session.clone())).and_then(|Instance { store, exports }| {
-            Ok(exports.run_agent_turn_turns().call_run(store, request, &settings)??)
-        });
+        let sprites =
+            Sprites::keeping(session.clone() as Arc<dyn Backend>, Box::new(move |reader| keeper.keep_artifact(reader)));
+        let ran = self.component()?.instantiate(sprites, Services(session.clone())).and_then(
+            |Instance { store, exports }| Ok(exports.run_agent_turn_turns().call_run(store, request, &settings)??),
+        );
         self.conclude(&session, ran)
     }
 
     #[expect(clippy::too_many_arguments, reason = "these are the parts of the session")]
-    fn prepare(&self, request: &Request, options: &Options, plan: &mut Plan, mut state: State, secrets: Secrets, observer: Arc<dyn Observer>, control: &Control) -> Result<Arc<Session>> {
+    fn prepare(
+        &self,
+        request: &Request,
+        options: &Options,
+        plan: &mut Plan,
+        mut state: State,
+        secrets: Secrets,
+        observer: Arc<dyn Observer>,
+        control: &Control,
+    ) -> Result<Arc<Session>> {
         let signer = self.signer()?;
         let project = match (&request.sprite_name, &plan.location) {
             (Some(name), location) => self.reuse(name, location.is_some(), &mut state)?,
@@ -100,13 +117,15 @@ impl Runner {
             (None, None) => None,
         };
         state.unfinished.project = project.as_ref().and_then(|project| project.root.clone());
-        let mut confinement = Confinement::new(self, &mut plan.judge, options, plan.program.as_slice(), project.as_ref())?;
+        let mut confinement =
+            Confinement::new(self, &mut plan.judge, options, plan.program.as_slice(), project.as_ref())?;
 
         let network = self.capabilities.network;
         let gate = (network == Network::Gateway).then(|| Gate::new(plan.egress.clone()));
         confinement.add_env(gate.iter().flat_map(Gate::env).collect());
         let budget = Budget { requests: options.max_requests, tokens: options.max_tokens };
-        let gateway = plan.upstream.clone().filter(|_| gate.is_some()).map(|upstream| Arc::new(Gateway::new(upstream, budget)));
+        let gateway =
+            plan.upstream.clone().filter(|_| gate.is_some()).map(|upstream| Arc::new(Gateway::new(upstream, budget)));
 
         let tool = options.artifact_host.as_deref().and_then(|declaration| {
             let mount = artifacts::Mount {
@@ -121,7 +140,8 @@ impl Runner {
                 host_roots: &confinement.host_roots,
             };
             let invalid = |error: Error| {
-                let message = format!("The Artifact tool is off, since `{}` cannot be used. {error}", declaration.display());
+                let message =
+                    format!("The Artifact tool is off, since `{}` cannot be used. {error}", declaration.display());
                 Notice { code: "config.artifact_host_invalid".into(), audience: Audience::Operator, message }
             };
             Mounted::new(self, &mount, observer.clone()).map_err(|error| state.notices.push(invalid(error))).ok()
@@ -136,7 +156,8 @@ impl Runner {
             prompt: secrets.mask(&request.prompt),
             known_agent: plan.known_agent,
             timeout_ms: plan.settings.timeout_ms,
-            rules: (network == Network::Policy).then(|| [plan.upstream.as_ref(), None].map(|model| plan::network_rules(&plan.egress, model))),
+            rules: (network == Network::Policy)
+                .then(|| [plan.upstream.as_ref(), None].map(|model| plan::network_rules(&plan.egress, model))),
             key_in_sprite: plan.upstream.is_some() && gate.is_none(),
             display: Arc::new(process::Display::new(secrets, observer)),
             control: control.clone(),
@@ -153,8 +174,13 @@ impl Runner {
     /// The project of a sprite that is reused. `wanted` says to look for one in a sprite made elsewhere.
     fn reuse(&self, name: &str, wanted: bool, state: &mut State) -> Result<Option<Project>> {
         let sprite = self.sprite_record(name)?;
-        for earlier in self.store.abandoned()?.iter().filter(|turn| turn.scope == sprite.scope && turn.sprite.as_deref() == Some(name) && turn.checkpoint.is_some()) {
-            let message = format!("The sprite may hold half of the unfinished turn {0}; `run-agent rollback {0}` undoes that, and this turn", earlier.id);
+        for earlier in self.store.abandoned()?.iter().filter(|turn| {
+            turn.scope == sprite.scope && turn.sprite.as_deref() == Some(name) && turn.checkpoint.is_some()
+        }) {
+            let message = format!(
+                "The sprite may hold half of the unfinished turn {0}; `run-agent rollback {0}` undoes that, and this turn",
+                earlier.id
+            );
             state.notices.push(Notice::new("sprite.unfinished_turn", message));
         }
         let unknown = sprite.purpose == Purpose::Foreign && wanted;
@@ -175,7 +201,10 @@ impl Runner {
                 let _ = self.store.save_sprite(sprite);
             }
             if let Err(cause) = self.return_policy(sprite) {
-                let message = format!("The sprite `{}` still has this turn's network policy ({cause}); `run-agent gc` tries again", sprite.name);
+                let message = format!(
+                    "The sprite `{}` still has this turn's network policy ({cause}); `run-agent gc` tries again",
+                    sprite.name
+                );
                 late.push(Notice::new("sprite.policy_not_restored", message));
             }
         }
@@ -194,7 +223,9 @@ impl Runner {
             turn.notices.append(&mut late);
             turn.sprite_kept = outcome.sprite_kept;
             // The turn stands even if this cannot be written.
-            let _ = self.store.update_turn(&id, |stored| (stored.notices, stored.sprite_kept) = (turn.notices.clone(), turn.sprite_kept));
+            let _ = self.store.update_turn(&id, |stored| {
+                (stored.notices, stored.sprite_kept) = (turn.notices.clone(), turn.sprite_kept)
+            });
         }
         Ok(turn)
     }

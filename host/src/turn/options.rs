@@ -127,7 +127,9 @@ impl Control {
     /// Lets the running turn publish files from one more folder of its sandbox. This mounts
     /// nothing. It is refused if the folder overlaps the artifact store.
     pub fn grant_read_root(&self, root: &Path) -> Result<()> {
-        let tool = lock(&self.tool).upgrade().ok_or_else(|| Error::invalid("read-root", "no turn with the Artifact tool is running"))?;
+        let tool = lock(&self.tool)
+            .upgrade()
+            .ok_or_else(|| Error::invalid("read-root", "no turn with the Artifact tool is running"))?;
         lock(&tool).grant_read_root(&files::resolve(root).at("resolve", root)?)
     }
 

@@ -26,7 +26,14 @@ impl Lines {
     /// A quiet stream shows nothing until it ends.
     pub fn new(quiet: bool) -> Self {
         let counted_at = Instant::now() + if quiet { Duration::from_secs(1 << 30) } else { Duration::ZERO };
-        Self { line: Vec::new(), allowance: if quiet { 0 } else { BURST_LINES }, counted_at, skipped: Vec::new(), skipped_bytes: 0, position: 0 }
+        Self {
+            line: Vec::new(),
+            allowance: if quiet { 0 } else { BURST_LINES },
+            counted_at,
+            skipped: Vec::new(),
+            skipped_bytes: 0,
+            position: 0,
+        }
     }
 
     pub fn feed(&mut self, mut bytes: &[u8], show: &mut impl FnMut(&[u8])) {

@@ -39,22 +39,38 @@ impl Plan {
         let component = runner.component()?;
         let mut judge = component.instantiate(Sprites::new(None), Fountain)?;
         let turns = judge.exports.run_agent_turn_turns();
-        let defaults = turns.call_default_settings(&mut judge.store, options.component.as_deref().unwrap_or("default"), &capabilities.builder_id)?;
+        let defaults = turns.call_default_settings(
+            &mut judge.store,
+            options.component.as_deref().unwrap_or("default"),
+            &capabilities.builder_id,
+        )?;
         let mut settings = Settings {
             lossy: capabilities.lossy,
-            timeout_ms: options.timeout.map_or(defaults.timeout_ms, |timeout| timeout.as_millis().try_into().unwrap_or(u64::MAX)),
+            timeout_ms: options
+                .timeout
+                .map_or(defaults.timeout_ms, |timeout| timeout.as_millis().try_into().unwrap_or(u64::MAX)),
             component_digest: Some(component.digest().into()),
             model: options.model.clone(),
             system_prompt: options.system_prompt.clone(),
-            env: options.env.iter().map(|variable| Variable { name: variable.name.clone(), value: variable.value.clone() }).collect(),
-            limits: AskedLimits { max_requests: options.max_requests, max_tokens: options.max_tokens, allow_hosts: options.allow_hosts.clone() },
+            env: options
+                .env
+                .iter()
+                .map(|variable| Variable { name: variable.name.clone(), value: variable.value.clone() })
+                .collect(),
+            limits: AskedLimits {
+                max_requests: options.max_requests,
+                max_tokens: options.max_tokens,
+                allow_hosts: options.allow_hosts.clone(),
+            },
             check: options.check.clone(),
             observed: true,
             project: options.dir.is_some() || request.sprite_name.is_some(),
             ..defaults
         };
         let needs = turns.call_plan(&mut judge.store, request, &settings)?.map_err(|error| match error {
-            TurnError::LookupFailed(_) if variable(&[fountain::TOKEN]).is_none() => Error::MissingVariable { variable: fountain::TOKEN, purpose: "a fountain agent" },
+            TurnError::LookupFailed(_) if variable(&[fountain::TOKEN]).is_none() => {
+                Error::MissingVariable { variable: fountain::TOKEN, purpose: "a fountain agent" }
+            }
             error => error.into(),
         })?;
 
@@ -83,11 +99,13 @@ fn find_program(capabilities: &Capabilities, request: &Request, needs: &Needs) -
         return Err(Error::UnknownAgent { agent: request.agent.clone(), suggestion });
     }
     match (&needs.program, capabilities.network) {
-        (Some(program), Network::Gateway) => files::find_program(program)
-            .map(Some)
-            .ok_or_else(|| Error::MissingProgram { program: program.clone(), install: needs.install.clone().unwrap_or_default() }),
+        (Some(program), Network::Gateway) => files::find_program(program).map(Some).ok_or_else(|| {
+            Error::MissingProgram { program: program.clone(), install: needs.install.clone().unwrap_or_default() }
+        }),
         // A command's first word may be a program that links elsewhere too.
-        (None, Network::Gateway) => Ok(request.agent.split_whitespace().next().filter(|word| !word.contains('/')).and_then(files::find_program)),
+        (None, Network::Gateway) => {
+            Ok(request.agent.split_whitespace().next().filter(|word| !word.contains('/')).and_then(files::find_program))
+        }
         _ => Ok(None),
     }
 }
@@ -98,7 +116,9 @@ fn find_upstream(capabilities: &Capabilities, options: &Options, needs: &Needs) 
         Some(_) => return Err(Error::invalid("provider", "this agent or model works with another provider")),
         None => needs.providers.clone(),
     };
-    (!providers.is_empty() && capabilities.network != Network::Absent).then(|| Upstream::from_env(&providers)).transpose()
+    (!providers.is_empty() && capabilities.network != Network::Absent)
+        .then(|| Upstream::from_env(&providers))
+        .transpose()
 }
 
 fn refuse_unenforceable(capabilities: &Capabilities, options: &Options, egress: &Policy) -> Result<()> {
@@ -114,7 +134,10 @@ fn refuse_unenforceable(capabilities: &Capabilities, options: &Options, egress: 
         (remote && options.resources != Resources::default(), "--max-processes, --tmp-size or --memory"),
         (remote && egress.allowed.iter().any(|rule| matches!(rule.ports, Ports::One(_))), "a port in --allow-host"),
         (network == Network::Unmanaged && !egress.allowed.is_empty(), "--allow-host"),
-        (options.resources.memory_bytes.is_some() && !caps_memory(), "--memory here, since the kernel delegates no memory cgroup to this user"),
+        (
+            options.resources.memory_bytes.is_some() && !caps_memory(),
+            "--memory here, since the kernel delegates no memory cgroup to this user",
+        ),
     ];
     match refused.into_iter().find(|(is_refused, _)| *is_refused) {
         Some((_, limit)) => Err(Error::Unenforceable { backend: capabilities.name.clone(), limit: limit.into() }),
@@ -125,16 +148,32 @@ fn refuse_unenforceable(capabilities: &Capabilities, options: &Options, egress: 
 fn unhonoured(capabilities: &Capabilities, request: &Request, options: &Options) -> Vec<Notice> {
     let (backend, reused) = (&capabilities.name, request.sprite_name.is_some());
     let notices = [
-        (request.base_image.is_some() && !reused && !capabilities.images, "backend.image_unsupported", format!("The {backend} backend has no base images, so `workspace.image` was not used")),
-        (!options.read_roots.is_empty() && capabilities.network != Network::Gateway, "backend.read_root_unsupported", format!("The {backend} backend cannot show host folders, so --read-root was not used")),
-        (!options.lend.is_empty() && reused, "sprite.keeps_project", "A reused sprite keeps the project that it has, so --lend was not used".into()),
+        (
+            request.base_image.is_some() && !reused && !capabilities.images,
+            "backend.image_unsupported",
+            format!("The {backend} backend has no base images, so `workspace.image` was not used"),
+        ),
+        (
+            !options.read_roots.is_empty() && capabilities.network != Network::Gateway,
+            "backend.read_root_unsupported",
+            format!("The {backend} backend cannot show host folders, so --read-root was not used"),
+        ),
+        (
+            !options.lend.is_empty() && reused,
+            "sprite.keeps_project",
+            "A reused sprite keeps the project that it has, so --lend was not used".into(),
+        ),
     ];
     notices.into_iter().filter(|(applies, ..)| *applies).map(|(_, code, message)| Notice::new(code, message)).collect()
 }
 
 /// The policy as a backend's rules. No rules at all would allow everything, so they end in a denial.
 pub fn network_rules(egress: &Policy, model: Option<&Upstream>) -> Vec<NetworkRule> {
-    let rule = |domain: &str, action: &str| NetworkRule { domain: Some(domain.into()), action: Some(action.into()), include: None };
+    let rule = |domain: &str, action: &str| NetworkRule {
+        domain: Some(domain.into()),
+        action: Some(action.into()),
+        include: None,
+    };
     let model_host = model.and_then(|upstream| egress::normalize(upstream.base.host_str()?));
     let hosts: Vec<&String> = egress.allowed.iter().map(|allowed| &allowed.host).chain(&model_host).collect();
     let denial = (!hosts.iter().any(|host| *host == "*")).then(|| rule("*", "deny"));

@@ -46,9 +46,15 @@ impl Display {
 
     /// A command is about to start. With `keep_in`, its output is kept there.
     pub fn begin(&self, quiet: bool, keep_in: Option<&std::path::Path>) {
-        *lock(&self.current) = Some(Current { lines: [Lines::new(quiet), Lines::new(quiet)], quiet, keeps: keep_in.is_some(), spooled: [0; 2] });
+        *lock(&self.current) = Some(Current {
+            lines: [Lines::new(quiet), Lines::new(quiet)],
+            quiet,
+            keeps: keep_in.is_some(),
+            spooled: [0; 2],
+        });
         if let Some(folder) = keep_in {
-            *lock(&self.transcript) = Some(tempfile::tempfile_in(folder).and_then(|stdout| Ok([stdout, tempfile::tempfile_in(folder)?])));
+            *lock(&self.transcript) =
+                Some(tempfile::tempfile_in(folder).and_then(|stdout| Ok([stdout, tempfile::tempfile_in(folder)?])));
         }
     }
 
@@ -79,7 +85,8 @@ impl Display {
     pub fn spooled(&self, stream: usize, bytes: &[u8]) {
         let Some(current) = &mut *lock(&self.current) else { return };
         self.keep(current, stream, bytes);
-        let seen = current.lines[stream].position.saturating_sub(current.spooled[stream]).min(bytes.len() as u64) as usize;
+        let seen =
+            current.lines[stream].position.saturating_sub(current.spooled[stream]).min(bytes.len() as u64) as usize;
         current.spooled[stream] += bytes.len() as u64;
         if !(current.quiet && stream == STDOUT) {
             current.lines[stream].feed(&bytes[seen..], &mut |line| self.show(line));
@@ -89,7 +96,9 @@ impl Display {
     fn keep(&self, current: &Current, stream: usize, bytes: &[u8]) {
         if current.keeps {
             let mut transcript = lock(&self.transcript);
-            *transcript = transcript.take().map(|files| files.and_then(|mut files| files[stream].write_all(bytes).map(|()| files)));
+            *transcript = transcript
+                .take()
+                .map(|files| files.and_then(|mut files| files[stream].write_all(bytes).map(|()| files)));
         }
     }
 

@@ -24,12 +24,23 @@ pub struct Secrets {
 impl Secrets {
     pub fn new(env: &[Variable]) -> Self {
         let names = provider::key_variables().chain(SPRITES_TOKENS).chain([super::fountain::TOKEN]);
-        let own = names.filter_map(|name| Some(Variable { name: name.into(), value: variable(&[name])?, secret: true }));
-        let known: Vec<Variable> = own.chain(env.iter().cloned()).filter(|variable| variable.value.len() >= SHORTEST_BYTES).collect();
-        let lines = known.iter().flat_map(|variable| variable.value.lines()).filter(|line| line.len() >= SHORTEST_BYTES);
-        let masked: Vec<String> = known.iter().map(|variable| variable.value.as_str()).chain(lines).map(String::from).collect();
-        let secrets = known.iter().filter(|variable| variable.secret).map(|variable| (variable.name.clone(), Finder::new(&variable.value).into_owned()));
-        Self { secrets: secrets.collect(), masker: (!masked.is_empty()).then(|| automaton(&masked, MatchKind::LeftmostLongest)), masked }
+        let own =
+            names.filter_map(|name| Some(Variable { name: name.into(), value: variable(&[name])?, secret: true }));
+        let known: Vec<Variable> =
+            own.chain(env.iter().cloned()).filter(|variable| variable.value.len() >= SHORTEST_BYTES).collect();
+        let lines =
+            known.iter().flat_map(|variable| variable.value.lines()).filter(|line| line.len() >= SHORTEST_BYTES);
+        let masked: Vec<String> =
+            known.iter().map(|variable| variable.value.as_str()).chain(lines).map(String::from).collect();
+        let secrets = known
+            .iter()
+            .filter(|variable| variable.secret)
+            .map(|variable| (variable.name.clone(), Finder::new(&variable.value).into_owned()));
+        Self {
+            secrets: secrets.collect(),
+            masker: (!masked.is_empty()).then(|| automaton(&masked, MatchKind::LeftmostLongest)),
+            masked,
+        }
     }
 
     pub fn any(&self) -> bool {
@@ -50,7 +61,8 @@ impl Secrets {
         if self.masked.is_empty() {
             return io::copy(&mut from, to).map(drop);
         }
-        automaton(&self.masked, MatchKind::Standard).try_stream_replace_all_with(from, to, |_, _, to| to.write_all(MASK.as_bytes()))
+        automaton(&self.masked, MatchKind::Standard)
+            .try_stream_replace_all_with(from, to, |_, _, to| to.write_all(MASK.as_bytes()))
     }
 
     /// The name of a secret that is in the stream.

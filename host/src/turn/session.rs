@@ -8,7 +8,9 @@ use super::confine::Confinement;
 use super::process::{Display, Watched};
 use super::{Control, Options};
 use crate::artifacts::{Mounted, Server};
-use crate::backend::{Backend, BackendError, BackendResult, Capabilities, Checkpoint, Command, File, NetworkRule, Process};
+use crate::backend::{
+    Backend, BackendError, BackendResult, Capabilities, Checkpoint, Command, File, NetworkRule, Process,
+};
 use crate::component::wit::observer::Usage;
 use crate::history::{Notice, Purpose, SpriteRecord, Turn, Unfinished};
 use crate::lock;
@@ -107,8 +109,14 @@ impl Session {
     /// Puts the turn's network policy in place. A reused sprite's own goes on record first.
     fn restrict(&self, name: &str) -> BackendResult<()> {
         let state = &mut *lock(&self.state);
-        let Some(rules) = self.rules.as_ref().filter(|_| !state.restricted.iter().any(|done| done == name)) else { return Ok(()) };
-        if let Some(sprite) = state.sprite.as_mut().filter(|sprite| sprite.name == name && !state.unfinished.fresh && sprite.own_policy.is_none()) {
+        let Some(rules) = self.rules.as_ref().filter(|_| !state.restricted.iter().any(|done| done == name)) else {
+            return Ok(());
+        };
+        if let Some(sprite) = state
+            .sprite
+            .as_mut()
+            .filter(|sprite| sprite.name == name && !state.unfinished.fresh && sprite.own_policy.is_none())
+        {
             sprite.own_policy = Some(self.backend().network_policy(name)?);
             self.runner.store.save_sprite(sprite)?;
         }
@@ -160,11 +168,17 @@ impl Backend for Session {
         let mut process = self.backend().exec(name, &command)?;
         let mut state = lock(&self.state);
         let gateway = self.gateway.clone().filter(|_| !state.checking);
-        let serving = self.gate.as_ref().zip(process.take_listener()).map(|(gate, listener)| gate.serve(listener, gateway));
+        let serving =
+            self.gate.as_ref().zip(process.take_listener()).map(|(gate, listener)| gate.serve(listener, gateway));
         if !state.checking {
             state.enforced = process.enforced_limits();
         }
-        Ok(Box::new(Watched { process, display: self.display.clone(), exact: !self.runner.capabilities.lossy, _serving: serving }))
+        Ok(Box::new(Watched {
+            process,
+            display: self.display.clone(),
+            exact: !self.runner.capabilities.lossy,
+            _serving: serving,
+        }))
     }
 
     fn restore(&self, name: &str, checkpoint: &Checkpoint) -> BackendResult<String> {

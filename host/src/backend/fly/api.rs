@@ -35,15 +35,25 @@ pub struct Api {
 pub enum Failure {
     /// The call may or may not have happened.
     Transport(String),
-    Status { status: StatusCode, body: Value, text: String, retry_after: Option<Duration> },
+    Status {
+        status: StatusCode,
+        body: Value,
+        text: String,
+        retry_after: Option<Duration>,
+    },
 }
 
 impl Failure {
     pub fn into_error(self) -> BackendError {
         match self {
             Self::Transport(problem) => BackendError::Failed(problem),
-            Self::Status { status: StatusCode::UNAUTHORIZED, .. } => BackendError::failed("Sprites refused the token; check SPRITES_API_TOKEN"),
-            Self::Status { status, text, .. } => BackendError::failed(format!("Sprites answered {status}: {}", text.chars().take(300).collect::<String>().trim())),
+            Self::Status { status: StatusCode::UNAUTHORIZED, .. } => {
+                BackendError::failed("Sprites refused the token; check SPRITES_API_TOKEN")
+            }
+            Self::Status { status, text, .. } => BackendError::failed(format!(
+                "Sprites answered {status}: {}",
+                text.chars().take(300).collect::<String>().trim()
+            )),
         }
     }
 
@@ -60,20 +70,33 @@ pub fn backoff(attempt: u32) -> Duration {
 
 impl Api {
     pub fn new(base: Url, token: String) -> crate::Result<Self> {
-        Ok(Self { client: net::client(&base)?, base, token, token_worked: AtomicBool::new(false), seen_alive: Mutex::default() })
+        Ok(Self {
+            client: net::client(&base)?,
+            base,
+            token,
+            token_worked: AtomicBool::new(false),
+            seen_alive: Mutex::default(),
+        })
     }
 
     /// A request to `/v1/sprites/` and these parts, each of which is escaped.
     pub fn request(&self, method: Method, parts: &[&str]) -> RequestBuilder {
         let mut url = self.base.clone();
-        url.path_segments_mut().expect("the base is an HTTP URL").pop_if_empty().extend(["v1", "sprites"]).extend(parts);
+        url.path_segments_mut()
+            .expect("the base is an HTTP URL")
+            .pop_if_empty()
+            .extend(["v1", "sprites"])
+            .extend(parts);
         self.client.request(method, url).bearer_auth(&self.token)
     }
 
     /// One attempt. `limit` is for the reply's headers.
     pub async fn send(&self, request: RequestBuilder, limit: Duration) -> Result<Response, Failure> {
-        let response = tokio::time::timeout(limit, request.send()).await.map_err(|_| Failure::Transport("Sprites did not answer in time".into()))?;
-        let response = response.map_err(|error| Failure::Transport(format!("Sprites cannot be reached: {}", net::describe(error))))?;
+        let response = tokio::time::timeout(limit, request.send())
+            .await
+            .map_err(|_| Failure::Transport("Sprites did not answer in time".into()))?;
+        let response = response
+            .map_err(|error| Failure::Transport(format!("Sprites cannot be reached: {}", net::describe(error))))?;
         let status = response.status();
         if status.is_success() || status == StatusCode::SWITCHING_PROTOCOLS {
             self.token_worked.store(true, Ordering::Relaxed);
@@ -83,11 +106,20 @@ impl Api {
         let bytes = net::body(response, MAX_REPLY_BYTES, SHORT).await.map_err(Failure::Transport)?;
         let body: Value = serde_json::from_slice(&bytes).unwrap_or_default();
         let retry_after = body["retry_after_seconds"].as_u64().or(header).map(Duration::from_secs);
-        Err(Failure::Status { status, body, text: String::from_utf8_lossy(&bytes).replace(&self.token, "***"), retry_after })
+        Err(Failure::Status {
+            status,
+            body,
+            text: String::from_utf8_lossy(&bytes).replace(&self.token, "***"),
+            retry_after,
+        })
     }
 
     /// Repeats a call that is safe to repeat, for as long as its failure may pass.
-    pub async fn retry<T>(&self, sprite: Option<&str>, mut call: impl AsyncFnMut() -> Result<T, Failure>) -> BackendResult<T> {
+    pub async fn retry<T>(
+        &self,
+        sprite: Option<&str>,
+        mut call: impl AsyncFnMut() -> Result<T, Failure>,
+    ) -> BackendResult<T> {
         let mut attempt = 0;
         loop {
             let failure = match call().await {
@@ -113,7 +145,9 @@ impl Api {
             // A missing sprite has been recorded as a 500 too. The list is the second witness.
             (404 | 500, Some(name)) if !about_a_file => {
                 let has_worked = lock(&self.seen_alive).contains(name);
-                if (!has_worked || attempt >= 4) && !Box::pin(self.list(name)).await?.iter().any(|listed| listed == name) {
+                if (!has_worked || attempt >= 4)
+                    && !Box::pin(self.list(name)).await?.iter().any(|listed| listed == name)
+                {
                     return Err(BackendError::NoSuchSprite);
                 }
                 true
@@ -134,7 +168,8 @@ impl Api {
             let response = self.send(self.request(Method::GET, parts).query(query), SHORT).await?;
             net::body(response, MAX_REPLY_BYTES, SHORT).await.map_err(Failure::Transport)
         });
-        serde_json::from_slice(&bytes.await?).map_err(|error| BackendError::failed(format!("a reply from Sprites makes no sense: {error}")))
+        serde_json::from_slice(&bytes.await?)
+            .map_err(|error| BackendError::failed(format!("a reply from Sprites makes no sense: {error}")))
     }
 
     pub async fn list(&self, prefix: &str) -> BackendResult<Vec<String>> {
@@ -150,13 +185,22 @@ impl Api {
         }
         let (mut names, mut tokens) = (Vec::new(), Vec::<String>::new());
         loop {
-            let query = [("max_results", "50"), ("prefix", prefix), ("continuation_token", tokens.last().map_or("", String::as_str))];
+            let query = [
+                ("max_results", "50"),
+                ("prefix", prefix),
+                ("continuation_token", tokens.last().map_or("", String::as_str)),
+            ];
             let query: Vec<_> = query.into_iter().filter(|(_, value)| !value.is_empty()).collect();
             let page: Page = self.get(&[], &query).await?;
             names.extend(page.sprites.into_iter().flatten().map(|sprite| sprite.name));
             // `has_more` has come with no token, and a token has come twice.
-            match page.next_continuation_token.filter(|token| page.has_more != Some(false) && !token.is_empty() && !tokens.contains(token)) {
-                Some(_) if tokens.len() == MAX_PAGES => return Err(BackendError::failed("the list of sprites does not end")),
+            match page
+                .next_continuation_token
+                .filter(|token| page.has_more != Some(false) && !token.is_empty() && !tokens.contains(token))
+            {
+                Some(_) if tokens.len() == MAX_PAGES => {
+                    return Err(BackendError::failed("the list of sprites does not end"));
+                }
                 Some(token) => tokens.push(token),
                 None => break,
             }

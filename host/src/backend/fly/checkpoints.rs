@@ -26,7 +26,9 @@ enum Ending {
     Complete(String),
     Error(String),
     /// The stream stopped with no last event. Whether it had any event at all.
-    Unknown { begun: bool },
+    Unknown {
+        begun: bool,
+    },
 }
 
 async fn read_events(mut response: Response) -> Ending {
@@ -65,19 +67,27 @@ async fn list(api: &Api, sprite: &str) -> BackendResult<Vec<Listed>> {
 pub async fn create(api: &Api, sprite: &str, comment: &str) -> BackendResult<String> {
     // A retry may add a second checkpoint of the same files, which does no harm.
     let said = api.retry(Some(sprite), async || {
-        let response = api.send(api.request(Method::POST, &[sprite, "checkpoint"]).json(&json!({ "comment": comment })), LONG).await?;
+        let response = api
+            .send(api.request(Method::POST, &[sprite, "checkpoint"]).json(&json!({ "comment": comment })), LONG)
+            .await?;
         match tokio::time::timeout(LONG, read_events(response)).await {
             Ok(Ending::Complete(text)) => Ok(Ok(text)),
             Ok(Ending::Error(text)) => Ok(Err(text)),
-            Ok(Ending::Unknown { .. }) => Err(Failure::Transport("the checkpoint's stream ended with no result".into())),
+            Ok(Ending::Unknown { .. }) => {
+                Err(Failure::Transport("the checkpoint's stream ended with no result".into()))
+            }
             Err(_) => Ok(Err("it did not finish in time".into())),
         }
     });
     let said = said.await?.map_err(|problem| BackendError::failed(format!("the checkpoint failed: {problem}")))?;
     let id = said.split(|c: char| !c.is_ascii_alphanumeric()).find(|word| number(word).is_some());
     let listed = list(api, sprite).await?;
-    let confirmed = listed.into_iter().find(|listed| Some(&*listed.id) == id && listed.comment.as_deref().unwrap_or_default() == comment);
-    confirmed.map(|listed| listed.id).ok_or_else(|| BackendError::failed(format!("Sprites said `{said}`, but does not list that checkpoint")))
+    let confirmed = listed
+        .into_iter()
+        .find(|listed| Some(&*listed.id) == id && listed.comment.as_deref().unwrap_or_default() == comment);
+    confirmed
+        .map(|listed| listed.id)
+        .ok_or_else(|| BackendError::failed(format!("Sprites said `{said}`, but does not list that checkpoint")))
 }
 
 pub async fn restore(api: &Api, sprite: &str, checkpoint: &Checkpoint) -> BackendResult<String> {
@@ -103,9 +113,11 @@ async fn restore_until_proven(api: &Api, sprite: &str, id: &str, marker: &str) -
     let mut errors = 0;
     for _ in 0..RESTORE_ATTEMPTS {
         // Only a refusal is retried here: two restores must never overlap.
-        let started = api.retry(Some(sprite), async || match api.send(api.request(Method::POST, &[sprite, "checkpoints", id, "restore"]), LONG).await {
-            Err(failure) if failure.is_uncertain() => Ok(None),
-            response => response.map(Some),
+        let started = api.retry(Some(sprite), async || {
+            match api.send(api.request(Method::POST, &[sprite, "checkpoints", id, "restore"]), LONG).await {
+                Err(failure) if failure.is_uncertain() => Ok(None),
+                response => response.map(Some),
+            }
         });
         let ending = match started.await? {
             None => Ending::Unknown { begun: false },
@@ -130,7 +142,11 @@ async fn restore_until_proven(api: &Api, sprite: &str, id: &str, marker: &str) -
 }
 
 fn proven(marker_is_gone: bool) -> BackendResult<()> {
-    if marker_is_gone { Ok(()) } else { Err(BackendError::failed("the restore was accepted, but the sprite still has its old files")) }
+    if marker_is_gone {
+        Ok(())
+    } else {
+        Err(BackendError::failed("the restore was accepted, but the sprite still has its old files"))
+    }
 }
 
 /// False once the sprite has answered with the marker for `patience`.
@@ -143,7 +159,10 @@ async fn wait_until_gone(api: &Api, sprite: &str, marker: &str, patience: Durati
             Ok(_) if present_since.get_or_insert_with(Instant::now).elapsed() > patience => return Ok(false),
             Ok(_) => {}
             Err(failure) if started.elapsed() > RESTORE_LIMIT => {
-                return Err(BackendError::failed(format!("the sprite did not come back from its restore: {}", failure.into_error())));
+                return Err(BackendError::failed(format!(
+                    "the sprite did not come back from its restore: {}",
+                    failure.into_error()
+                )));
             }
             Err(_) => {}
         }

@@ -44,7 +44,9 @@ impl Frame {
     pub(crate) fn text(text: &str) -> Self {
         let message: Value = serde_json::from_str(text).unwrap_or_default();
         match (message["type"].as_str(), &message["session_id"]) {
-            (Some("exit"), _) => message["exit_code"].as_i64().and_then(|code| code.try_into().ok()).map_or(Self::Other, Self::Exit),
+            (Some("exit"), _) => {
+                message["exit_code"].as_i64().and_then(|code| code.try_into().ok()).map_or(Self::Other, Self::Exit)
+            }
             (Some("session_info"), Value::String(id)) => Self::Session(id.clone()),
             (Some("session_info"), Value::Number(id)) => Self::Session(id.to_string()),
             _ => Self::Other,
@@ -78,8 +80,14 @@ impl RemoteProcess {
             [("stdin", "true"), ("max_run_after_disconnect", "1s"), ("detachable", "false")]
         });
         let connect = async || {
-            let request = api.request(Method::GET, &[sprite, "exec"]).query(&query).header("connection", "upgrade").header("upgrade", "websocket");
-            let response = api.send(request.header("sec-websocket-version", "13").header("sec-websocket-key", generate_key()), SHORT).await?;
+            let request = api
+                .request(Method::GET, &[sprite, "exec"])
+                .query(&query)
+                .header("connection", "upgrade")
+                .header("upgrade", "websocket");
+            let response = api
+                .send(request.header("sec-websocket-version", "13").header("sec-websocket-key", generate_key()), SHORT)
+                .await?;
             response.upgrade().await.map_err(|error| Failure::Transport(net::describe(error)))
         };
         // The command can start before the handshake ends.
@@ -89,7 +97,17 @@ impl RemoteProcess {
         });
         let socket = WebSocketStream::from_raw_socket(upgraded.await??, Role::Client, None).await;
         let (takes_input, now) = (!command.repeatable, Instant::now());
-        Ok(Self { api, sprite: sprite.into(), socket, takes_input, unsent: Vec::new(), session: None, frame: Frame::Other, heard_at: now, pinged_at: now })
+        Ok(Self {
+            api,
+            sprite: sprite.into(),
+            socket,
+            takes_input,
+            unsent: Vec::new(),
+            session: None,
+            frame: Frame::Other,
+            heard_at: now,
+            pinged_at: now,
+        })
     }
 
     async fn receive(&mut self, wait: Duration) -> BackendResult<Frame> {
@@ -150,10 +168,13 @@ impl Process for RemoteProcess {
                 return Ok(());
             }
         }
-        let session = self.session.as_deref().ok_or_else(|| BackendError::failed("Sprites never named the command's session"))?;
+        let session =
+            self.session.as_deref().ok_or_else(|| BackendError::failed("Sprites never named the command's session"))?;
         let api = &self.api;
         net::block_on(api.retry(Some(&self.sprite), async || {
-            let request = api.request(Method::POST, &[&self.sprite, "exec", session, "kill"]).query(&[("signal", "SIGKILL"), ("timeout", "10s")]);
+            let request = api
+                .request(Method::POST, &[&self.sprite, "exec", session, "kill"])
+                .query(&[("signal", "SIGKILL"), ("timeout", "10s")]);
             match api.send(request, SHORT).await {
                 Err(Failure::Status { status, .. }) if status == 410 => Ok(()),
                 killed => killed.map(drop),

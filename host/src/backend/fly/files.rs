@@ -34,11 +34,18 @@ pub async fn write(api: &Api, sprite: &str, file: &File) -> BackendResult<()> {
             }
             // The sources disagree on whether this takes a query or a body.
             Contents::Absent => {
-                let removal = request(api, Method::DELETE, sprite, "delete", &file.path).query(&[("recursive", "true")]);
-                return api.send(removal.json(&json!({ "path": file.path, "workingDir": "/", "recursive": true })), SHORT * 4).await;
+                let removal =
+                    request(api, Method::DELETE, sprite, "delete", &file.path).query(&[("recursive", "true")]);
+                return api
+                    .send(removal.json(&json!({ "path": file.path, "workingDir": "/", "recursive": true })), SHORT * 4)
+                    .await;
             }
         };
-        let put = request(api, Method::PUT, sprite, "write", &file.path).query(&[("mode", "0600"), ("mkdir", "true"), ("mkdirParents", "true")]);
+        let put = request(api, Method::PUT, sprite, "write", &file.path).query(&[
+            ("mode", "0600"),
+            ("mkdir", "true"),
+            ("mkdirParents", "true"),
+        ]);
         api.send(put.header("content-length", size).body(body), SHORT + TIME_PER_MIB * (size >> 20) as u32).await
     });
     match (written.await, &file.contents) {
@@ -64,7 +71,16 @@ pub struct Download {
 impl Download {
     pub async fn start(api: Arc<Api>, sprite: &str, path: &str) -> BackendResult<Self> {
         let response = Self::fetch(&api, sprite, path).await?;
-        Ok(Self { api, sprite: sprite.into(), path: path.into(), response, unread: Bytes::new(), delivered: 0, received: 0, cuts: 0 })
+        Ok(Self {
+            api,
+            sprite: sprite.into(),
+            path: path.into(),
+            response,
+            unread: Bytes::new(),
+            delivered: 0,
+            received: 0,
+            cuts: 0,
+        })
     }
 
     async fn fetch(api: &Api, sprite: &str, path: &str) -> BackendResult<Response> {
@@ -76,7 +92,8 @@ impl Download {
         loop {
             match tokio::time::timeout(SHORT * 2, self.response.chunk()).await {
                 Ok(Ok(Some(chunk))) => {
-                    let repeated = (self.delivered - self.received.min(self.delivered)).min(chunk.len() as u64) as usize;
+                    let repeated =
+                        (self.delivered - self.received.min(self.delivered)).min(chunk.len() as u64) as usize;
                     self.received += chunk.len() as u64;
                     if repeated < chunk.len() {
                         self.delivered = self.received;
@@ -85,7 +102,9 @@ impl Download {
                 }
                 Ok(Ok(None)) if self.received == self.delivered => return Ok(Bytes::new()),
                 Ok(Ok(None)) => return Err(BackendError::failed(format!("{} changed while it was read", self.path))),
-                _ if self.cuts == 2 * ATTEMPTS => return Err(BackendError::failed(format!("the download of {} kept being cut", self.path))),
+                _ if self.cuts == 2 * ATTEMPTS => {
+                    return Err(BackendError::failed(format!("the download of {} kept being cut", self.path)));
+                }
                 _ => {
                     self.cuts += 1;
                     (self.response, self.received) = (Self::fetch(&self.api, &self.sprite, &self.path).await?, 0);

@@ -13,7 +13,9 @@ use reqwest::{Method, Url};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use super::{Backend, BackendError, BackendResult, Capabilities, Checkpoint, Command, File, Network, NetworkRule, Process};
+use super::{
+    Backend, BackendError, BackendResult, Capabilities, Checkpoint, Command, File, Network, NetworkRule, Process,
+};
 use crate::environment::variable;
 use crate::error::{Error, Result};
 use crate::net::{self, block_on};
@@ -42,20 +44,26 @@ impl Fly {
 
     /// A client by `SPRITES_API_TOKEN` and `SPRITES_BASE_URL`, or by the Sprites CLI's own names.
     pub fn from_env() -> Result<Self> {
-        let token = variable(&net::SPRITES_TOKENS).ok_or(Error::MissingVariable { variable: "SPRITES_API_TOKEN", purpose: "the fly backend" })?;
+        let token = variable(&net::SPRITES_TOKENS)
+            .ok_or(Error::MissingVariable { variable: "SPRITES_API_TOKEN", purpose: "the fly backend" })?;
         Self::new(&variable(&["SPRITES_BASE_URL", "SPRITES_API_URL"]).unwrap_or_else(|| FLY.into()), &token)
     }
 }
 
 /// Whether nobody else can have chosen this name.
 fn ends_at_random(name: &str) -> bool {
-    name.rsplit_once('-').is_some_and(|(_, suffix)| suffix.len() == 12 && suffix.bytes().all(|byte| byte.is_ascii_hexdigit()))
+    name.rsplit_once('-')
+        .is_some_and(|(_, suffix)| suffix.len() == 12 && suffix.bytes().all(|byte| byte.is_ascii_hexdigit()))
 }
 
 impl Backend for Fly {
     fn capabilities(&self) -> Capabilities {
         // Only Fly's own service is known to give Fly's isolation.
-        let builder = if self.base.as_str() == FLY { "urn:run-agent:builder:fly" } else { "urn:run-agent:builder:fly-compatible" };
+        let builder = if self.base.as_str() == FLY {
+            "urn:run-agent:builder:fly"
+        } else {
+            "urn:run-agent:builder:fly-compatible"
+        };
         let scope = format!("fly {}{}", self.base.origin().ascii_serialization(), self.base.path());
         Capabilities { scope, lossy: true, network: Network::Policy, ..Capabilities::new("fly", builder) }
     }
@@ -63,15 +71,19 @@ impl Backend for Fly {
     fn create(&self, name: &str, _: Option<&str>) -> BackendResult<()> {
         let api = &self.api;
         let mut may_be_ours = false;
-        block_on(api.retry(None, async || match api.send(api.request(Method::POST, &[]).json(&json!({ "name": name })), LONG).await {
-            Err(Failure::Status { status, text, .. }) if status == 409 || (status == 400 && text.contains("already exists")) => {
-                Ok(if may_be_ours && ends_at_random(name) { Ok(()) } else { Err(BackendError::NameTaken) })
+        block_on(api.retry(None, async || {
+            match api.send(api.request(Method::POST, &[]).json(&json!({ "name": name })), LONG).await {
+                Err(Failure::Status { status, text, .. })
+                    if status == 409 || (status == 400 && text.contains("already exists")) =>
+                {
+                    Ok(if may_be_ours && ends_at_random(name) { Ok(()) } else { Err(BackendError::NameTaken) })
+                }
+                Err(failure) => {
+                    may_be_ours |= failure.is_uncertain();
+                    Err(failure)
+                }
+                Ok(_) => Ok(Ok(())),
             }
-            Err(failure) => {
-                may_be_ours |= failure.is_uncertain();
-                Err(failure)
-            }
-            Ok(_) => Ok(Ok(())),
         }))?
     }
 
@@ -89,7 +101,8 @@ impl Backend for Fly {
 
     fn destroy(&self, sprite: &str) -> BackendResult<()> {
         let api = &self.api;
-        let destroyed = block_on(api.retry(Some(sprite), async || api.send(api.request(Method::DELETE, &[sprite]), LONG).await));
+        let destroyed =
+            block_on(api.retry(Some(sprite), async || api.send(api.request(Method::DELETE, &[sprite]), LONG).await));
         api.forget(sprite);
         match destroyed {
             Ok(_) | Err(BackendError::NoSuchSprite) => Ok(()),
@@ -98,7 +111,11 @@ impl Backend for Fly {
     }
 
     fn write_files(&self, sprite: &str, files: &[File]) -> BackendResult<()> {
-        block_on(stream::iter(files).map(Ok).try_for_each_concurrent(PARALLEL_WRITES, |file| files::write(&self.api, sprite, file)))
+        block_on(
+            stream::iter(files)
+                .map(Ok)
+                .try_for_each_concurrent(PARALLEL_WRITES, |file| files::write(&self.api, sprite, file)),
+        )
     }
 
     fn read_file(&self, sprite: &str, path: &str) -> BackendResult<Box<dyn Read + Send>> {
@@ -115,7 +132,8 @@ impl Backend for Fly {
 
     fn set_network_policy(&self, sprite: &str, rules: &[NetworkRule]) -> BackendResult<()> {
         let (api, policy) = (&self.api, Policy { rules: Some(rules.into()) });
-        let set = async || api.send(api.request(Method::POST, &[sprite, "policy", "network"]).json(&policy), SHORT).await;
+        let set =
+            async || api.send(api.request(Method::POST, &[sprite, "policy", "network"]).json(&policy), SHORT).await;
         block_on(api.retry(Some(sprite), set)).map(drop)
     }
 }

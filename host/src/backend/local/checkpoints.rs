@@ -26,8 +26,11 @@ pub fn add(store: &Store, sprite: &str, comment: &str, tree: Id) -> Result<Strin
 /// Newest first.
 pub fn of(store: &Store, sprite: &str) -> Result<Vec<Saved>> {
     let database = store.database();
-    let mut query = database.prepare("SELECT 'v' || number, comment, tree, time FROM checkpoints WHERE sprite = ? ORDER BY number DESC")?;
-    let rows = query.query_map([sprite], |row| Ok(Saved { id: row.get(0)?, comment: row.get(1)?, tree: Id(row.get(2)?), time: row.get(3)? }))?;
+    let mut query = database
+        .prepare("SELECT 'v' || number, comment, tree, time FROM checkpoints WHERE sprite = ? ORDER BY number DESC")?;
+    let rows = query.query_map([sprite], |row| {
+        Ok(Saved { id: row.get(0)?, comment: row.get(1)?, tree: Id(row.get(2)?), time: row.get(3)? })
+    })?;
     Ok(rows.collect::<Result<_, _>>()?)
 }
 

@@ -38,7 +38,8 @@ pub fn offer(store: &Store, sprite: &mut Sprite) -> Result<bool> {
     sprite.retire()?;
     // This waits for each sandbox to be gone, and removes its scratch folder.
     sprite.sandboxes.clear();
-    let kept = store.path("idle").join(format!("{}-{}", String::from_utf8_lossy(&sprite.project_key), id::random_name()));
+    let kept =
+        store.path("idle").join(format!("{}-{}", String::from_utf8_lossy(&sprite.project_key), id::random_name()));
     std::fs::rename(&sprite.dir, &kept).at("move", &sprite.dir)?;
     Ok(true)
 }

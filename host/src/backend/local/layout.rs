@@ -42,8 +42,13 @@ const ETC: [&str; 19] = [
 ];
 const ETC_PREFIXES: [&str; 5] = ["java", "php", "python3", "chromium", "texmf"];
 const DEVICES: [&str; 6] = ["null", "zero", "full", "random", "urandom", "tty"];
-const DEVICE_LINKS: [(&str, &str); 5] =
-    [("fd", "/proc/self/fd"), ("stdin", "/proc/self/fd/0"), ("stdout", "/proc/self/fd/1"), ("stderr", "/proc/self/fd/2"), ("ptmx", "pts/ptmx")];
+const DEVICE_LINKS: [(&str, &str); 5] = [
+    ("fd", "/proc/self/fd"),
+    ("stdin", "/proc/self/fd/0"),
+    ("stdout", "/proc/self/fd/1"),
+    ("stderr", "/proc/self/fd/2"),
+    ("ptmx", "pts/ptmx"),
+];
 const SMALL_TMPFS_BYTES: u64 = 512 << 20;
 
 pub struct Layout<'a> {
@@ -64,15 +69,27 @@ impl Layout<'_> {
         self.add_view(&mut entries)?;
         entries.push(Entry::folder("/proc", Source::Proc)?);
 
-        let defaults = [("PATH", SYSTEM_PATH), ("HOME", HOME), ("USER", "sprite"), ("LOGNAME", "sprite"), ("LANG", "C.UTF-8"), ("TERM", "dumb")];
-        let env: BTreeMap<&str, &str> = defaults.into_iter().chain(self.command.env.iter().map(|(name, value)| (&**name, &**value))).collect();
+        let defaults = [
+            ("PATH", SYSTEM_PATH),
+            ("HOME", HOME),
+            ("USER", "sprite"),
+            ("LOGNAME", "sprite"),
+            ("LANG", "C.UTF-8"),
+            ("TERM", "dumb"),
+        ];
+        let env: BTreeMap<&str, &str> =
+            defaults.into_iter().chain(self.command.env.iter().map(|(name, value)| (&**name, &**value))).collect();
         let program = self.command.argv.first().map_or("", String::as_str);
         let folders = if program.contains('/') { "" } else { env["PATH"] };
         let fallbacks = SYSTEM_PATH.split(':').filter(|_| !folders.is_empty());
         Ok(Plan {
             root: self.whole_root.then(|| c_path(self.root)).transpose()?,
             entries,
-            programs: folders.split(':').chain(fallbacks).map(|folder| c_path(Path::new(folder).join(program))).collect::<Result<_>>()?,
+            programs: folders
+                .split(':')
+                .chain(fallbacks)
+                .map(|folder| c_path(Path::new(folder).join(program)))
+                .collect::<Result<_>>()?,
             argv: self.command.argv.iter().map(|argument| c_text(argument.as_str())).collect::<Result<_>>()?,
             env: env.iter().map(|(name, value)| c_text(format!("{name}={value}"))).collect::<Result<_>>()?,
             dir: c_path(&self.command.dir)?,
@@ -91,7 +108,10 @@ impl Layout<'_> {
         entries.push(Entry::new("/var/tmp", Item::Link(c"/tmp".into()))?);
         // Both are mount points inside, so no command can have put a link in their place.
         for folder in [WORK, HOME] {
-            entries.push(Entry::folder(folder, Source::Bind { path: c_path(self.root.join(&folder[1..]))?, writable: true })?);
+            entries.push(Entry::folder(
+                folder,
+                Source::Bind { path: c_path(self.root.join(&folder[1..]))?, writable: true },
+            )?);
         }
         Ok(())
     }
@@ -112,13 +132,15 @@ impl Layout<'_> {
             let open = |path: &str| files::open_beneath(&copy, path[1..].as_bytes(), OFlags::DIRECTORY);
             for lent in &view.lent {
                 let (lower, target) = (project.join(lent), format!("{PROJECT}/{lent}"));
-                let vacant = open(&target).and_then(|folder| files::list(folder.as_fd())).is_ok_and(|names| names.is_empty());
+                let vacant =
+                    open(&target).and_then(|folder| files::list(folder.as_fd())).is_ok_and(|names| names.is_empty());
                 if vacant && lower.canonicalize().is_ok_and(|resolved| resolved == lower) {
                     entries.push(Entry::folder(target, overlay(&lower)?)?);
                 }
             }
             // Virtualenvs hold absolute paths.
-            let hides_ours = [PROJECT, HOME, "/tmp"].iter().any(|ours| Path::new(ours).starts_with(project)) || project.starts_with(PROJECT);
+            let hides_ours = [PROJECT, HOME, "/tmp"].iter().any(|ours| Path::new(ours).starts_with(project))
+                || project.starts_with(PROJECT);
             if open(PROJECT).is_ok() && !hides_ours {
                 placed.push(Entry::folder(project, Source::Inside(c_path(PROJECT)?))?);
             }
@@ -129,7 +151,8 @@ impl Layout<'_> {
                 Access::CopyOnWrite => overlay(&mount.source)?,
                 Access::Empty => Source::tmpfs(SMALL_TMPFS_BYTES, c"755")?,
             };
-            placed.push(Entry::new(&mount.target, Item::Mount { source, is_file: mount.source.is_file(), tree: None })?);
+            placed
+                .push(Entry::new(&mount.target, Item::Mount { source, is_file: mount.source.is_file(), tree: None })?);
         }
         for (path, contents) in &view.files {
             placed.push(Entry::new(path, Item::File(contents.clone()))?);
@@ -149,8 +172,16 @@ fn system() -> Result<Vec<Entry>> {
             Err(_) => {}
         }
     }
-    let by_prefix = |path: &PathBuf| ETC_PREFIXES.iter().any(|prefix| path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(prefix.as_bytes())));
-    for path in ETC.iter().map(|name| Path::new("/etc").join(name)).chain(files::entries(Path::new("/etc")).into_iter().filter(by_prefix)) {
+    let by_prefix = |path: &PathBuf| {
+        ETC_PREFIXES
+            .iter()
+            .any(|prefix| path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(prefix.as_bytes())))
+    };
+    for path in ETC
+        .iter()
+        .map(|name| Path::new("/etc").join(name))
+        .chain(files::entries(Path::new("/etc")).into_iter().filter(by_prefix))
+    {
         if let Ok(metadata) = path.metadata() {
             let source = Source::Bind { path: c_path(&path)?, writable: false };
             entries.push(Entry::new(&path, Item::Mount { source, is_file: !metadata.is_dir(), tree: None })?);
@@ -165,7 +196,10 @@ fn system() -> Result<Vec<Entry>> {
         entries.push(Entry::new(format!("/etc/{name}"), Item::File(text.into()))?);
     }
     for path in DEVICES.map(|name| format!("/dev/{name}")).into_iter().filter(|path| Path::new(path).exists()) {
-        entries.push(Entry::new(&path, Item::Mount { source: Source::Device(c_path(&path)?), is_file: true, tree: None })?);
+        entries.push(Entry::new(
+            &path,
+            Item::Mount { source: Source::Device(c_path(&path)?), is_file: true, tree: None },
+        )?);
     }
     for (name, destination) in DEVICE_LINKS {
         entries.push(Entry::new(format!("/dev/{name}"), Item::Link(c_text(destination)?))?);

@@ -18,7 +18,9 @@ use rustix::fs::{Mode, OFlags, ResolveFlags};
 use rustix::io::Errno;
 
 use super::workspace::Workspace;
-use super::{Backend, BackendError, BackendResult, Capabilities, Checkpoint, Command, Contents, File, Network, Process};
+use super::{
+    Backend, BackendError, BackendResult, Capabilities, Checkpoint, Command, Contents, File, Network, Process,
+};
 use crate::error::Doing;
 use crate::id::{self, Id};
 use crate::project::Seed;
@@ -90,7 +92,13 @@ impl Local {
             let limits = Limits::new(command.view.resources);
             // Beside the sprite, so that an idle folder never holds one. `gc` removes any that is left.
             let scratch = Scratch(self.store.path(format!("cache/lent-{}", id::random_name())));
-            let layout = Layout { root: &sprite.root_path(), whole_root: self.whole_root, scratch: &scratch.0, command, limits: &limits };
+            let layout = Layout {
+                root: &sprite.root_path(),
+                whole_root: self.whole_root,
+                scratch: &scratch.0,
+                command,
+                limits: &limits,
+            };
             let plan = layout.plan()?;
             sprite.will_change()?;
             let process = LocalProcess::new(sandbox::start(plan)?, limits, scratch).doing("start a sandbox")?;
@@ -113,8 +121,14 @@ impl Local {
             let root = &sprite.live_sandbox().ok_or(BackendError::NoSuchFile)?.root;
             let resolve = resolve | ResolveFlags::IN_ROOT | ResolveFlags::NO_MAGICLINKS;
             // The kernel asks for a retry if anything is renamed while it follows `..`.
-            let mut attempts = std::iter::repeat_with(|| rustix::fs::openat2(root, path, flags | OFlags::CLOEXEC, Mode::empty(), resolve));
-            let opened = attempts.by_ref().take(64).find(|opened| !matches!(opened, Err(Errno::AGAIN))).unwrap_or(Err(Errno::AGAIN));
+            let mut attempts = std::iter::repeat_with(|| {
+                rustix::fs::openat2(root, path, flags | OFlags::CLOEXEC, Mode::empty(), resolve)
+            });
+            let opened = attempts
+                .by_ref()
+                .take(64)
+                .find(|opened| !matches!(opened, Err(Errno::AGAIN)))
+                .unwrap_or(Err(Errno::AGAIN));
             let file = opened.map_err(path_error)?;
             // The host may read more there than the agent may.
             if rustix::fs::fstatfs(&file).map_err(path_error)?.f_type == rustix::fs::PROC_SUPER_MAGIC {
@@ -151,7 +165,9 @@ fn write_file(root: &OwnedFd, file: &File) -> std::io::Result<()> {
     files::remove(folder.as_fd(), name)?;
     match &file.contents {
         Contents::Bytes(bytes) => files::create_new(&folder, name, 0o644)?.write_all(bytes),
-        Contents::HostFile(source) => std::io::copy(&mut std::fs::File::open(source)?, &mut files::create_new(&folder, name, 0o644)?).map(drop),
+        Contents::HostFile(source) => {
+            std::io::copy(&mut std::fs::File::open(source)?, &mut files::create_new(&folder, name, 0o644)?).map(drop)
+        }
         Contents::Absent => Ok(()),
     }
 }
@@ -216,7 +232,10 @@ impl Backend for Local {
     }
 
     fn list(&self) -> BackendResult<Vec<String>> {
-        Ok(files::entries(&self.store.path("sprites")).iter().filter_map(|path| Some(path.file_name()?.to_str()?.into())).collect())
+        Ok(files::entries(&self.store.path("sprites"))
+            .iter()
+            .filter_map(|path| Some(path.file_name()?.to_str()?.into()))
+            .collect())
     }
 }
 
@@ -244,7 +263,10 @@ impl Workspace for Local {
     fn resolve(&self, sprite: &str, path: &str) -> BackendResult<String> {
         let handle = self.open_inside(sprite, path, OFlags::PATH, ResolveFlags::empty())?;
         // For a file in another mount namespace, the kernel gives the path from that one's root.
-        std::fs::read_link(files::descriptor_path(&handle))?.into_os_string().into_string().map_err(|_| BackendError::NoSuchFile)
+        std::fs::read_link(files::descriptor_path(&handle))?
+            .into_os_string()
+            .into_string()
+            .map_err(|_| BackendError::NoSuchFile)
     }
 
     fn open_resolved(&self, sprite: &str, path: &str) -> BackendResult<Box<dyn Read + Send>> {

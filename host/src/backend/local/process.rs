@@ -126,7 +126,9 @@ impl LocalProcess {
     fn wait(&self, wait: Duration) -> bool {
         let mut waiting = vec![PollFd::new(self.running.sandbox.ended(), PollFlags::IN)];
         waiting.extend(self.outputs.iter().flatten().map(|pipe| PollFd::new(pipe, PollFlags::IN)));
-        waiting.extend(self.stdin.iter().filter(|_| !self.queued.is_empty()).map(|pipe| PollFd::new(pipe, PollFlags::OUT)));
+        waiting.extend(
+            self.stdin.iter().filter(|_| !self.queued.is_empty()).map(|pipe| PollFd::new(pipe, PollFlags::OUT)),
+        );
         poll(&mut waiting, Timespec::try_from(wait).ok().as_ref()).is_ok() && !waiting[0].revents().is_empty()
     }
 }

@@ -105,8 +105,11 @@ impl Sprite {
         let Some(project) = work.child_mut(b"project").filter(|project| project.is_dir()) else {
             return Ok(Snapshot::of(object::empty_tree()));
         };
-        let folder = files::open_beneath(&self.root, PROJECT_PATH, fs::OFlags::DIRECTORY).doing("open the sprite's project")?;
-        select::snapshot(objects, project, base, excludes, |unhashed| Sink::Store(objects).put_paths(folder.as_fd(), unhashed))
+        let folder =
+            files::open_beneath(&self.root, PROJECT_PATH, fs::OFlags::DIRECTORY).doing("open the sprite's project")?;
+        select::snapshot(objects, project, base, excludes, |unhashed| {
+            Sink::Store(objects).put_paths(folder.as_fd(), unhashed)
+        })
     }
 
     /// Removes all but the project's files and git, so that the next turn can start from the folder.
@@ -115,19 +118,27 @@ impl Sprite {
         self.refresh()?;
         let mut litter = Vec::new();
         self.tree.visit(b"", &mut |path, node| {
-            let wanted = if path.starts_with(b"work/project/") { node.excluded != Some(Exclusion::Ignored) || node.children.is_empty() && node.is_dir() } else { [&b"work"[..], PROJECT_PATH, b"home", b"home/sprite"].contains(&path) };
+            let wanted = if path.starts_with(b"work/project/") {
+                node.excluded != Some(Exclusion::Ignored) || node.children.is_empty() && node.is_dir()
+            } else {
+                [&b"work"[..], PROJECT_PATH, b"home", b"home/sprite"].contains(&path)
+            };
             litter.extend((!wanted).then(|| path.to_vec()));
             // A folder with an id is plain, and so holds nothing ignored.
             wanted && (node.id.is_none() || !path.starts_with(PROJECT_PATH))
         });
         for path in litter {
             let (folder, name) = files::split(&path);
-            let removed = files::open_beneath(&self.root, folder, fs::OFlags::DIRECTORY).and_then(|folder| files::remove(folder.as_fd(), name));
+            let removed = files::open_beneath(&self.root, folder, fs::OFlags::DIRECTORY)
+                .and_then(|folder| files::remove(folder.as_fd(), name));
             removed.at("remove", files::as_path(&path))?;
-            let parent = folder.split(|&byte| byte == b'/').filter(|name| !name.is_empty()).fold(&mut self.tree, |node, name| {
-                node.id = None;
-                node.child_or_folder(name)
-            });
+            let parent = folder.split(|&byte| byte == b'/').filter(|name| !name.is_empty()).fold(
+                &mut self.tree,
+                |node, name| {
+                    node.id = None;
+                    node.child_or_folder(name)
+                },
+            );
             parent.children.retain(|child| child.name != name);
             (parent.id, parent.touched) = (None, true);
         }
@@ -178,7 +189,12 @@ impl Sprite {
 
     fn file_system_time(&self) -> std::io::Result<i64> {
         let now = Timespec { tv_sec: 0, tv_nsec: fs::UTIME_NOW };
-        fs::utimensat(fs::CWD, &self.dir, &Timestamps { last_access: now, last_modification: now }, fs::AtFlags::empty())?;
+        fs::utimensat(
+            fs::CWD,
+            &self.dir,
+            &Timestamps { last_access: now, last_modification: now },
+            fs::AtFlags::empty(),
+        )?;
         Ok(Stamp::of(&fs::stat(&self.dir)?).ctime)
     }
 }

@@ -36,7 +36,8 @@ const PREFIX_PARTS: [&str; 9] = ["lib", "lib64", "libexec", "include", "share", 
 /// Settings that choose among toolchains.
 const PASSED: [&str; 5] = ["RUSTUP_TOOLCHAIN", "PYENV_VERSION", "RBENV_VERSION", "GOROOT", "GOTOOLCHAIN"];
 /// Passed if they name the system's certificates.
-const CERTIFICATES: [&str; 5] = ["SSL_CERT_FILE", "SSL_CERT_DIR", "NODE_EXTRA_CA_CERTS", "REQUESTS_CA_BUNDLE", "PIP_CERT"];
+const CERTIFICATES: [&str; 5] =
+    ["SSL_CERT_FILE", "SSL_CERT_DIR", "NODE_EXTRA_CA_CERTS", "REQUESTS_CA_BUNDLE", "PIP_CERT"];
 /// The tables of cargo's configuration that builds depend on, and that hold no token.
 const CARGO_TABLES: [&str; 7] = ["source", "registries", "build", "target", "profile", "alias", "resolver"];
 
@@ -51,7 +52,8 @@ impl Toolchains {
     /// `programs` are agent CLIs on PATH, which may link elsewhere. With `downloads`, cargo's cache
     /// takes writes, which are thrown away.
     pub fn discover(programs: &[PathBuf], downloads: bool) -> Self {
-        let home = std::env::home_dir().and_then(|home| home.canonicalize().ok()).unwrap_or_else(|| "/nonexistent".into());
+        let home =
+            std::env::home_dir().and_then(|home| home.canonicalize().ok()).unwrap_or_else(|| "/nonexistent".into());
         let mut finder = Finder { home, found: Self::default() };
         finder.cargo(downloads);
         for (variable, default, parts) in TOOLS {
@@ -64,7 +66,9 @@ impl Toolchains {
             finder.show(packages.or(program.parent()).unwrap_or(&program), Access::ReadOnly);
             finder.show(&program, Access::ReadOnly);
         }
-        let certificates = CERTIFICATES.iter().filter(|name| environment::path(name).is_some_and(|path| path.starts_with("/etc/ssl/certs")));
+        let certificates = CERTIFICATES
+            .iter()
+            .filter(|name| environment::path(name).is_some_and(|path| path.starts_with("/etc/ssl/certs")));
         for name in PASSED.iter().chain(certificates) {
             finder.found.env.extend(environment::variable(&[name]).map(|value| (name.to_string(), value)));
         }
@@ -80,7 +84,8 @@ struct Finder {
 impl Finder {
     /// Whether a folder holds too much of the user's, or of the machine's, to be shown whole.
     fn is_too_wide(&self, folder: &Path) -> bool {
-        let in_home = [".local", ".local/share", ".config", ".cache", ".cargo", ".ssh"].map(|name| self.home.join(name));
+        let in_home =
+            [".local", ".local/share", ".config", ".cache", ".cargo", ".ssh"].map(|name| self.home.join(name));
         self.home.starts_with(folder) || in_home.iter().any(|wide| wide == folder) || folder.components().count() <= 2
     }
 
@@ -91,8 +96,11 @@ impl Finder {
         }
         // Links into it may use either spelling.
         for target in [path, &source] {
-            let covers = |mount: &HostMount| target.starts_with(&mount.target) && (mount.access != Access::Empty || mount.target == target);
-            if !SYSTEM_FOLDERS.iter().any(|system| target.starts_with(system)) && !self.found.mounts.iter().any(covers) {
+            let covers = |mount: &HostMount| {
+                target.starts_with(&mount.target) && (mount.access != Access::Empty || mount.target == target)
+            };
+            if !SYSTEM_FOLDERS.iter().any(|system| target.starts_with(system)) && !self.found.mounts.iter().any(covers)
+            {
                 self.found.mounts.retain(|mount| !mount.target.starts_with(target));
                 self.found.mounts.push(HostMount { source: source.clone(), target: target.into(), access });
             }
@@ -101,7 +109,8 @@ impl Finder {
     }
 
     fn tool(&mut self, variable: &str, default: &str, parts: &[&str], access: Access) -> Option<PathBuf> {
-        let folder = environment::path(variable).filter(|path| path.is_absolute()).unwrap_or_else(|| self.home.join(default));
+        let folder =
+            environment::path(variable).filter(|path| path.is_absolute()).unwrap_or_else(|| self.home.join(default));
         let mut shown = folder.is_dir() && parts.is_empty() && self.show(&folder, access);
         for part in parts.iter().filter(|_| folder.is_dir()) {
             shown |= self.show(&folder.join(part), access);
@@ -119,7 +128,8 @@ impl Finder {
         }
         let config = home.join("config.toml");
         if let Some(table) = std::fs::read_to_string(&config).ok().and_then(|text| text.parse::<toml::Table>().ok()) {
-            let mut table: toml::Table = table.into_iter().filter(|(name, _)| CARGO_TABLES.contains(&name.as_str())).collect();
+            let mut table: toml::Table =
+                table.into_iter().filter(|(name, _)| CARGO_TABLES.contains(&name.as_str())).collect();
             drop_credentials(&mut table);
             self.found.files.push((config, table.to_string().into()));
         }
@@ -127,7 +137,9 @@ impl Finder {
 
     fn path(&mut self) {
         let mut kept = Vec::new();
-        for folder in std::env::split_paths(&std::env::var_os("PATH").unwrap_or_default()).filter(|folder| folder.is_absolute()) {
+        for folder in
+            std::env::split_paths(&std::env::var_os("PATH").unwrap_or_default()).filter(|folder| folder.is_absolute())
+        {
             let Ok(resolved) = folder.canonicalize() else { continue };
             if kept.contains(&folder) {
                 continue;
@@ -135,14 +147,19 @@ impl Finder {
             for root in PACKAGE_ROOTS.iter().filter(|root| resolved.starts_with(root)) {
                 self.show(Path::new(root), Access::ReadOnly);
             }
-            let is_system = SYSTEM_FOLDERS.iter().any(|system| folder.starts_with(system) && resolved.starts_with(system));
+            let is_system =
+                SYSTEM_FOLDERS.iter().any(|system| folder.starts_with(system) && resolved.starts_with(system));
             if !is_system && !self.show(&folder, Access::ReadOnly) {
                 continue;
             }
             match resolved.parent() {
-                Some(packages) if resolved.ends_with("node_modules/.bin") => drop(self.show(packages, Access::ReadOnly)),
+                Some(packages) if resolved.ends_with("node_modules/.bin") => {
+                    drop(self.show(packages, Access::ReadOnly))
+                }
                 // A folder of scripts is no prefix, and what lies beside it is the user's own.
-                Some(prefix) if !is_system && resolved.ends_with("bin") && !self.is_too_wide(prefix) && is_prefix(prefix) => {
+                Some(prefix)
+                    if !is_system && resolved.ends_with("bin") && !self.is_too_wide(prefix) && is_prefix(prefix) =>
+                {
                     for part in PREFIX_PARTS {
                         self.show(&prefix.join(part), Access::ReadOnly);
                     }
@@ -151,7 +168,8 @@ impl Finder {
             }
             kept.push(folder);
         }
-        let path = std::env::join_paths(kept).ok().and_then(|path| path.into_string().ok()).filter(|path| !path.is_empty());
+        let path =
+            std::env::join_paths(kept).ok().and_then(|path| path.into_string().ok()).filter(|path| !path.is_empty());
         self.found.env.push(("PATH".into(), path.unwrap_or_else(|| SYSTEM_PATH.into())));
     }
 }
@@ -164,7 +182,14 @@ fn is_prefix(folder: &Path) -> bool {
 }
 
 fn drop_credentials(table: &mut toml::Table) {
-    let has_login = |text: &str| text.split_once("://").is_some_and(|(_, rest)| rest.split('/').next().is_some_and(|host| host.contains('@')));
-    table.retain(|key, value| !key.contains("token") && !key.contains("credential") && !key.contains("secret") && !value.as_str().is_some_and(has_login));
+    let has_login = |text: &str| {
+        text.split_once("://").is_some_and(|(_, rest)| rest.split('/').next().is_some_and(|host| host.contains('@')))
+    };
+    table.retain(|key, value| {
+        !key.contains("token")
+            && !key.contains("credential")
+            && !key.contains("secret")
+            && !value.as_str().is_some_and(has_login)
+    });
     table.iter_mut().filter_map(|(_, value)| value.as_table_mut()).for_each(drop_credentials);
 }

@@ -54,7 +54,12 @@ pub struct FileChange {
     pub binary: bool,
 }
 
-pub fn write(objects: &Objects, changes: &[Change], format: ObjectFormat, out: &mut impl Write) -> Result<Vec<FileChange>> {
+pub fn write(
+    objects: &Objects,
+    changes: &[Change],
+    format: ObjectFormat,
+    out: &mut impl Write,
+) -> Result<Vec<FileChange>> {
     let mut total = 0;
     for entry in changes.iter().flat_map(|change| [change.old, change.new]).flatten() {
         total += objects.size(entry.id)?;
@@ -87,7 +92,13 @@ impl<W: Write> Writer<'_, W> {
             (_, None) => ChangeKind::Deleted,
             _ => ChangeKind::Modified,
         };
-        let mut stat = FileChange { path: String::from_utf8_lossy(&change.path).into(), status, added: 0, removed: 0, binary: false };
+        let mut stat = FileChange {
+            path: String::from_utf8_lossy(&change.path).into(),
+            status,
+            added: 0,
+            removed: 0,
+            binary: false,
+        };
         // git writes a change between file and link as a deletion and a creation.
         if change.old.zip(change.new).is_some_and(|(old, new)| old.is_link() != new.is_link()) {
             self.section(&change.path, change.old, None, &mut stat)?;
@@ -119,7 +130,9 @@ impl<W: Write> Writer<'_, W> {
         };
         if before != after {
             // The tab ends a name that has spaces.
-            let name = |side: Option<Entry>, name: &str| side.map_or("/dev/null".into(), |_| format!("{name}{}", if name.contains(' ') { "\t" } else { "" }));
+            let name = |side: Option<Entry>, name: &str| {
+                side.map_or("/dev/null".into(), |_| format!("{name}{}", if name.contains(' ') { "\t" } else { "" }))
+            };
             write!(self.out, "--- {}\n+++ {}\n", name(old, &a), name(new, &b)).doing(WRITING)?;
             let (added, removed) = text::write_hunks(&before, &after, &mut self.out).doing(WRITING)?;
             (stat.added, stat.removed) = (stat.added + added, stat.removed + removed);
@@ -129,7 +142,10 @@ impl<W: Write> Writer<'_, W> {
 
     fn side(&self, entry: Option<Entry>) -> Result<Side> {
         let Some(entry) = entry else {
-            return Ok(Side { object_id: "0".repeat(if self.format == ObjectFormat::Sha1 { 40 } else { 64 }), text: Some(String::new()) });
+            return Ok(Side {
+                object_id: "0".repeat(if self.format == ObjectFormat::Sha1 { 40 } else { 64 }),
+                text: Some(String::new()),
+            });
         };
         let mut blob = object::open_blob(self.objects, entry.id)?;
         let mut sha1 = Sha1::new_with_prefix(object::blob_header(blob.remaining()));
@@ -144,7 +160,8 @@ impl<W: Write> Writer<'_, W> {
                 text.extend_from_slice(piece);
             }
         }
-        let object_id = if self.format == ObjectFormat::Sha1 { hex::encode(sha1.finalize()) } else { entry.id.to_string() };
+        let object_id =
+            if self.format == ObjectFormat::Sha1 { hex::encode(sha1.finalize()) } else { entry.id.to_string() };
         Ok(Side { object_id, text: text.and_then(|bytes| String::from_utf8(bytes).ok()) })
     }
 

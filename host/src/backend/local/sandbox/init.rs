@@ -68,7 +68,12 @@ impl Init<'_> {
         if !descriptors.is_empty() {
             ancillary.push(SendAncillaryMessage::ScmRights(descriptors));
         }
-        net::sendmsg(&self.control, &[IoSlice::new(report.map(i32::to_ne_bytes).as_flattened())], &mut ancillary, SendFlags::NOSIGNAL)
+        net::sendmsg(
+            &self.control,
+            &[IoSlice::new(report.map(i32::to_ne_bytes).as_flattened())],
+            &mut ancillary,
+            SendFlags::NOSIGNAL,
+        )
     }
 
     fn start(&mut self) -> Result<(Pid, OwnedFd), Failure> {
@@ -147,7 +152,8 @@ impl Init<'_> {
         process::setrlimit(Resource::Nproc, Rlimit { current: Some(processes), maximum: Some(processes) })?;
         process::setrlimit(Resource::Core, Rlimit { current: Some(0), maximum: Some(0) })?;
         let none = CapabilitySet::empty();
-        let bounding = (0..64).map(|bit| thread::remove_capability_from_bounding_set(CapabilitySet::from_bits_retain(1 << bit)));
+        let bounding =
+            (0..64).map(|bit| thread::remove_capability_from_bounding_set(CapabilitySet::from_bits_retain(1 << bit)));
         bounding.take_while(|removed| *removed != Err(Errno::INVAL)).collect::<io::Result<()>>()?;
         thread::set_capabilities(None, CapabilitySets { effective: none, permitted: none, inheritable: none })?;
         seccompiler::apply_filter(self.filter).map_err(|_| Errno::PERM)
@@ -193,10 +199,14 @@ fn detached(source: &Source, pid_max: Option<&str>) -> io::Result<Option<OwnedFd
         Source::Bind { path, .. } | Source::System(path) => bind(path, NO_SETUID | NO_DEVICES | READ_ONLY)?,
         Source::Device(path) => bind(path, NO_SETUID | READ_ONLY)?,
         // `volatile` spares a sync of the whole disk when the sandbox ends.
-        Source::Overlay([lower, upper, work]) => {
-            new_mount(c"overlay", &[(c"lowerdir", lower), (c"upperdir", upper), (c"workdir", work)], &[c"userxattr", c"volatile"])?
+        Source::Overlay([lower, upper, work]) => new_mount(
+            c"overlay",
+            &[(c"lowerdir", lower), (c"upperdir", upper), (c"workdir", work)],
+            &[c"userxattr", c"volatile"],
+        )?,
+        Source::Tmpfs { bytes, mode } => {
+            new_mount(c"tmpfs", &[(c"size", bytes), (c"nr_inodes", c"1000000"), (c"mode", mode)], &[])?
         }
-        Source::Tmpfs { bytes, mode } => new_mount(c"tmpfs", &[(c"size", bytes), (c"nr_inodes", c"1000000"), (c"mode", mode)], &[])?,
         Source::Terminals => new_mount(c"devpts", &[(c"ptmxmode", c"666"), (c"max", c"64")], &[])?,
         Source::Proc => {
             let proc = new_mount(c"proc", &[(c"hidepid", c"ptraceable")], &[])?;
@@ -212,7 +222,11 @@ fn detached(source: &Source, pid_max: Option<&str>) -> io::Result<Option<OwnedFd
 }
 
 pub fn clone_tree(path: &CStr) -> io::Result<OwnedFd> {
-    mount::open_tree(CWD, path, OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC | OpenTreeFlags::AT_RECURSIVE)
+    mount::open_tree(
+        CWD,
+        path,
+        OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC | OpenTreeFlags::AT_RECURSIVE,
+    )
 }
 
 fn bind(path: &CStr, attributes: u64) -> io::Result<OwnedFd> {
@@ -233,7 +247,13 @@ fn new_mount(kind: &CStr, options: &[(&CStr, &CStr)], flags: &[&CStr]) -> io::Re
 }
 
 fn attach(tree: &OwnedFd, target: &CStr) -> io::Result<()> {
-    mount::move_mount(tree, c"", CWD, target, MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_SYMLINKS)
+    mount::move_mount(
+        tree,
+        c"",
+        CWD,
+        target,
+        MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_SYMLINKS,
+    )
 }
 
 fn place(entry: &mut Entry) -> io::Result<()> {
@@ -242,10 +262,13 @@ fn place(entry: &mut Entry) -> io::Result<()> {
     for parent in &entry.parents {
         let _ = fs::mkdir(parent.as_c_str(), permissions);
     }
-    let create = |flags| fs::open(target, flags | OFlags::CREATE | OFlags::NONBLOCK | OFlags::CLOEXEC, Mode::from_raw_mode(0o644));
+    let create = |flags| {
+        fs::open(target, flags | OFlags::CREATE | OFlags::NONBLOCK | OFlags::CLOEXEC, Mode::from_raw_mode(0o644))
+    };
     match &mut entry.item {
         Item::File(contents) => io::write(create(OFlags::WRONLY | OFlags::TRUNC)?, contents).map(drop),
-        Item::Link(destination) => fs::symlink(destination.as_c_str(), target).or_else(|errno| if errno == Errno::EXIST { Ok(()) } else { Err(errno) }),
+        Item::Link(destination) => fs::symlink(destination.as_c_str(), target)
+            .or_else(|errno| if errno == Errno::EXIST { Ok(()) } else { Err(errno) }),
         Item::Mount { source, is_file, tree } => {
             let _ = if *is_file { create(OFlags::RDONLY).map(drop) } else { fs::mkdir(target, permissions) };
             let tree = match source {

@@ -27,7 +27,8 @@ static DELEGATED: LazyLock<Option<PathBuf>> =
 fn delegated_cgroup(hierarchy: &Path, membership: &str) -> Option<PathBuf> {
     let own = membership.lines().find_map(|line| line.strip_prefix("0::/"))?;
     let parent = hierarchy.join(Path::new(own).parent()?);
-    let controls_memory = fs::read_to_string(parent.join("cgroup.subtree_control")).ok()?.split_whitespace().any(|name| name == "memory");
+    let controls_memory =
+        fs::read_to_string(parent.join("cgroup.subtree_control")).ok()?.split_whitespace().any(|name| name == "memory");
     let writable = rustix::fs::access(parent.join("cgroup.procs"), rustix::fs::Access::WRITE_OK).is_ok();
     (controls_memory && writable).then_some(parent)
 }
@@ -57,7 +58,8 @@ impl Limits {
 
         let by_cgroup = cgroup.as_ref().is_some_and(|cgroup| cgroup.set("pids.max", processes));
         let capped = if by_cgroup || rlimit_binds() { Some(processes) } else { pid_max.map(|limit| limit - 2) };
-        let enforced = [("processes", capped), ("tmpBytes", Some(tmp_bytes)), ("memoryBytes", cgroup.as_ref().map(|_| memory))];
+        let enforced =
+            [("processes", capped), ("tmpBytes", Some(tmp_bytes)), ("memoryBytes", cgroup.as_ref().map(|_| memory))];
         let enforced = enforced.into_iter().filter_map(|(name, value)| Some((name.to_owned(), value?))).collect();
         Self { processes, tmp_bytes, pid_max: pid_max.map(|limit| limit.to_string()), enforced, cgroup }
     }
@@ -69,7 +71,9 @@ impl Limits {
 
 /// RLIMIT_NPROC does not bind the machine's root, whom any user in a nested namespace may be.
 fn rlimit_binds() -> bool {
-    let outermost = || fs::read_to_string("/proc/self/uid_map").is_ok_and(|map| map.split_whitespace().eq(["0", "0", "4294967295"]));
+    let outermost = || {
+        fs::read_to_string("/proc/self/uid_map").is_ok_and(|map| map.split_whitespace().eq(["0", "0", "4294967295"]))
+    };
     !rustix::process::geteuid().is_root() && outermost()
 }
 

@@ -48,15 +48,22 @@ pub fn start(mut plan: Plan) -> Result<Started> {
     let stdio = [their_stdin, their_stdout, their_stderr];
 
     let system_trees = open_system_trees(&mut plan);
-    let mut descriptors: Vec<_> = stdio.iter().chain([&their_control]).chain(&plan.cgroup).map(AsRawFd::as_raw_fd).collect();
+    let mut descriptors: Vec<_> =
+        stdio.iter().chain([&their_control]).chain(&plan.cgroup).map(AsRawFd::as_raw_fd).collect();
     descriptors.extend(system_trees);
     descriptors.sort_unstable();
-    let (argv, env) = (sys::Strings::new(std::mem::take(&mut plan.argv)), sys::Strings::new(std::mem::take(&mut plan.env)));
+    let (argv, env) =
+        (sys::Strings::new(std::mem::take(&mut plan.argv)), sys::Strings::new(std::mem::take(&mut plan.env)));
     let mut init = Init { plan: &mut plan, argv, env, filter, control: their_control, stdio, descriptors };
-    let sandbox = Sandbox { init: sys::fork(sys::NAMESPACES, || init.run()).map_err(|errno| refused("making namespaces", errno))?, control };
+    let sandbox = Sandbox {
+        init: sys::fork(sys::NAMESPACES, || init.run()).map_err(|errno| refused("making namespaces", errno))?,
+        control,
+    };
     drop(init);
 
-    sandbox.map_user().map_err(|error| refused("mapping the user", Errno::from_io_error(&error).unwrap_or(Errno::IO)))?;
+    sandbox
+        .map_user()
+        .map_err(|error| refused("mapping the user", Errno::from_io_error(&error).unwrap_or(Errno::IO)))?;
     sandbox.disown_system_trees(&plan);
     sandbox.send(0);
     match sandbox.receive().doing(STARTING)? {
@@ -65,7 +72,8 @@ pub fn start(mut plan: Plan) -> Result<Started> {
             Ok(Started { sandbox, root, listener: listener.into(), stdio: [stdin, stdout, stderr] })
         }
         ([FAILED, index, errno], _) => {
-            let step = plan.entries.get(index as usize).map(|entry| format!("placing {}", entry.target.to_string_lossy()));
+            let step =
+                plan.entries.get(index as usize).map(|entry| format!("placing {}", entry.target.to_string_lossy()));
             Err(refused(step.as_deref().unwrap_or("setting it up"), Errno::from_raw_os_error(errno)))
         }
         _ => Err(Errno::PROTO).doing(STARTING),
@@ -79,7 +87,9 @@ fn open_system_trees(plan: &mut Plan) -> Vec<i32> {
     for entry in plan.entries.iter_mut().filter(|_| process::geteuid().is_root()) {
         if let Item::Mount { source: Source::System(path), tree, .. } = &mut entry.item {
             let attributes = sys::READ_ONLY | sys::NO_SETUID | sys::NO_DEVICES;
-            *tree = init::clone_tree(path).ok().filter(|tree| sys::set_mount_attributes(tree.as_fd(), attributes, true, None).is_ok());
+            *tree = init::clone_tree(path)
+                .ok()
+                .filter(|tree| sys::set_mount_attributes(tree.as_fd(), attributes, true, None).is_ok());
             descriptors.extend(tree.as_ref().map(AsRawFd::as_raw_fd));
         }
     }
@@ -117,13 +127,23 @@ impl Sandbox {
         let mut bytes = [[0; 4]; 3];
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
         let mut ancillary = RecvAncillaryBuffer::new(&mut space);
-        let mut receive = || net::recvmsg(&self.control, &mut [IoSliceMut::new(bytes.as_flattened_mut())], &mut ancillary, RecvFlags::CMSG_CLOEXEC);
+        let mut receive = || {
+            net::recvmsg(
+                &self.control,
+                &mut [IoSliceMut::new(bytes.as_flattened_mut())],
+                &mut ancillary,
+                RecvFlags::CMSG_CLOEXEC,
+            )
+        };
         // A signal that was sent too late to be read shows as a reset, ahead of the last report.
-        let received = retry_on_intr(&mut receive).or_else(|errno| if errno == Errno::CONNRESET { receive() } else { Err(errno) })?;
+        let received = retry_on_intr(&mut receive)
+            .or_else(|errno| if errno == Errno::CONNRESET { receive() } else { Err(errno) })?;
         if received.bytes != size_of::<Report>() {
             return Err(Errno::PIPE);
         }
-        let rights = ancillary.drain().filter_map(|message| if let RecvAncillaryMessage::ScmRights(fds) = message { Some(fds) } else { None });
+        let rights = ancillary
+            .drain()
+            .filter_map(|message| if let RecvAncillaryMessage::ScmRights(fds) = message { Some(fds) } else { None });
         Ok((bytes.map(i32::from_ne_bytes), rights.flatten().collect()))
     }
 
@@ -136,7 +156,10 @@ impl Sandbox {
     pub fn exit_code(&self) -> Result<i32> {
         match self.receive() {
             Ok(([EXITED, code, _], _)) => Ok(code),
-            _ => Err(Error::Sandbox { problem: "it was killed from outside, so the command's outcome is unknown".into(), fix: None }),
+            _ => Err(Error::Sandbox {
+                problem: "it was killed from outside, so the command's outcome is unknown".into(),
+                fix: None,
+            }),
         }
     }
 }
@@ -151,7 +174,9 @@ impl Drop for Sandbox {
 
 fn refused(step: &str, errno: Errno) -> Error {
     let fix = match errno {
-        Errno::PERM | Errno::ACCESS | Errno::NOSPC | Errno::USERS => Some(how_to_allow_namespaces(|path| std::fs::read_to_string(path).ok())),
+        Errno::PERM | Errno::ACCESS | Errno::NOSPC | Errno::USERS => {
+            Some(how_to_allow_namespaces(|path| std::fs::read_to_string(path).ok()))
+        }
         Errno::NOSYS => Some("The local backend needs Linux 5.12 or later".into()),
         _ => None,
     };
@@ -159,7 +184,8 @@ fn refused(step: &str, errno: Errno) -> Error {
 }
 
 fn how_to_allow_namespaces(read: impl Fn(&str) -> Option<String>) -> String {
-    let is = |setting: &str, value: &str| read(&format!("/proc/sys/{setting}")).is_some_and(|text| text.trim() == value);
+    let is =
+        |setting: &str, value: &str| read(&format!("/proc/sys/{setting}")).is_some_and(|text| text.trim() == value);
     if is("kernel/apparmor_restrict_unprivileged_userns", "1") {
         let program = std::env::current_exe().unwrap_or_else(|_| "/path/to/run-agent".into());
         format!(

@@ -8,13 +8,19 @@ use std::path::Path;
 use crate::error::{Error, Result};
 
 pub enum Source {
-    Bind { path: CString, writable: bool },
+    Bind {
+        path: CString,
+        writable: bool,
+    },
     Device(CString),
     /// Read-only. When root starts the sandbox, root's files in it count as somebody else's.
     System(CString),
     /// The lower, upper and work folders, escaped as overlayfs wants them.
     Overlay([CString; 3]),
-    Tmpfs { bytes: CString, mode: &'static std::ffi::CStr },
+    Tmpfs {
+        bytes: CString,
+        mode: &'static std::ffi::CStr,
+    },
     Proc,
     Terminals,
     /// A path in the sandbox, with all that is mounted below it by then.
@@ -69,7 +75,11 @@ impl Source {
     pub fn overlay(lower: &Path, upper: &Path, work: &Path) -> Result<Self> {
         let escaped = |path: &Path| {
             let bytes = path.as_os_str().as_bytes().iter();
-            c_text(bytes.flat_map(|&byte| b"\\:,".contains(&byte).then_some(b'\\').into_iter().chain([byte])).collect::<Vec<u8>>())
+            c_text(
+                bytes
+                    .flat_map(|&byte| b"\\:,".contains(&byte).then_some(b'\\').into_iter().chain([byte]))
+                    .collect::<Vec<u8>>(),
+            )
         };
         Ok(Self::Overlay([escaped(lower)?, escaped(upper)?, escaped(work)?]))
     }
@@ -78,7 +88,8 @@ impl Source {
 impl Entry {
     pub fn new(target: impl AsRef<Path>, item: Item) -> Result<Self> {
         let target = target.as_ref();
-        let mut parents: Vec<CString> = target.ancestors().skip(1).filter(|path| path.parent().is_some()).map(c_path).collect::<Result<_>>()?;
+        let mut parents: Vec<CString> =
+            target.ancestors().skip(1).filter(|path| path.parent().is_some()).map(c_path).collect::<Result<_>>()?;
         parents.reverse();
         Ok(Self { item, target: c_path(target)?, parents })
     }

@@ -5,7 +5,10 @@
 use std::collections::BTreeMap;
 use std::sync::LazyLock;
 
-use seccompiler::{BackendError, BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter, SeccompRule};
+use seccompiler::{
+    BackendError, BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter,
+    SeccompRule,
+};
 
 const DENIED: [i64; 14] = [
     libc::SYS_add_key,
@@ -30,9 +33,11 @@ const SOCKET_FAMILIES: [i32; 4] = [libc::AF_UNIX, libc::AF_INET, libc::AF_INET6,
 const X32_BIT: i64 = 0x4000_0000;
 
 pub static FILTER: LazyLock<Result<BpfProgram, BackendError>> = LazyLock::new(|| {
-    let first_argument = |operation, value: i32| SeccompCondition::new(0, SeccompCmpArgLen::Dword, operation, value as u64);
+    let first_argument =
+        |operation, value: i32| SeccompCondition::new(0, SeccompCmpArgLen::Dword, operation, value as u64);
     let new_user = first_argument(SeccompCmpOp::MaskedEq(libc::CLONE_NEWUSER as u64), libc::CLONE_NEWUSER)?;
-    let other_family = SOCKET_FAMILIES.iter().map(|&family| first_argument(SeccompCmpOp::Ne, family)).collect::<Result<_, _>>()?;
+    let other_family =
+        SOCKET_FAMILIES.iter().map(|&family| first_argument(SeccompCmpOp::Ne, family)).collect::<Result<_, _>>()?;
 
     let mut rules: BTreeMap<i64, Vec<SeccompRule>> = DENIED.map(|call| (call, Vec::new())).into();
     rules.insert(libc::SYS_socket, vec![SeccompRule::new(other_family)?]);

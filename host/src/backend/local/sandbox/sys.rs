@@ -12,8 +12,12 @@ use rustix::process::Pid;
 pub const READ_ONLY: u64 = libc::MOUNT_ATTR_RDONLY;
 pub const NO_SETUID: u64 = libc::MOUNT_ATTR_NOSUID;
 pub const NO_DEVICES: u64 = libc::MOUNT_ATTR_NODEV;
-pub const NAMESPACES: i32 =
-    libc::CLONE_NEWUSER | libc::CLONE_NEWNS | libc::CLONE_NEWPID | libc::CLONE_NEWNET | libc::CLONE_NEWIPC | libc::CLONE_NEWUTS;
+pub const NAMESPACES: i32 = libc::CLONE_NEWUSER
+    | libc::CLONE_NEWNS
+    | libc::CLONE_NEWPID
+    | libc::CLONE_NEWNET
+    | libc::CLONE_NEWIPC
+    | libc::CLONE_NEWUTS;
 
 fn last_error() -> Errno {
     Errno::from_io_error(&std::io::Error::last_os_error()).unwrap_or(Errno::IO)
@@ -39,7 +43,14 @@ pub fn fork(namespaces: i32, child: impl FnOnce() -> i32) -> Result<Pid, Errno> 
     // SAFETY: without CLONE_VM the child has its own copy of memory, and it never returns from here.
     unsafe {
         libc::pthread_sigmask(libc::SIG_SETMASK, &all_signals(), &mut before);
-        let forked = checked(libc::syscall(libc::SYS_clone, (namespaces | libc::SIGCHLD) as libc::c_long, 0usize, 0usize, 0usize, 0usize));
+        let forked = checked(libc::syscall(
+            libc::SYS_clone,
+            (namespaces | libc::SIGCHLD) as libc::c_long,
+            0usize,
+            0usize,
+            0usize,
+            0usize,
+        ));
         if forked == Ok(0) {
             libc::_exit(child());
         }
@@ -64,7 +75,12 @@ pub fn close_all_but(kept: &[RawFd]) -> Result<(), Errno> {
 
 /// Sets attributes on a mount and all below it. With `owners`, a user namespace, its files' owners
 /// are looked up there.
-pub fn set_mount_attributes(mount: BorrowedFd, attributes: u64, recursive: bool, owners: Option<BorrowedFd>) -> Result<(), Errno> {
+pub fn set_mount_attributes(
+    mount: BorrowedFd,
+    attributes: u64,
+    recursive: bool,
+    owners: Option<BorrowedFd>,
+) -> Result<(), Errno> {
     let attributes = libc::mount_attr {
         attr_set: attributes | owners.map_or(0, |_| libc::MOUNT_ATTR_IDMAP),
         attr_clr: 0,
@@ -73,8 +89,17 @@ pub fn set_mount_attributes(mount: BorrowedFd, attributes: u64, recursive: bool,
     };
     let flags = libc::AT_EMPTY_PATH | if recursive { libc::AT_RECURSIVE } else { 0 };
     // SAFETY: both pointers are valid for the call, and the size is the structure's.
-    checked(unsafe { libc::syscall(libc::SYS_mount_setattr, mount.as_raw_fd(), c"".as_ptr(), flags, &attributes, mem::size_of_val(&attributes)) })
-        .map(drop)
+    checked(unsafe {
+        libc::syscall(
+            libc::SYS_mount_setattr,
+            mount.as_raw_fd(),
+            c"".as_ptr(),
+            flags,
+            &attributes,
+            mem::size_of_val(&attributes),
+        )
+    })
+    .map(drop)
 }
 
 pub fn bring_up_loopback(socket: BorrowedFd) -> Result<(), Errno> {
@@ -95,7 +120,8 @@ pub fn child_signals() -> Result<OwnedFd, Errno> {
         let mut set = mem::zeroed();
         libc::sigemptyset(&mut set);
         libc::sigaddset(&mut set, libc::SIGCHLD);
-        checked(libc::signalfd(-1, &set, libc::SFD_CLOEXEC | libc::SFD_NONBLOCK)).map(|fd| OwnedFd::from_raw_fd(fd as RawFd))
+        checked(libc::signalfd(-1, &set, libc::SFD_CLOEXEC | libc::SFD_NONBLOCK))
+            .map(|fd| OwnedFd::from_raw_fd(fd as RawFd))
     }
 }
 

@@ -1,0 +1,62 @@
+VENV := target/tools/venv
+PYTEST := $(VENV)/bin/pytest -q -n 2
+COMPONENT := host/component/run-agent.wasm
+# What the committed component was built from, so that a stale one is noticed without a wasm toolchain.
+SOURCES_DIGEST := find guest/Cargo.toml guest/src wit -type f | LC_ALL=C sort | xargs sha256sum | sha256sum
+
+.PHONY: build demo test interop bench lint component check-component check-install fuzz conformance-live
+
+build:
+	cargo build --locked
+
+demo: build
+	examples/demo target/debug/run-agent
+
+test: build $(VENV)/.installed
+	@$(SOURCES_DIGEST) | cmp -s - host/component/sources.sha256 || { echo "The component is stale: run \`make component\`"; exit 1; }
+	cargo test --locked --workspace
+	$(PYTEST) tests/cli
+
+interop: target/tools/.installed
+	cargo build --locked --features temporal
+	$(PYTEST) tests/interop
+
+bench: target/tools/.installed
+	cargo build --locked --release
+	cargo bench --locked --bench library
+	cd tests && RUN_AGENT_BIN=$(CURDIR)/target/release/run-agent ../$(VENV)/bin/python -m bench $(CASES)
+
+lint: target/tools/.installed
+	cargo fmt --all --check
+	cargo clippy --locked --workspace --all-targets -- -D warnings
+	cargo clippy --locked --workspace --all-targets --all-features -- -D warnings
+	$(VENV)/bin/ruff format --check
+	$(VENV)/bin/ruff check
+	$(VENV)/bin/mypy --strict --cache-dir target/mypy examples/python
+	PATH="$(CURDIR)/target/tools/conda/bin:$$PATH" npm --prefix examples/node run check
+
+component:
+	guest/build-component $(COMPONENT)
+	$(SOURCES_DIGEST) > host/component/sources.sha256
+
+check-component:
+	guest/build-component target/rebuilt.wasm
+	cmp target/rebuilt.wasm $(COMPONENT)
+
+check-install:
+	tests/install/check
+
+fuzz:
+	FUZZ_SECONDS=$(or $(SECONDS),180) cargo test --locked --workspace --lib --test native
+
+conformance-live:
+	cargo test --locked --test library -- --ignored fly_live
+
+$(VENV)/.installed: tests/requirements.txt
+	python3 -m venv $(VENV)
+	$(VENV)/bin/pip install --quiet -r $<
+	touch $@
+
+target/tools/.installed: tests/interop/install tests/interop/requirements.txt examples/node/package.json $(VENV)/.installed
+	$<
+	touch $@

@@ -1,0 +1,10 @@
+//! The Rust library, and the built component through it.
+
+mod artifacts;
+mod component;
+mod conformance;
+mod faults;
+mod recorded;
+mod store;
+mod support;
+mod vectors;
