@@ -1,0 +1,49 @@
+// Runs a turn and rolls it back, then checks a receipt: npm start -- [RECEIPT [RESULT_TREE_ID]]
+
+import { hash, randomUUID } from "node:crypto";
+import { readdirSync, readFileSync, statSync } from "node:fs";
+import { resolve } from "node:path";
+import { SpritesClient } from "@fly/sprites";
+import { load } from "./component.ts";
+import { fly } from "./fly.ts";
+
+const { SPRITES_API_TOKEN: token, SPRITES_BASE_URL: baseURL, INIT_CWD: here = "." } = process.env;
+if (!token || !baseURL) throw new Error("Set SPRITES_API_TOKEN and SPRITES_BASE_URL");
+const sprites = fly(new SpritesClient(token, { baseURL }));
+const { turns, records, receipts } = await load(sprites);
+
+const spriteName = `example-${randomUUID()}`;
+const output = () =>
+  sprites.readFile(spriteName, "/work/output", "parse").then(
+    (content) => String(content.val),
+    (error: Error) => error.message,
+  );
+await sprites.create(spriteName, undefined);
+try {
+  const request = { agent: "tr a-z A-Z | tee /work/output", prompt: "hello", images: [], spriteName };
+  const { result } = await turns.run(request, { ...turns.defaultSettings("example", "urn:example:node"), lossy: true });
+  console.log("result:", records.resultJson(result));
+  console.log("after the turn:", await output());
+  await turns.rollback({ saved: result });
+  console.log("after the rollback:", await output());
+} finally {
+  await sprites.destroy(spriteName);
+}
+
+// This compares the statement with the files. It does not check the signature: `run-agent verify` does.
+const [folder, tree] = process.argv.slice(2);
+if (folder) {
+  const root = resolve(here, folder);
+  const read = (name: string) => readFileSync(resolve(root, name));
+  const files = readdirSync(root, { recursive: true, encoding: "utf8" })
+    .filter((name) => !["turn.sigstore.json", "transcript.json", "tree.json"].includes(name))
+    .filter((name) => statSync(resolve(root, name)).isFile())
+    .map((name) => ({ name, digest: `sha256:${hash("sha256", read(name))}` }));
+  const statement = Buffer.from(JSON.parse(String(read("turn.sigstore.json"))).dsseEnvelope.payload, "base64");
+  const receipt = { statement, transcript: read("transcript.json"), files, tree };
+  const verdict = receipts.check(receipt, { allowFailed: false, allowFake: false });
+  console.log(`receipt: ${verdict.tag} (signature not checked)`);
+  const problems = verdict.tag === "passed" ? [] : verdict.tag === "forged" ? verdict.val : verdict.val.problems;
+  for (const { subject, message } of problems) console.error(`${subject}: ${message}`);
+  process.exitCode = problems.length ? 1 : 0;
+}
