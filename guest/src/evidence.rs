@@ -14,6 +14,7 @@ use crate::{digest, names};
 pub const PATCH: &str = "changes.patch";
 pub const RESULT_TREE: &str = "tree";
 pub const BASE_TREE: &str = "base-tree";
+pub const BASE_COMMIT: &str = "base-commit";
 pub const CHECK: &str = "check";
 pub const GIT_TREE: &str = "gitTree";
 
@@ -100,7 +101,7 @@ fn present<const N: usize>(fields: [(&str, Value); N]) -> Map<String, Value> {
 fn dependencies(facts: &Facts) -> Vec<Resource> {
     let mut all = Vec::new();
     all.extend(facts.changes.map(|changes| Resource::named(BASE_TREE, GIT_TREE, &changes.base_tree)));
-    all.extend(facts.base_commit.map(|commit| Resource::named("base-commit", "gitCommit", commit)));
+    all.extend(facts.base_commit.map(|commit| Resource::named(BASE_COMMIT, "gitCommit", commit)));
     if let Some(seen) = facts.observations {
         all.extend(seen.previous_turn.iter().map(|digest| Resource::named("previous-turn", "sha256", digest)));
         all.extend(seen.unmeasured_inputs.iter().map(|path| Resource {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde_json::Value;
 
-use crate::evidence::{self, BASE_TREE, CHECK, GIT_TREE, PATCH, RESULT_TREE};
+use crate::evidence::{self, BASE_COMMIT, BASE_TREE, CHECK, GIT_TREE, PATCH, RESULT_TREE};
 use crate::statement::{BUILD_TYPE, PREDICATE_TYPE, Resource, STATEMENT_TYPE, Statement};
 use crate::transcript::Record;
 use crate::wit::receipts::{Claims, Policy, Problem, Receipt, Rejection, Verdict};
@@ -127,6 +127,7 @@ fn claims(statement: &Statement) -> Claims {
         status: definition.internal_parameters.turn_status,
         builder_id: statement.predicate.run_details.builder.id.clone(),
         base_tree: find(&definition.resolved_dependencies, BASE_TREE, GIT_TREE).cloned(),
+        base_commit: find(&definition.resolved_dependencies, BASE_COMMIT, "gitCommit").cloned(),
         result_tree: find(&statement.subject, RESULT_TREE, GIT_TREE).cloned(),
         check: observed_check(statement).and_then(|check| check["command"].as_str()).map(Into::into),
     }

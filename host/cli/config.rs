@@ -156,9 +156,16 @@ pub fn read_input(field: &str, path: &Path, max_bytes: u64) -> Result<Vec<u8>, E
 
 /// As `read_input`, for UTF-8 text, without its byte order mark.
 pub fn read_text(field: &str, path: &Path, max_bytes: u64) -> Result<String, Error> {
-    let text = String::from_utf8(read_input(field, path, max_bytes)?).ok().filter(|text| !text.contains('\0'));
-    let text =
-        text.ok_or_else(|| Error::invalid(field, format!("`{}` is not UTF-8 text; save it as UTF-8", path.display())))?;
+    let text = String::from_utf8(read_input(field, path, max_bytes)?).map_err(|error| {
+        let line = error.as_bytes()[..error.utf8_error().valid_up_to()].split(|&byte| byte == b'\n').count();
+        Error::invalid(field, format!("line {line} of `{}` is not UTF-8 text; save the file as UTF-8", path.display()))
+    })?;
+    if text.contains('\0') {
+        return Err(Error::invalid(
+            field,
+            format!("`{}` has NUL bytes, as UTF-16 does; save it as UTF-8 text", path.display()),
+        ));
+    }
     Ok(text.strip_prefix('\u{feff}').map(String::from).unwrap_or(text))
 }
 

@@ -1,7 +1,7 @@
 //! A turn as one self-contained page. It has no script, and its policy lets it load nothing.
 
 use std::fmt::Write;
-use std::io::Read;
+use std::io::{BufRead, BufReader, Read};
 
 use anyhow::Result;
 use run_agent::receipt::{Verdict, Verification};
@@ -11,7 +11,7 @@ use serde_json::Value;
 use crate::report;
 use crate::terminal::plain;
 
-const MAX_DIFF_BYTES: u64 = 4 << 20;
+const MAX_DIFF_BYTES: usize = 4 << 20;
 const STYLE: &str = include_str!("page.css");
 
 fn escape(text: &str) -> String {
@@ -42,10 +42,10 @@ fn table(rows: impl IntoIterator<Item = (String, String)>) -> String {
 }
 
 fn diff(patch: impl Read) -> Result<String> {
-    let mut bytes = Vec::new();
-    let cut = patch.take(MAX_DIFF_BYTES).read_to_end(&mut bytes)? as u64 == MAX_DIFF_BYTES;
     let (mut html, mut in_hunk, mut in_binary) = (String::new(), false, false);
-    for line in String::from_utf8_lossy(&bytes).split_terminator('\n') {
+    let mut lines = BufReader::new(patch).split(b'\n');
+    while let Some(bytes) = (html.len() < MAX_DIFF_BYTES).then(|| lines.next()).flatten().transpose()? {
+        let line = &*String::from_utf8_lossy(&bytes[..bytes.len().min(MAX_DIFF_BYTES)]);
         let class = match line.as_bytes().first() {
             _ if line.starts_with("diff --git ") => {
                 (in_hunk, in_binary) = (false, false);
@@ -68,7 +68,11 @@ fn diff(patch: impl Read) -> Result<String> {
     }
     Ok(format!(
         "<pre class=\"diff\">{html}</pre>{}",
-        if cut { "<p>The patch goes on; <code>run-agent diff</code> prints all of it.</p>" } else { "" }
+        if lines.next().is_some() {
+            "<p>The patch goes on; <code>run-agent diff</code> prints all of it.</p>"
+        } else {
+            ""
+        }
     ))
 }
 

@@ -92,23 +92,36 @@ pub fn print_json(value: &impl serde::Serialize) -> anyhow::Result<()> {
 }
 
 /// Exact bytes for a pipe or a file, and plain text for a terminal.
-pub struct Guarded<W>(pub W);
+pub struct Guarded<W> {
+    stream: W,
+    /// The start of a character that the next write will end.
+    partial: Vec<u8>,
+}
+
+impl<W> Guarded<W> {
+    pub fn new(stream: W) -> Self {
+        Self { stream, partial: Vec::new() }
+    }
+}
 
 impl<W: Write + IsTerminal> Write for Guarded<W> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        if !self.0.is_terminal() {
-            return self.0.write(bytes);
+        if !self.stream.is_terminal() {
+            return self.stream.write(bytes);
         }
-        self.0.write_all(plain(&String::from_utf8_lossy(bytes)).as_bytes()).map(|()| bytes.len())
+        self.partial.extend_from_slice(bytes);
+        let unfinished = self.partial.utf8_chunks().last().map_or(0, |chunk| chunk.invalid().len());
+        let whole: Vec<u8> = self.partial.drain(..self.partial.len() - unfinished).collect();
+        self.stream.write_all(plain(&String::from_utf8_lossy(&whole)).as_bytes()).map(|()| bytes.len())
     }
 
     fn flush(&mut self) -> io::Result<()> {
-        self.0.flush()
+        self.stream.flush()
     }
 }
 
 pub fn print_bytes(reader: impl io::Read) -> io::Result<()> {
-    let mut stdout = Guarded(io::stdout().lock());
+    let mut stdout = Guarded::new(io::stdout().lock());
     io::copy(&mut io::BufReader::with_capacity(256 << 10, reader), &mut stdout)?;
     stdout.flush()
 }

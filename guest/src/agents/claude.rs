@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use super::events::{Reading, json_line, text};
-use super::{Agent, Launch, Task};
+use super::{Agent, Launch, Task, mcp_servers};
 use crate::names::SCRATCH;
 use crate::wit::types::Provider;
 
@@ -22,7 +22,8 @@ fn launch(task: &Task) -> Launch {
     launch.option("--model", task.model);
     let system_prompt = task.system_prompt.map(|text| launch.stage("system.md", text));
     launch.option("--append-system-prompt-file", system_prompt.as_deref());
-    let servers = task.tool.map(|_| launch.stage("mcp.json", json!({ "mcpServers": task.mcp_servers() }).to_string()));
+    let servers =
+        task.tool.map(|_| launch.stage("mcp.json", json!({ "mcpServers": mcp_servers(task.tool) }).to_string()));
     launch.option("--mcp-config", servers.as_deref());
 
     launch.set("CLAUDE_CONFIG_DIR", &format!("{SCRATCH}/claude"));

@@ -4,7 +4,7 @@
 use serde_json::{Value, json};
 
 use super::events::{Reading, Reply, json_line, text};
-use super::{Agent, Launch, Task};
+use super::{Agent, Launch, Task, mcp_servers};
 use crate::names::SCRATCH;
 use crate::wit::types::Provider;
 
@@ -20,23 +20,36 @@ const INITIALIZE: u64 = 1;
 const NEW_SESSION: u64 = 2;
 const PROMPT: u64 = 3;
 
+/// Over ACP, it does not exit at the end of its input while an MCP server of its own lives. So the
+/// server notes its process id, and is stopped when the input ends.
+const NOTE_SERVER: &str = r#"echo $$ >>"$0/servers"; exec "$@""#;
+const STOP_SERVER_WITH_INPUT: &str = r#"rm -f "$0/in" "$0/servers"; mkfifo "$0/in"; exec 3<&0
+{ cat <&3 >"$0/in"; kill $(cat "$0/servers"); } >/dev/null 2>&1 &
+exec "$@" <"$0/in" 3<&-"#;
+
 fn launch(task: &Task) -> Launch {
+    let (home, prompt) = (format!("{SCRATCH}/gemini"), task.prompt_past_slash_commands());
+    let converses = !task.images.is_empty() || prompt.contains('@');
+    let under = |script: &str| ["sh", "-c", script, &home].map(String::from).to_vec();
+    let server = task.tool.filter(|_| converses).map(|argv| [&under(NOTE_SERVER), argv].concat());
+
     let mut launch = Launch::new(&["gemini", "--skip-trust", "--approval-mode=yolo"], task);
+    launch.argv.splice(..0, server.iter().flat_map(|_| under(STOP_SERVER_WITH_INPUT)));
     launch.option("--model", task.model);
     let settings = json!({
         "security": { "auth": { "selectedType": "gemini-api-key" } },
         "privacy": { "usageStatisticsEnabled": false },
         "general": { "enableAutoUpdate": false, "enableAutoUpdateNotification": false, "maxAttempts": 3 },
-        "mcpServers": task.mcp_servers(),
+        "mcpServers": mcp_servers(server.as_deref().or(task.tool)),
     });
     launch.stage("gemini/.gemini/settings.json", settings.to_string());
     if let Some(text) = task.system_prompt {
         launch.stage("gemini/.gemini/GEMINI.md", text);
     }
-    launch.set("GEMINI_CLI_HOME", &format!("{SCRATCH}/gemini"));
+    launch.set("GEMINI_CLI_HOME", &home);
+    launch.set("GEMINI_CLI_NO_RELAUNCH", "true");
 
-    let prompt = task.prompt_past_slash_commands();
-    if task.images.is_empty() && !prompt.contains('@') {
+    if !converses {
         launch.args(&["--output-format=stream-json"]);
         launch.stdin = prompt.into();
         launch.interpreter = Some(Box::new(interpret));

@@ -104,13 +104,13 @@ impl Task<'_> {
     fn prompt_past_slash_commands(&self) -> String {
         if self.prompt.trim_start().starts_with('/') { format!("Task:\n{}", self.prompt) } else { self.prompt.into() }
     }
+}
 
-    /// The `mcpServers` object that Claude and Gemini share.
-    fn mcp_servers(&self) -> serde_json::Value {
-        match self.tool {
-            Some([command, args @ ..]) => serde_json::json!({ TOOL_SERVER: { "command": command, "args": args } }),
-            _ => serde_json::json!({}),
-        }
+/// The `mcpServers` object that Claude and Gemini share.
+fn mcp_servers(tool: Option<&[String]>) -> serde_json::Value {
+    match tool {
+        Some([command, args @ ..]) => serde_json::json!({ TOOL_SERVER: { "command": command, "args": args } }),
+        _ => serde_json::json!({}),
     }
 }
 

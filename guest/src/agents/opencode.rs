@@ -41,6 +41,13 @@ fn launch(task: &Task) -> Launch {
     }
     launch.set("OPENCODE_CONFIG_CONTENT", &config.to_string());
     launch.set("XDG_DATA_HOME", &format!("{SCRATCH}/data"));
+    // It would install its plugin package in the background, unless that seems to be there.
+    launch.set("XDG_CONFIG_HOME", &format!("{SCRATCH}/config"));
+    launch.stage("config/opencode/node_modules/.keep", "");
+    launch.stage(
+        "config/opencode/package-lock.json",
+        json!({ "packages": { "": { "dependencies": { "@opencode-ai/plugin": "*" } } } }).to_string(),
+    );
     for switch in ["PROJECT_CONFIG", "AUTOUPDATE", "MODELS_FETCH", "LSP_DOWNLOAD"] {
         launch.set(&format!("OPENCODE_DISABLE_{switch}"), "1");
     }

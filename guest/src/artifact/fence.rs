@@ -109,7 +109,9 @@ fn normalize(path: &str) -> PathBuf {
     for component in Path::new(path).components() {
         match component {
             Component::Normal(name) => normal.push(name),
-            Component::ParentDir => drop(normal.pop()),
+            Component::ParentDir => {
+                normal.pop();
+            }
             _ => {}
         }
     }

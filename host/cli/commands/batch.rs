@@ -76,6 +76,13 @@ pub fn batch(args: Args) -> Result<Exit> {
     let run = run_name(&runner, &options, &args.file, args.resume)?;
     jobs.iter_mut().for_each(|job| job.key = format!("{run} {}", job.key));
 
+    // The agent must not meet the half-done work of a run that was killed.
+    for turn in
+        runner.unfinished()?.iter().filter(|turn| turn.resume_key.as_ref().is_some_and(|key| key.starts_with(&run)))
+    {
+        runner.rollback_unfinished(turn)?;
+    }
+
     super::allow_many_turns();
     let tally = Mutex::new(Tally { total: jobs.len(), running: 0, done: 0, unsuccessful: 0, exit: Exit::Done });
     let batch = Batch { runner, options, control: super::cancel_on_signals()?, tally };
@@ -161,6 +168,12 @@ fn run_name(runner: &Runner, options: &Options, file: &Path, resume: bool) -> Re
         &options.component,
         &options.check,
         &options.model,
+        &options.system_prompt,
+        options
+            .env
+            .iter()
+            .map(|variable| (&variable.name, (!variable.secret).then_some(&variable.value)))
+            .collect::<Vec<_>>(),
     );
     let folder = runner.home().join("batches");
     let path = folder.join(Id::of(format!("{what:?}")).to_string());

@@ -114,7 +114,7 @@ pub fn show(args: &ShowArgs) -> Result<Exit> {
             .output(&turn)?
             .ok_or_else(|| Error::invalid("transcript", "the turn was not run with --keep-transcript"))?;
         terminal::print_bytes(stdout)?;
-        io::copy(&mut stderr, &mut terminal::Guarded(io::stderr()))?;
+        io::copy(&mut stderr, &mut terminal::Guarded::new(io::stderr()))?;
     } else {
         describe(&turn)?;
     }

@@ -130,6 +130,9 @@ fn print(verification: &Verification) -> io::Result<()> {
     for problem in verification.problems.iter().take(MOST_PROBLEMS_SHOWN) {
         writeln!(stdout, "  {}: {}", one_line(&problem.subject, 500), one_line(&problem.message, 500))?;
     }
+    if !verification.overlooked.is_empty() {
+        writeln!(stdout, "Untracked, and not compared: {}", one_line(&verification.overlooked.join(", "), 2000))?;
+    }
     match verification.problems.len().saturating_sub(MOST_PROBLEMS_SHOWN) {
         0 => Ok(()),
         more => writeln!(stdout, "  and {more} more, which --json lists"),

@@ -86,7 +86,7 @@ pub fn sprite(args: Args) -> Result<Exit> {
                 &name,
                 &command,
                 input,
-                [&mut Guarded(io::stdout()), &mut Guarded(io::stderr())],
+                [&mut Guarded::new(io::stdout()), &mut Guarded::new(io::stderr())],
                 &control,
             )?;
             drop(runner);

@@ -76,11 +76,11 @@ impl Runner {
         let _hold = self.store.hold()?;
         let _lock = journal::lock(&self.store, &project)?;
         journal::recover(&self.store, &project)?;
-        let repository = options.commit.then(|| commit::prepare(turn, &project)).transpose()?;
         let objects = self.store.objects();
         let (from, to) =
             if options.reverse { (trees.result_tree, trees.base_tree) } else { (trees.base_tree, trees.result_tree) };
         let changes = diff::between_stored(&objects, from, to)?;
+        let repository = options.commit.then(|| commit::prepare(turn, &project, &changes)).transpose()?;
         let root = files::open_root(&project).at("open", &project)?;
         let plan = plan::plan(&objects, root.as_fd(), &changes, options.merge)?;
         let text = |path: &[u8]| String::from_utf8_lossy(path).into_owned();

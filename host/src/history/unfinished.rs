@@ -30,6 +30,8 @@ pub struct Unfinished {
     pub checkpoint: Option<String>,
     /// Whether anybody has been told of it.
     pub reported: bool,
+    /// Its [`Options::resume_key`](crate::Options::resume_key).
+    pub resume_key: Option<String>,
     pub(crate) scope: String,
 }
 

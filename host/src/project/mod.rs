@@ -1,5 +1,6 @@
 //! The user's project: finding it, freezing it in the store, and the seed that a sprite starts from.
 
+pub mod compare;
 pub mod git;
 mod private_git;
 pub mod revision;
@@ -9,7 +10,7 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use crate::error::{Doing, Error, Result};
+use crate::error::{Error, Result};
 use crate::files;
 use crate::id::Id;
 use crate::store::{Objects, Store};
@@ -239,18 +240,4 @@ impl LeftOut {
             false
         });
     }
-}
-
-/// How a folder's files, by the rules for what goes into a sprite, differ from a tree's.
-pub fn differences(dir: &Path, tree: &Node) -> Result<Vec<crate::tree::diff::Change>> {
-    let root = dir.canonicalize().at("open", dir)?;
-    let repository = (git::work_tree(&root) == Some(&root)).then(|| Repository::open(&root)).transpose()?;
-    let mut also_tracked = Vec::new();
-    tree.visit(b"", &mut |path, node| {
-        also_tracked.extend((!node.is_dir()).then(|| path.to_vec()));
-        true
-    });
-    let found =
-        Source { root: &root, repository: repository.as_ref(), lent: &[], also_tracked }.read(Sink::Nowhere, None)?;
-    crate::tree::diff::between(None, tree, &found)
 }

@@ -24,7 +24,7 @@ pub struct ExportOptions {
 }
 
 impl Runner {
-    /// Writes a turn's receipt to `dir`, which must be absent or empty. It appears whole or not at all.
+    /// Writes a turn's receipt to `dir`, which must be absent or empty. Its bundle appears last.
     pub fn export(&self, turn: &Turn, dir: &Path, options: &ExportOptions) -> Result<()> {
         if !options.allow_secrets {
             turn.refuse_leaks("export")?;
@@ -33,7 +33,9 @@ impl Runner {
         if target.exists() && !target.read_dir().is_ok_and(|mut entries| entries.next().is_none()) {
             return Err(Error::invalid("DIR", format!("`{}` exists and is not an empty folder", dir.display())));
         }
-        let parent = target.parent().unwrap_or(&target);
+        // A folder that exists is kept: it may be a mount point, or the shell's own.
+        let existed = target.exists();
+        let parent = target.parent().filter(|_| !existed).unwrap_or(&target);
         let staged = fs::create_dir_all(parent)
             .and_then(|()| tempfile::Builder::new().prefix(".receipt-").tempdir_in(parent))
             .at("write in", parent)?;
@@ -64,7 +66,15 @@ impl Runner {
                 cosign(&turn.statement()?, arguments, &staged.path().join("statement.json"), &receipt.join(BUNDLE))?;
             }
         }
-        fs::rename(&receipt, &target).at("write", dir)
+        if !existed {
+            return fs::rename(&receipt, &target).at("write", dir);
+        }
+        let mut paths = files::entries(&receipt);
+        paths.sort_by_key(|path| path.ends_with(BUNDLE));
+        paths
+            .iter()
+            .try_for_each(|path| fs::rename(path, target.join(path.file_name().unwrap_or_default())))
+            .at("write", dir)
     }
 }
 

@@ -7,13 +7,14 @@ use serde::Serialize;
 
 use super::bundle::{Bundle, MAX_BUNDLE_BYTES};
 use super::{BUNDLE, MANIFEST, PublicKey, TRANSCRIPT};
+use crate::backend::workspace::MAX_FILE_BYTES;
 use crate::component::Component;
 use crate::component::wit::receipts::{self, Policy, Receipt, ReceiptFile};
 use crate::error::{Doing, Error, Result};
 use crate::files;
 use crate::history::Turn;
 use crate::id::Id;
-use crate::project::{self, Location, revision};
+use crate::project::{Location, compare, revision};
 use crate::runner::Runner;
 use crate::tree::Node;
 use crate::tree::manifest::{self, MAX_MANIFEST_BYTES};
@@ -69,6 +70,9 @@ pub struct Verification {
     pub verdict: Verdict,
     /// Empty if it passed.
     pub problems: Vec<Problem>,
+    /// Untracked paths in the tree that were not compared, though no attested ignore file covers
+    /// them: they look like secrets, or are folders that ignore themselves.
+    pub overlooked: Vec<String>,
     /// Present if it is authentic.
     pub attestation_ref: Option<String>,
 }
@@ -79,7 +83,7 @@ fn problem(subject: &str, message: impl ToString) -> Problem {
 
 impl Verification {
     fn forged(problems: Vec<Problem>) -> Self {
-        Self { verdict: Verdict::Forged, problems, attestation_ref: None }
+        Self { verdict: Verdict::Forged, problems, overlooked: Vec::new(), attestation_ref: None }
     }
 }
 
@@ -114,7 +118,7 @@ pub fn verify_folder(dir: &Path, options: &VerifyOptions) -> Result<Verification
             tree: tree.transpose()?,
             ..Contents::default()
         };
-        hash_files(&folder, "", &mut contents.files)?;
+        hash_files(&folder, "", &String::from_utf8_lossy(&statement), &mut contents.files)?;
         Ok((statement, contents))
     });
     match gathered {
@@ -127,7 +131,7 @@ fn statement_of(bundle: &[u8], keys: &[PublicKey]) -> Result<Vec<u8>, Problem> {
     Bundle::parse(bundle).and_then(|bundle| bundle.verified_payload(keys)).map_err(|message| problem(BUNDLE, message))
 }
 
-fn hash_files(folder: &OwnedFd, prefix: &str, found: &mut Vec<ReceiptFile>) -> Result<(), Problem> {
+fn hash_files(folder: &OwnedFd, prefix: &str, statement: &str, found: &mut Vec<ReceiptFile>) -> Result<(), Problem> {
     let names = files::list(folder.as_fd()).map_err(|errno| problem(prefix, errno))?;
     if names.len() > MAX_FILES {
         return Err(problem(&format!("{prefix}."), format!("it has more than {MAX_FILES} files")));
@@ -139,15 +143,17 @@ fn hash_files(folder: &OwnedFd, prefix: &str, found: &mut Vec<ReceiptFile>) -> R
             "artifacts" => hash_files(
                 &files::open_dir(folder, &name).map_err(|_| problem(&path, "it is not a folder"))?,
                 "artifacts/",
+                statement,
                 found,
             )?,
             _ => {
                 let opened = files::open_regular(folder, &name).map_err(|errno| problem(&path, errno))?;
-                let (file, _) = opened.ok_or_else(|| problem(&path, "it is not a regular file"))?;
-                found.push(ReceiptFile {
-                    digest: Id::of_reader(file).map_err(|error| problem(&path, error))?.digest(),
-                    name: path,
-                });
+                let (file, size) = opened.ok_or_else(|| problem(&path, "it is not a regular file"))?;
+                // One that cannot be attested is not worth reading: with no digest, it is refused.
+                let digest =
+                    (size <= MAX_FILE_BYTES && statement.contains(&format!("\"{path}\""))).then(|| Id::of_reader(file));
+                let digest = digest.transpose().map_err(|error| problem(&path, error))?.map(|id| id.digest());
+                found.push(ReceiptFile { digest: digest.unwrap_or_default(), name: path });
             }
         }
     }
@@ -243,6 +249,7 @@ fn judge(
         receipts::Verdict::Rejected(rejection) => (rejection.claims, ours(rejection.problems)),
         receipts::Verdict::Passed(claims) => (claims, Vec::new()),
     };
+    let mut overlooked = Vec::new();
     match (tree_dir, &contents.tree) {
         (Some(dir), Some(tree)) => {
             let own_files: Vec<PathBuf> = receipt_dir
@@ -251,7 +258,15 @@ fn judge(
                 })
                 .into_iter()
                 .collect();
-            for change in project::differences(dir, tree)? {
+            let comparison = compare::compare(dir, tree, options.base.as_deref().or(claims.base_commit.as_deref()))?;
+            overlooked.extend(comparison.overlooked.iter().map(|path| String::from_utf8_lossy(path).into_owned()));
+            for path in &comparison.unproven_submodules {
+                problems.push(problem(
+                    &String::from_utf8_lossy(path),
+                    "this submodule is not checked out, and is not the base commit's",
+                ));
+            }
+            for change in comparison.changes {
                 let message = match (change.old, change.new) {
                     (None, _) if own_files.iter().any(|receipt| files::as_path(&change.path).starts_with(receipt)) => {
                         continue;
@@ -267,5 +282,5 @@ fn judge(
         (None, _) => {}
     }
     let verdict = if problems.is_empty() { Verdict::Passed } else { Verdict::Rejected };
-    Ok(Verification { verdict, problems, attestation_ref: Some(claims.attestation_ref) })
+    Ok(Verification { verdict, problems, overlooked, attestation_ref: Some(claims.attestation_ref) })
 }

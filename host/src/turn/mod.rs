@@ -75,6 +75,7 @@ impl Runner {
             fresh: request.sprite_name.is_none(),
             checkpoint: None,
             reported: false,
+            resume_key: options.resume_key.clone(),
         };
         self.store.save_unfinished(&unfinished)?;
         let mut state = State::new(unfinished, std::mem::take(&mut plan.notices));

@@ -154,7 +154,7 @@ impl Finder {
             }
             match resolved.parent() {
                 Some(packages) if resolved.ends_with("node_modules/.bin") => {
-                    drop(self.show(packages, Access::ReadOnly))
+                    self.show(packages, Access::ReadOnly);
                 }
                 // A folder of scripts is no prefix, and what lies beside it is the user's own.
                 Some(prefix)

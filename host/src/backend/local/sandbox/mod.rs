@@ -23,6 +23,8 @@ use plan::{Item, Plan, Source};
 /// The command's user and group, as it sees them.
 pub const USER_ID: u32 = 1000;
 
+const PLACING: &str = "placing";
+
 /// The host's handle on a sandbox. Dropping it ends the sandbox.
 pub struct Sandbox {
     init: Pid,
@@ -73,7 +75,7 @@ pub fn start(mut plan: Plan) -> Result<Started> {
         }
         ([FAILED, index, errno], _) => {
             let step =
-                plan.entries.get(index as usize).map(|entry| format!("placing {}", entry.target.to_string_lossy()));
+                plan.entries.get(index as usize).map(|entry| format!("{PLACING} {}", entry.target.to_string_lossy()));
             Err(refused(step.as_deref().unwrap_or("setting it up"), Errno::from_raw_os_error(errno)))
         }
         _ => Err(Errno::PROTO).doing(STARTING),
@@ -174,6 +176,9 @@ impl Drop for Sandbox {
 
 fn refused(step: &str, errno: Errno) -> Error {
     let fix = match errno {
+        Errno::ACCESS if step.starts_with(PLACING) => {
+            Some("In a sandbox even root has only its own permissions, so every folder above the store, the project and each read root must be open to the user who runs this".into())
+        }
         Errno::PERM | Errno::ACCESS | Errno::NOSPC | Errno::USERS => {
             Some(how_to_allow_namespaces(|path| std::fs::read_to_string(path).ok()))
         }
