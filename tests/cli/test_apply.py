@@ -1,0 +1,357 @@
+"""`apply` writes all of a turn or none of it, and never harms the user's own work."""
+
+import json
+import os
+import shutil
+import stat
+
+import pytest
+from support.evidence import Key, contents, export, verify
+from support.world import NOBODY
+
+LINES = "".join(f"{number}\n" for number in range(1, 21))
+WORK = "sed -i 's/^2$/two/' lines; rm -r old; mkdir -p new/deep; echo new >new/deep/file; echo b >>dir/file"
+PATHS = ["dir/file", "lines", "new/deep/file", "old/file"]
+WILL_NOT_VERIFY = "commit.will_not_verify"
+
+
+@pytest.fixture
+def turn(world):
+    world.commit({"lines": LINES, "old/file": "old\n", "dir/file": "a\n"})
+    return world.turn(WORK, "Spell out two\n\nAnd more.")
+
+
+def shell(world, script, **options):
+    world.call(["sh", "-ec", script], **options)
+
+
+def refused(world, *args, **options):
+    """The message of an apply that must write nothing."""
+    before = contents(world.project)
+    message = world.cli("apply", *args, expect=1, **options).stderr
+    assert contents(world.project) == before
+    return message
+
+
+def committed_paths(world):
+    return world.git("show", "--format=", "--name-only", "--no-renames").splitlines()
+
+
+@pytest.mark.parametrize("in_git", [True, False], ids=["git", "plain"])
+def test_apply_and_reverse_are_exact_and_harmless_twice(each_user, in_git):
+    world = each_user
+    world.commit({"lines": LINES, "old/file": "old\n", "dir/file": "a\n", "was-file": "", "was-folder/a": ""})
+    if not in_git:
+        shutil.rmtree(world.project / ".git")
+    work = f"""{WORK}; chmod +x README.md; printf '\\0\\377' >"$(printf -- '-odd\\n\\377')"; ln -s /nowhere link
+        rm -r was-*; mkdir was-file; touch was-file/a was-folder"""
+    base, expected = contents(world.project), shutil.copytree(world.project, world.root / "expected")
+    world.give(expected)
+    shell(world, work, cwd=expected)
+    world.turn(work)
+    for args, state in [([], contents(expected)), (["--reverse"], base), ([], contents(expected))]:
+        assert world.cli("apply", *args).stdout
+        assert world.cli("apply", *args).stdout == ""
+        assert contents(world.project) == state
+        assert json.loads(world.cli("list", "--json").stdout)[0]["applied"] == (not args)
+    assert verify(world, "--tree", ".") == ("passed", set())
+
+
+def test_edits_elsewhere_and_the_index_are_left_alone(world, turn):
+    world.write({"README.md": "mine\n", "old/mine": "mine\n", "new/mine": "mine\n"})
+    world.git("add", "README.md")
+    os.utime(world.project / "lines")
+    git = contents(world.project / ".git")
+    assert world.cli("apply", cwd=world.project / "dir").stdout.split() == PATHS
+    world.cli("apply", "--reverse")
+    assert contents(world.project / ".git") == git
+    assert world.git("status", "--short", "-uall") == "M  README.md\n?? new/mine\n?? old/mine\n"
+
+
+def test_stale_base_is_refused_and_the_turn_is_kept(world):
+    first, second = (world.turn(f"echo {word} >README.md; touch {word}") for word in ("first", "second"))
+    world.cli("apply", first["id"])
+    assert "`README.md`" in refused(world, second["id"])
+    world.cli("apply", first["id"], "--reverse")
+    world.cli("apply", second["id"])
+    assert contents(world.project) == {"README.md": ("file", b"second\n"), "second": ("file", b"")}
+
+
+@pytest.mark.parametrize(
+    ("edit", "named"),
+    [
+        ("echo x >>lines; echo x >>old/file", ["lines", "old/file"]),
+        ("cp -p dir/file ../was; echo z >dir/file; touch -r ../was dir/file", ["dir/file"]),
+        ("rm lines", ["lines"]),
+        ("chmod +x lines", ["lines"]),
+        ("rm lines; mkfifo lines", ["lines"]),
+        ("rm lines; mkdir lines", ["lines"]),
+        ("mkdir -p new/deep; echo mine >new/deep/file", ["new/deep/file"]),
+        ("mkdir -p new/deep/file; touch new/deep/file/mine", ["new/deep/file"]),
+        ("touch new", ["new/deep/file"]),
+    ],
+    ids=["edited", "same stamp", "removed", "mode", "fifo", "folder", "added", "added folder", "file above"],
+)
+def test_stale_base_names_each_changed_path(world, turn, edit, named):
+    shell(world, edit)
+    for args in ([], ["--dry-run"], ["--commit"]):
+        message = refused(world, *args)
+        assert [path for path in PATHS if f"`{path}`" in message] == named
+
+
+@pytest.mark.parametrize(
+    ("agent", "mine"), [("echo agent >.env", ".env"), ("rm -r dir; touch dir", "dir/mine.log")], ids=["file", "folder"]
+)
+def test_files_that_the_agent_never_saw_are_not_replaced(world, agent, mine):
+    world.commit({".gitignore": "*.log\n", "dir/file": ""})
+    world.write({mine: "mine\n"})
+    world.turn(agent)
+    assert mine.split("/")[0] in refused(world, "--merge")
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        "mv dir ../outside; ln -s ../outside/dir .",
+        "mv lines ../outside; ln -s ../outside/lines .",
+        "mv old ../outside; ln -s ../outside/old .",
+        "ln -s ../outside new",
+        "ln -s .git new",
+        "mkdir -p new/deep; ln -s ../../../outside/absent new/deep/file",
+    ],
+)
+def test_nothing_is_written_through_a_link(world, turn, edit):
+    shell(world, f"mkdir ../outside; {edit}")
+    before = contents(world.root / "outside"), contents(world.project / ".git")
+    refused(world)
+    refused(world, "--merge")
+    assert (contents(world.root / "outside"), contents(world.project / ".git")) == before
+
+
+def test_a_link_that_the_turn_replaces_is_not_followed(world):
+    world.write({"file": "decoy\n"}, world.root / "outside")
+    shell(world, "ln -s ../outside folder; ln -s ../outside/file soft; ln ../outside/file hard")
+    world.commit()
+    base = contents(world.project)
+    world.turn("rm folder soft; mkdir folder; echo agent | tee folder/file soft hard")
+    for args in ([], ["--reverse"]):
+        world.cli("apply", *args)
+        assert contents(world.root / "outside") == {"file": ("file", b"decoy\n")}
+    assert contents(world.project) == base
+
+
+def test_nothing_is_written_under_any_dot_git(world):
+    git = contents(world.project / ".git")
+    world.turn("for d in .git sub/.git .GIT 'sub/.git.' GIT~1; do mkdir -p $d; echo x >$d/planted; done; touch kept")
+    assert world.cli("apply").stdout == "kept\n"
+    assert contents(world.project / ".git") == git
+
+
+def marking_script(world):
+    """Notes on the host that it ran."""
+    return f"#!/bin/sh\necho $0 >>{world.root}/marker\ncat\n"
+
+
+def test_planted_git_config_never_runs_on_the_host(world):
+    settings = "core.fsmonitor diff.x.command diff.x.textconv diff.external filter.x.clean filter.x.smudge core.pager"
+    agent = f"""set -e; cat >mark; chmod +x mark; mkdir -p .git/hooks; echo '* diff=x filter=x' >.gitattributes
+        for hook in pre-commit post-commit post-index-change reference-transaction; do cp mark .git/hooks/$hook; done
+        for name in {settings}; do git config $name ./mark; done; echo new >README.md"""
+    world.turn(agent, marking_script(world))
+    for command in (["diff"], ["show"], ["apply", "--commit"], ["verify", "--tree", ".", "--base", "HEAD~"]):
+        world.cli(*command)
+    world.git("status")
+    world.commit({"README.md": "more\n"})
+    assert not (world.root / "marker").exists()
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [("core.hooksPath", "hooks"), ("core.fsmonitor", "hooks/mark"), ("filter.x.clean", "hooks/mark")],
+    ids=" ".join,
+)
+def test_planted_git_config_includes_tracked_scripts_that_the_users_config_names(world, setting):
+    world.commit({".gitattributes": "README.md filter=x\n"})
+    hooks = "mark pre-commit prepare-commit-msg commit-msg post-commit post-index-change reference-transaction"
+    agent = f"mkdir hooks; (cd hooks; tee {hooks}; chmod +x *); echo new >README.md"
+    world.turn(agent, marking_script(world))
+    world.git("config", *setting)
+    # Refusing to commit is as safe as committing without the script.
+    assert world.cli("apply", "--commit", expect=None).returncode in (0, 1)
+    assert not (world.root / "marker").exists()
+
+
+def test_dry_run_lists_the_paths_and_changes_nothing(world, turn):
+    before = contents(world.project), contents(world.project / ".git"), world.cli("list", "--json").stdout
+    assert world.cli("apply", "--dry-run", "--commit").stdout.split() == PATHS
+    assert (contents(world.project), contents(world.project / ".git"), world.cli("list", "--json").stdout) == before
+
+
+def test_merge_keeps_both_edits_and_reverses_only_the_turns(world, turn):
+    mine = LINES.replace("19", "nineteen")
+    world.write({"lines": mine})
+    assert "--merge" in refused(world)
+    assert "lines (merged)" in world.cli("apply", "--merge").stdout
+    assert world.cli("apply", "--merge").stdout == ""
+    assert (world.project / "lines").read_text() == mine.replace("\n2\n", "\ntwo\n")
+    assert "`lines`" in refused(world, "--reverse")
+    world.cli("apply", "--reverse", "--merge")
+    assert (world.project / "lines").read_text() == mine
+
+
+def test_merging_twice_does_not_repeat_an_insertion(world):
+    world.commit({"list": "a\nx\nx\nx\nb\n"})
+    world.turn("sed -i '2i x' list")
+    world.write({"list": "a\nx\nx\nx\nb\nmine\n"})
+    for _ in range(2):
+        world.cli("apply", "--merge")
+        assert (world.project / "list").read_text() == "a\nx\nx\nx\nx\nb\nmine\n"
+
+
+@pytest.mark.parametrize(
+    "edit", ["sed -i 's/^2$/deux/' lines", "printf '\\0' >>lines", "rm lines", "echo more >>old/file"]
+)
+def test_merge_refuses_what_it_cannot_merge(world, turn, edit):
+    shell(world, edit)
+    assert "cannot be merged" in refused(world, "--merge")
+
+
+def test_commit_takes_only_the_turns_paths(world, turn):
+    world.write({"staged": "staged\n", "README.md": "staged\n"})
+    world.git("add", "-A")
+    world.write({"README.md": "unstaged\n", "untracked": ""})
+    status = world.git("status", "--short")
+    assert WILL_NOT_VERIFY not in world.cli("apply", "--commit").stderr
+    assert committed_paths(world) == PATHS
+    assert (world.git("status", "--short"), world.git("show", ":README.md")) == (status, "staged\n")
+    message = world.git("log", "-1", "--format=%s|%(trailers:key=Attestation-Ref,valueonly)")
+    assert message.strip() == f"Spell out two|{turn['attestationRef']}"
+
+
+def test_commit_after_apply_commits_once_and_can_be_reversed(world, turn):
+    base = world.git("rev-parse", "HEAD").strip()
+    world.cli("apply")
+    for _ in range(2):
+        assert WILL_NOT_VERIFY not in world.cli("apply", "--commit").stderr
+        assert (world.git("rev-list", "--count", f"{base}.."), world.git("status", "--short")) == ("1\n", "")
+    world.cli("apply", "--commit", "--reverse")
+    assert world.git("diff", base, "HEAD") == world.git("status", "--short") == ""
+    assert f"Reverts-Attestation-Ref: {turn['attestationRef']}" in world.git("log", "-1")
+
+
+@pytest.mark.parametrize(
+    ("setup", "verifies"),
+    [
+        ("true", True),
+        ("echo '* text=auto' >.gitattributes; git add -A; git commit -qm a", False),
+        ("echo '* eol=crlf' >.gitattributes; git add -A; git commit -qm a", False),
+        ("git config core.autocrlf input", False),
+        ("git config core.fileMode false", False),
+        ("git config filter.x.clean rev; echo 'new filter=x' >.git/info/attributes", False),
+        ("echo mine >untracked", False),
+        ("echo mine >README.md", False),
+        ("rm -rf .git README.md; git init -q", True),
+        ("git checkout -q --detach", True),
+    ],
+    ids=["clean", "text", "crlf", "autocrlf", "no modes", "filter", "untracked", "dirty", "no commit", "detached"],
+)
+def test_commit_says_when_a_clone_will_not_verify(world, setup, verifies):
+    shell(world, setup)
+    world.turn("printf 'ab\\r\\n' >new; chmod +x new")
+    warned = WILL_NOT_VERIFY in world.cli("apply", "--commit").stderr
+    world.git("clone", "-q", ".", world.root / "clone")
+    verdict, _ = verify(world, export(world), "--tree", world.root / "clone")
+    assert (warned, verdict == "passed") == (not verifies, verifies)
+
+
+def test_commit_takes_paths_literally(world):
+    world.commit({"a.txt": "", "was-file": "", "was-folder/a": ""})
+    world.turn("touch '*.txt' ':(top)x' ./-n; rm -r was-*; mkdir was-file; touch was-file/a was-folder")
+    world.write({"a.txt": "mine\n"})
+    world.cli("apply", "--commit")
+    assert world.git("status", "--short") == " M a.txt\n"
+
+
+@pytest.mark.parametrize(
+    "setup", ["rm -rf .git", "touch .git/index.lock", "git rev-parse HEAD >.git/MERGE_HEAD", "git config user.name ''"]
+)
+def test_a_commit_that_cannot_be_made_writes_nothing(world, turn, setup):
+    shell(world, setup)
+    assert "Nothing was written" in refused(world, turn["id"], "--commit")
+
+
+def test_the_users_permissions_are_kept(each_user):
+    world = each_user
+    modes = {"private": (0o600, 0o600), "shared": (0o664, 0o664), "fixed": (0o444, 0o444), "script": (0o640, 0o750)}
+    world.commit({name: "a\n" for name in [*modes, "folder/old"]})
+    modes["folder"] = (0o700, 0o700)
+    for name, (before, _) in modes.items():
+        (world.project / name).chmod(before)
+    world.turn("sed -i s/a/b/ private shared fixed; chmod +x script; mv folder/old folder/new; touch new")
+    world.cli("apply", umask=0o027)
+    assert stat.S_IMODE((world.project / "new").stat().st_mode) == 0o640
+    for side in (1, 0):
+        assert {name: stat.S_IMODE((world.project / name).stat().st_mode) for name in modes} == {
+            name: pair[side] for name, pair in modes.items()
+        }
+        world.cli("apply", "--reverse")
+
+
+def test_a_file_keeps_its_owner(world):
+    # Root in a container applies to a checkout that another user has mounted there.
+    owner = (NOBODY, NOBODY) if os.geteuid() == 0 else (os.geteuid(), os.getegid())
+    os.chown(world.project / "README.md", *owner)
+    world.turn("echo new >README.md")
+    world.cli("apply")
+    now = (world.project / "README.md").stat()
+    assert (now.st_uid, now.st_gid) == owner
+
+
+def test_a_folder_that_cannot_be_written_leaves_all_or_nothing(each_user):
+    world = each_user
+    world.commit({"a": "", "locked/file": "", "z": ""})
+    world.turn("echo new | tee a locked/file z")
+    (world.project / "locked").chmod(0o555)
+    before, is_root = contents(world.project), world.uid is None and os.geteuid() == 0
+    done = world.cli("apply", expect=0 if is_root else 3)
+    assert "locked/file" in done.stdout + done.stderr
+    assert (contents(world.project) == before) != is_root
+
+
+def test_racing_applies_of_one_file_let_one_win(world):
+    turns = [world.turn(f"echo {n} >README.md; touch only-{n}") for n in range(4)]
+    codes = [racer.wait(120) for racer in [world.start("apply", turn["id"]) for turn in turns]]
+    assert sorted(codes) == [0, 1, 1, 1]
+    assert verify(world, turns[codes.index(0)]["id"], "--tree", ".") == ("passed", set())
+
+
+def test_a_turn_of_an_untrusted_key_is_applied_only_with_that_key(world):
+    key = Key(world.root)
+    world.turn("touch new", env={"RUN_AGENT_SIGNING_KEY": str(key.private)})
+    assert "does not verify" in refused(world)
+    assert world.cli("apply", "--key", key.public).stdout == "new\n"
+
+
+def test_damaged_content_in_the_store_is_never_applied(world):
+    world.turn("touch a; (echo marker | rev; head -c 3000000 /dev/urandom) >big")
+    stored = [path for path in (world.store / "packs").iterdir() if b"rekram" in path.read_bytes()]
+    assert stored
+    for path in stored:
+        path.write_bytes(path.read_bytes().replace(b"rekram", b"broken"))
+    before = contents(world.project)
+    assert world.cli("apply", expect=None).returncode in (1, 3)
+    assert contents(world.project) == before
+
+
+def test_a_failed_turn_is_applied_with_a_warning(world):
+    world.turn("touch half; exit 1", expect=1)
+    done = world.cli("apply")
+    assert done.stdout == "half\n" and "failed" in done.stderr
+
+
+def test_a_moved_project_is_reached_with_dir(world, turn):
+    moved = world.project.rename(world.root / "moved")
+    assert world.cli("apply", turn["id"], cwd=moved, expect=None).returncode != 0
+    assert not world.project.exists()
+    assert world.cli("apply", turn["id"], "--dir", ".", cwd=moved).stdout.split() == PATHS
+    assert verify(world, turn["id"], "--tree", ".", cwd=moved) == ("passed", set())
