@@ -1,0 +1,205 @@
+"""The real agent CLIs, through the product, against the scripted model."""
+
+import base64
+import hashlib
+import json
+import secrets
+
+import pytest
+from support.world import REPOSITORY, TOOLS
+
+PNG = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mP8z8BQDwAEhQGAhKmMIQAAAABJRU5ErkJggg=="
+KEY = f"dummy-{secrets.token_hex(12)}"
+MODELS = {
+    "claude": "claude-sonnet-4-5",
+    "codex": "mock-model",
+    "gemini": "gemini-2.5-pro",
+    "opencode": "anthropic/claude-sonnet-4-5",
+}
+INSTRUCTIONS = {"claude": "CLAUDE.md", "codex": "AGENTS.md", "gemini": "GEMINI.md", "opencode": "AGENTS.md"}
+ARTIFACT_TOOL = {
+    "claude": {"tool": "mcp__artifact__Artifact"},
+    "codex": {"tool": "Artifact", "namespace": "mcp__artifact"},
+    "gemini": {"tool": "mcp_artifact_Artifact"},
+    "opencode": {"tool": "artifact_Artifact"},
+}
+each_agent = pytest.mark.parametrize("agent", MODELS)
+
+
+@pytest.fixture(autouse=True)
+def pinned_clis(world):
+    for agent in MODELS:
+        assert (TOOLS / "npm/node_modules/.bin" / agent).exists(), "run tests/interop/install"
+    world.env["PATH"] = f"{TOOLS}/npm/node_modules/.bin:{TOOLS}/conda/bin:{world.env['PATH']}"
+    (world.root / "image.png").write_bytes(base64.b64decode(PNG))
+    (world.root / "host.json").write_text(json.dumps({"storageDir": str(world.root / "artifacts")}))
+
+
+def strings(value):
+    if isinstance(value, str):
+        return [value]
+    children = value.values() if isinstance(value, dict) else value if isinstance(value, list) else []
+    return [text for child in children for text in strings(child)]
+
+
+def sent(requests, text):
+    return any(text in string for string in strings([request["body"] for request in requests]))
+
+
+def artifact(agent, **arguments):
+    return {**ARTIFACT_TOOL[agent], "args": arguments}
+
+
+def changed(world, turn):
+    rows = world.git("apply", "--numstat", input=world.cli("diff", turn["id"]).stdout).splitlines()
+    return sorted(row.split("\t")[2] for row in rows)
+
+
+def assert_usage_is_what_the_mock_sent(world, turn, requests):
+    count = sum("count" not in request["path"].lower() for request in requests)
+    seen = world.observed(turn, "model-calls")
+    assert (seen["requests"], seen["inputTokens"], seen["outputTokens"]) == (count, 100 * count, 20 * count)
+
+
+def search_for(key):
+    """The bracket keeps the command itself from matching."""
+    places = "/proc/[0-9]*/environ /proc/[0-9]*/cmdline /work /tmp $HOME /etc"
+    return f"echo key-found-in-$(grep -rlas -D skip '{key[:-1]}[{key[-1]}]' {places} | wc -l)-files"
+
+
+def assert_not_in_store(world, key):
+    world.call(["grep", "-rlaF", key, world.store], expect=1)
+
+
+@each_agent
+def test_an_agent_edits_runs_and_publishes_and_a_later_turn_reads_it(world, agent):
+    world.commit({INSTRUCTIONS[agent]: "Project rule 7391.\n", "README.md": "Unread text 5512.\n"})
+    requests = world.model(
+        [
+            {"write": {"path": "/work/project/report.md", "content": "Finding 8264.\n"}},
+            {"shell": f"echo $((6 * 7)) > shell.txt; {search_for(KEY)}"},
+            artifact(agent, action="publish", name="report", path="report.md"),
+            {"text": "All done."},
+        ],
+        KEY,
+    )
+    options = ["--model", MODELS[agent], "--artifact-host", world.root / "host.json"]
+    prompt = '/init say "hi" & keep $HOME'
+    turn = world.turn(agent, prompt, "--system-prompt", 'House "rule" 4420.', "--keep-transcript", *options)
+
+    assert (turn["turn"]["status"], turn["answer"], turn["notices"]) == ("completed", "All done.", [])
+    assert changed(world, turn) == ["report.md", "shell.txt"]
+    assert "+42\n" in turn["artifacts"]["diff"]
+    for text in (prompt, 'House "rule" 4420.', "Project rule 7391.", "key-found-in-0-files"):
+        assert sent(requests(), text), text
+    assert all(KEY in str(request["headers"]) for request in requests())
+    assert_not_in_store(world, KEY)
+    assert_usage_is_what_the_mock_sent(world, turn, requests())
+    assert world.observed(turn, "model-calls")["models"] == [MODELS[agent].split("/")[-1]]
+    digest = "sha256:" + hashlib.sha256(b"Finding 8264.\n").hexdigest()
+    assert {"path": "artifacts/report", "digest": digest} in turn["artifacts"]["files"]
+    assert world.git("status", "--porcelain") == ""
+
+    requests = world.model([artifact(agent, action="read", name="report"), {"text": "Read it."}], KEY)
+    prompt = "Compare @README.md with the image"
+    turn = world.turn(agent, prompt, "--image", world.root / "image.png", *options)
+
+    assert (turn["answer"], turn["notices"], changed_count(turn)) == ("Read it.", [], 0)
+    for text in (prompt, PNG, "Finding 8264.", "Project rule 7391."):
+        assert sent(requests(), text), text
+    assert not sent(requests(), "Unread text 5512.")
+    assert_usage_is_what_the_mock_sent(world, turn, requests())
+
+
+def changed_count(turn):
+    files = turn["changes"]["files"]
+    return files if isinstance(files, int) else len(files)
+
+
+def test_claude_edits_a_clone_of_this_repository_from_a_200_kb_prompt(world):
+    clone = world.root / "clone"
+    world.git("-c", "safe.directory=*", "clone", "-q", REPOSITORY, clone)
+    requests = world.model(
+        [
+            {"write": {"path": "/work/project/NOTE.md", "content": "note\n"}},
+            {"shell": f"git log -1 --format='# %H' >> Cargo.toml; {search_for(KEY)}"},
+            {"text": "Edited."},
+        ],
+        KEY,
+    )
+    prompt = "- fix the bug\n" + "".join(f'line {n}: "é" $HOME `x` \\n\n' for n in range(8000)) + "end"
+    assert len(prompt) > 200_000
+    turn = world.turn("claude", "--prompt-file", "-", input=prompt, cwd=clone)
+
+    assert (turn["answer"], turn["notices"]) == ("Edited.", [])
+    assert sent(requests(), prompt) and sent(requests(), "key-found-in-0-files")
+    assert changed(world, turn) == ["Cargo.toml", "NOTE.md"]
+    assert f"+# {world.git('rev-parse', 'HEAD', cwd=clone)}" in turn["artifacts"]["diff"]
+    assert world.git("status", "--porcelain", cwd=clone) == ""
+    assert_not_in_store(world, KEY)
+
+
+@pytest.mark.parametrize(
+    "agent, options",
+    [*((agent, []) for agent in MODELS), ("gemini", ["--image", "../image.png"])],
+    ids=[*MODELS, "gemini-acp"],
+)
+def test_a_bad_key_fails_the_turn_without_a_storm_of_retries(world, agent, options):
+    requests = world.model([{"status": 401, "message": f"Incorrect key {KEY}"}], KEY)
+    # A CLI that went on retrying would be `interrupted`.
+    ran = world.cli("run", "--json", agent, "hi", "--timeout", "100s", *options, expect=1)
+    assert json.loads(ran.stdout)["turn"]["status"] == "failed"
+    assert 1 <= len(requests()) <= 4
+    assert "Incorrect key" in ran.stdout + ran.stderr
+    assert KEY not in ran.stdout + ran.stderr
+    assert_not_in_store(world, KEY)
+
+
+@pytest.mark.parametrize(
+    "agent, key, options",
+    [
+        ("codex", "OPENAI_API_KEY", []),
+        ("gemini", "GEMINI_API_KEY", []),
+        ("opencode", "OPENAI_API_KEY", ["--model", "openai/gpt-5.5"]),
+        ("opencode", "GEMINI_API_KEY", ["--model", "google/gemini-2.5-pro"]),
+        ("opencode", "ANTHROPIC_API_KEY", []),
+    ],
+)
+def test_one_providers_key_is_enough(world, agent, key, options):
+    requests = world.model([{"shell": "echo ran > shell.txt"}, {"text": "Done."}], KEY)
+    world.env = {name: value for name, value in world.env.items() if name == key or value != KEY}
+    turn = world.turn(agent, "hi", *options)
+    assert (turn["answer"], turn["notices"], changed(world, turn)) == ("Done.", [], ["shell.txt"])
+    assert_usage_is_what_the_mock_sent(world, turn, requests())
+
+
+def test_claude_works_with_a_subscription_token(world):
+    token = f"sk-ant-oat01-{KEY}"
+    requests = world.model([{"shell": search_for(token)}, {"text": "Done."}])
+    del world.env["ANTHROPIC_API_KEY"]
+    turn = world.turn("claude", "hi", env={"CLAUDE_CODE_OAUTH_TOKEN": token})
+    assert (turn["answer"], turn["notices"]) == ("Done.", [])
+    assert sent(requests(), "key-found-in-0-files")
+    for request in requests():
+        headers = {name.lower(): value for name, value in request["headers"].items()}
+        assert headers["authorization"] == f"Bearer {token}"
+        assert "oauth-" in headers["anthropic-beta"] and "x-api-key" not in headers
+
+
+@each_agent
+def test_an_agent_works_and_publishes_on_fly(world, agent):
+    world.emulator()
+    requests = world.model(
+        [
+            {"shell": "echo report > report.md"},
+            artifact(agent, action="publish", name="report", path="report.md"),
+            {"text": "Done."},
+        ],
+        KEY,
+    )
+    host = ["--artifact-host", world.root / "host.json"]
+    turn = world.turn(agent, "hi", "--backend", "fly", "--model", MODELS[agent], "--image", "../image.png", *host)
+    assert (turn["answer"], changed(world, turn)) == ("Done.", ["report.md"])
+    assert sent(requests(), PNG)
+    assert world.cli("artifact", "get", "report", *host).stdout == "report\n"
+    assert_not_in_store(world, KEY)
