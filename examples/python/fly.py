@@ -28,7 +28,7 @@ class Process:
             sprite.command(*argv, cwd=folder, stdout=stdout).run()
         except ExitError as error:
             code = error.exit_code()
-        except Exception as error:
+        except Exception as error:  # noqa: BLE001 - or the component would wait on a dead thread
             return self.events.put(Variant("err", Variant("failed", str(error))))
         self.events.put(Variant("ok", Variant("exited", record(code=code, digests=None))))
 
