@@ -180,11 +180,13 @@ impl TurnFlags {
         let Some(path) = path().filter(|path| path.exists()) else { return Ok(Self::default()) };
         let invalid = |problem: String| Error::invalid("config", format!("`{}`: {problem}", path.display()));
         let text = read_text("config", &path, MAX_CONFIG_BYTES)?;
-        // The parser's own message quotes the line, which may hold a variable's value.
+        // The parser's own messages quote the text, which may hold a variable's value.
         let defaults: Self = toml::from_str(&text).map_err(|error| {
             let line =
                 error.span().map_or(1, |span| text[..text.floor_char_boundary(span.start)].matches('\n').count() + 1);
-            invalid(format!("line {line}: {}", error.message()))
+            let message = error.message();
+            let expected = message.rsplit_once(", expected").filter(|_| message.starts_with("invalid type"));
+            invalid(format!("line {line}: {}", expected.map_or(message.into(), |(_, kind)| format!("expected{kind}"))))
         })?;
         // A relative path would be found through the project, where a link could lead anywhere.
         match defaults.read_root.iter().chain(&defaults.artifact_host).find(|path| path.is_relative()) {
@@ -193,9 +195,13 @@ impl TurnFlags {
         }
     }
 
-    /// A flag replaces the config file's value, and adds to its list.
-    pub fn with_defaults(self) -> Result<Self, Error> {
-        let defaults = Self::defaults()?;
+    /// A flag replaces the config file's value, and adds to its list. Unlike a flag, a default is
+    /// dropped where it cannot apply to the project at `dir`, or to an agent with a provider of its own.
+    pub fn with_defaults(self, dir: Option<&Path>, agent: Option<&str>) -> Result<Self, Error> {
+        let mut defaults = Self::defaults()?;
+        defaults.check = defaults.check.filter(|_| dir.is_some());
+        defaults.lend.retain(|path| dir.is_some_and(|dir| dir.join(path).is_dir()));
+        defaults.provider = defaults.provider.filter(|_| !matches!(agent, Some("claude" | "codex" | "gemini")));
         Ok(Self {
             backend: self.backend.or(defaults.backend),
             model: self.model.or(defaults.model),

@@ -41,14 +41,16 @@ pub struct Finding {
 }
 
 impl Finding {
-    /// A probe's outcome. What is merely missing is [`Health::Absent`].
-    pub fn new(subject: &str, probed: Result<String>) -> Self {
+    /// A probe's outcome. What is merely missing is [`Health::Absent`]. `fix` is for an error
+    /// that has no hint of its own.
+    pub fn new(subject: &str, probed: Result<String>, fix: &str) -> Self {
+        let advice = |error: &Error| error.hint().or_else(|| Some(fix.into()));
         let (health, detail, fix) = match probed {
             Ok(detail) => (Health::Ok, detail, None),
             Err(error @ (Error::MissingProgram { .. } | Error::MissingKey { .. })) => {
-                (Health::Absent, error.to_string(), error.hint())
+                (Health::Absent, error.to_string(), advice(&error))
             }
-            Err(error) => (Health::Broken, error.to_string(), error.hint()),
+            Err(error) => (Health::Broken, error.to_string(), advice(&error)),
         };
         Self { subject: subject.into(), health, detail, fix }
     }
@@ -61,28 +63,39 @@ impl Runner {
         let git = files::find_program("git")
             .ok_or_else(|| Error::MissingProgram { program: "git".into(), install: "apt install git".into() });
         let mut findings = vec![
-            Finding::new("store", self.probe_store()),
+            Finding::new("store", self.probe_store(), "Set RUN_AGENT_HOME to a folder that you can write to"),
             Finding::new(
                 "signing key",
                 self.public_key().map(|_| "P-256; `run-agent key` prints its public half".into()),
+                "Set RUN_AGENT_SIGNING_KEY to a P-256 key in PEM, or unset it",
             ),
-            Finding::new("git", git.map(|path| path.display().to_string())),
+            Finding::new("git", git.map(|path| path.display().to_string()), "Install git"),
         ];
         let name = format!("run-agent-doctor-{}", id::random_name());
         let backend = format!("{} backend", self.capabilities.name);
         match self.hold_sprite(&name).and_then(|held| Ok((held, self.probe_backend(&name)?))) {
             Ok((_held, detail)) => {
-                findings.push(Finding::new(&backend, Ok(detail)));
-                findings.extend(AGENTS.map(|agent| Finding::new(agent, self.probe_agent(&name, agent))));
+                findings.push(Finding::new(&backend, Ok(detail), ""));
+                findings.extend(
+                    AGENTS.map(|agent| Finding::new(agent, self.probe_agent(&name, agent), "Install it again")),
+                );
             }
-            Err(error) => findings.push(Finding::new(&backend, Err(error))),
+            Err(error) => findings.push(Finding::new(
+                &backend,
+                Err(error),
+                "Put right what the message names, or choose another --backend",
+            )),
         }
         // `gc` knows of it, if this fails.
         let _ = self.remove_sprite(&name);
         for provider in provider::ALL {
             let key = Upstream::from_env(&[provider])
                 .map(|upstream| format!("set, for {}", upstream.base.origin().ascii_serialization()));
-            findings.push(Finding::new(&format!("{provider:?} key").replace("Provider::", ""), key));
+            findings.push(Finding::new(
+                &format!("{provider:?} key").replace("Provider::", ""),
+                key,
+                "Set that variable to a key from the provider",
+            ));
         }
         findings
     }

@@ -123,6 +123,8 @@ pub enum Error {
     Overlap { protected: PathBuf, root: PathBuf },
     #[error("There is no {0}")]
     NoSuchTurn(String),
+    #[error("Turn `{0}` is unfinished, so it has no patch and no receipt")]
+    UnfinishedTurn(String),
     #[error("More than one turn starts with `{0}`")]
     AmbiguousTurn(String),
     #[error("Turn `{0}` had no project")]
@@ -175,6 +177,7 @@ impl Error {
             | Self::Unenforceable { .. }
             | Self::Overlap { .. }
             | Self::NoSuchTurn(_)
+            | Self::UnfinishedTurn(_)
             | Self::AmbiguousTurn(_)
             | Self::NoProject(_)
             | Self::PastLimit { .. }
@@ -197,6 +200,7 @@ impl Error {
                 "Keep RUN_AGENT_HOME and the signing key outside the project and every read root".into()
             }
             Self::NoSuchTurn(_) | Self::AmbiguousTurn(_) => "`run-agent list --all` shows every turn".into(),
+            Self::UnfinishedTurn(id) => format!("`run-agent rollback {id}` undoes it and cleans up"),
             Self::Refused { hint, .. } => hint.clone(),
             Self::Sprite { cause: BackendError::NoSuchSprite, .. } => {
                 "`run-agent sprite list` shows the sprites".into()

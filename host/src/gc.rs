@@ -5,7 +5,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use crate::environment::unix_seconds;
-use crate::error::{Doing, Error, Result};
+use crate::error::{BackendError, Doing, Error, Result};
 use crate::history::{Notice, Purpose, SpriteRecord};
 use crate::id::Id;
 use crate::runner::Runner;
@@ -66,6 +66,7 @@ impl Runner {
             files::disk_use(self.home())
         };
         let before = size();
+        self.store.release_reserve();
         let mut collected = Collected::default();
         let old = cutoff(options.older_than);
         self.collect_sprites(&mut collected, |sprite, _| sprite.purpose == Purpose::Turn || sprite.used <= old)?;
@@ -78,6 +79,7 @@ impl Runner {
                 "Turns are running, so stored content was left for next time".into(),
             ));
         }
+        self.store.keep_reserve();
         collected.bytes = before.saturating_sub(size());
         Ok(collected)
     }
@@ -90,6 +92,7 @@ impl Runner {
         self.collect_sprites(&mut Collected::default(), |sprite, newer| {
             sprite.used <= old || newer >= MOST_KEPT_SPRITES
         })?;
+        self.store.keep_reserve();
         let marker = self.store.path(MARKER);
         match modified(&marker) {
             None => std::fs::write(&marker, "").at("write", &marker),
@@ -117,9 +120,14 @@ impl Runner {
             };
             // Its turn may have ended since the list was read.
             let Some(mut sprite) = self.store.sprite(scope, &listed.name)? else { continue };
-            let done = if !is_ours(&sprite) {
-                self.return_policy(&mut sprite)
-            } else if is_due(&sprite, newer) {
+            let done = if !is_ours(&sprite) && sprite.own_policy.is_some() {
+                match self.stop_orphans(&sprite.name).and_then(|()| self.return_policy(&mut sprite)) {
+                    Err(BackendError::NoSuchSprite) => {
+                        self.store.forget_sprite(scope, &sprite.name).map_err(Into::into)
+                    }
+                    returned => returned,
+                }
+            } else if is_ours(&sprite) && is_due(&sprite, newer) {
                 self.remove_sprite(&sprite.name).map(|()| collected.sprites.push(sprite.name.clone()))
             } else {
                 Ok(())

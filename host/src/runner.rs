@@ -124,7 +124,13 @@ impl Runner {
 
     /// The turn with this id, or with an id that starts so.
     pub fn turn(&self, id: &str) -> Result<Turn> {
-        self.store.turn_by_prefix(id)
+        let found = self.store.turn_by_prefix(id);
+        if let Err(Error::NoSuchTurn(_)) = found
+            && let Some(turn) = self.unfinished()?.into_iter().find(|turn| !id.is_empty() && turn.id.starts_with(id))
+        {
+            return Err(Error::UnfinishedTurn(turn.id));
+        }
+        found
     }
 
     /// Newest first. With `dir`: only the turns of the project there, and those that had none.

@@ -6,7 +6,7 @@ use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use crate::backend::job::Job;
-use crate::backend::workspace::Workspace;
+use crate::backend::workspace::{SCRATCH, Workspace};
 use crate::backend::{BackendError, BackendResult, Command, Contents, Event, Network};
 use crate::error::{Doing, Error, Result};
 use crate::files;
@@ -86,6 +86,15 @@ impl Runner {
             self.store.save_sprite(sprite)?;
         }
         Ok(())
+    }
+
+    /// On a backend where an agent outlives its runner: stops any that is left in the sprite, and
+    /// removes what its turn staged.
+    pub(crate) fn stop_orphans(&self, sprite: &str) -> BackendResult<()> {
+        let script = format!(
+            r#"for spool in {SCRATCH}/spool-*; do [ ! -d "$spool" ] || {{ : >"$spool/stop"; flock "$spool/lock" true; }}; done; rm -rf {SCRATCH}"#
+        );
+        Job::new(&*self.backend, sprite).run(&script, Vec::new()).map(drop)
     }
 
     /// Makes a sprite that lasts until it is destroyed, with a copy of the project at `dir`.

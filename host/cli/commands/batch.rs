@@ -69,7 +69,7 @@ pub fn batch(args: Args) -> Result<Exit> {
     if args.jobs.get() > MAX_JOBS {
         return Err(Error::invalid("jobs", format!("it must be at most {MAX_JOBS}")).into());
     }
-    let flags = args.flags.with_defaults()?;
+    let flags = args.flags.with_defaults(args.dir.as_deref(), None)?;
     let runner = super::open(flags.backend)?;
     let options = flags.into_options(args.dir)?;
     let Some(mut jobs) = read_jobs(&runner, &options, &args.file)? else { return Ok(Exit::Usage) };

@@ -42,14 +42,16 @@ pub fn doctor(args: &DoctorArgs) -> Result<Exit> {
     let defaults = TurnFlags::defaults();
     let backend = args.backend.or(defaults.as_ref().ok().and_then(|defaults| defaults.backend)).unwrap_or_default();
     let config = config::path().filter(|path| path.exists()).map_or("none".into(), |path| path.display().to_string());
-    let mut findings = vec![Finding::new("config", defaults.map(|_| config))];
+    let mut findings = vec![Finding::new("config", defaults.map(|_| config), "Correct the file, or remove it")];
     match Runner::default_home().and_then(|home| Runner::open(&home)).map(|runner| runner.with_kind(backend)) {
         Ok(Ok(runner)) => findings.extend(runner.doctor()),
-        Ok(Err(error)) => findings.push(Finding::new("backend", Err(error))),
+        Ok(Err(error)) => findings.push(Finding::new(
+            "backend",
+            Err(error),
+            "Set SPRITES_API_TOKEN to a token from Fly, and SPRITES_BASE_URL for another server",
+        )),
         Err(error) => {
-            let mut finding = Finding::new("store", Err(error));
-            finding.fix.get_or_insert_with(|| "Set RUN_AGENT_HOME to a folder that you can write to".into());
-            findings.push(finding);
+            findings.push(Finding::new("store", Err(error), "Set RUN_AGENT_HOME to a folder that you can write to"))
         }
     }
     let mut stdout = io::stdout();

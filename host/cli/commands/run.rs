@@ -5,7 +5,8 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use base64::prelude::{BASE64_STANDARD, Engine};
-use run_agent::{Error, Image, Request, Runner};
+use run_agent::component::Component;
+use run_agent::{Error, Image, Request};
 
 use crate::config::{TurnFlags, read_input, read_text};
 use crate::exit::Exit;
@@ -65,11 +66,12 @@ fn prompt_text(text: &str) -> Result<String, String> {
 }
 
 pub fn run(mut args: Args) -> Result<Exit> {
-    let flags = std::mem::take(&mut args.flags).with_defaults()?;
-    let runner = super::open(flags.backend)?;
     let dir = args.dir.take().or((!args.no_dir && args.input.is_none()).then(|| ".".into()));
-    let (json, options) = (args.json, flags.into_options(dir)?);
-    let request = request(&runner, args)?;
+    let (json, flags) = (args.json, std::mem::take(&mut args.flags));
+    let request = request(args)?;
+    let flags = flags.with_defaults(dir.as_deref(), Some(&request.agent))?;
+    let runner = super::open(flags.backend)?;
+    let options = flags.into_options(dir)?;
 
     let control = super::cancel_on_signals()?;
     let turn = runner.run_with(&request, &options, Arc::new(report::Live(control.clone())), &control)?;
@@ -85,9 +87,9 @@ pub fn run(mut args: Args) -> Result<Exit> {
     Ok(Exit::of_turn(&turn))
 }
 
-fn request(runner: &Runner, args: Args) -> Result<Request> {
+fn request(args: Args) -> Result<Request> {
     let mut request = match (&args.input, &args.prompt_file) {
-        (Some(path), _) => runner.component()?.parse_request(&read_input("input", path, MAX_REQUEST_BYTES)?)?,
+        (Some(path), _) => Component::embedded()?.parse_request(&read_input("input", path, MAX_REQUEST_BYTES)?)?,
         (None, Some(path)) => {
             Request::new(args.agent.unwrap_or_default(), read_text("prompt-file", path, MAX_PROMPT_BYTES)?)
         }

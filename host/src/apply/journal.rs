@@ -3,6 +3,7 @@
 
 use std::io::Write;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::fs::fchown;
 use std::path::{Path, PathBuf};
 
 use rayon::prelude::*;
@@ -10,7 +11,7 @@ use rustix::fs::{self, AtFlags, OFlags, RenameFlags};
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
-use super::plan::{self, Found, Plan, Step};
+use super::plan::{self, Attributes, Found, Plan, Step};
 use crate::error::{Doing, Error, Result};
 use crate::files::{self, as_path};
 use crate::id::{self, Id};
@@ -164,7 +165,7 @@ impl Journal {
             let old = staged("old", index);
             rename(root, &step.path, stage, &old).at("replace", as_path(&step.path))?;
             let unchanged = match &step.found {
-                Found::Entry(_, _, stamp) => {
+                Found::Entry(_, Attributes { stamp, .. }) => {
                     let now = Stamp::of(
                         &fs::statat(stage, &old[..], AtFlags::SYMLINK_NOFOLLOW).at("read", as_path(&step.path))?,
                     );
@@ -259,8 +260,8 @@ fn write_stage(objects: &Objects, stage: BorrowedFd, steps: &[Step]) -> Result<(
         }
         let executable = new.mode & 0o100 != 0;
         let mut file = files::create_new(stage, &name, if executable { 0o777 } else { 0o666 }).doing(WRITING)?;
-        // A file keeps the permissions that the user gave it, but for the executable bits.
-        if let Found::Entry(old, permissions, _) = step.found
+        // A file keeps the owner and permissions that the user gave it, but for the executable bits.
+        if let Found::Entry(old, Attributes { permissions, user, group, .. }) = step.found
             && !old.is_link()
         {
             let permissions = if old.mode == new.mode {
@@ -270,6 +271,8 @@ fn write_stage(objects: &Objects, stage: BorrowedFd, steps: &[Step]) -> Result<(
             } else {
                 permissions & !0o111
             };
+            // Only root can keep another user's ownership.
+            let _ = fchown(&file, Some(user), Some(group)).or_else(|_| fchown(&file, None, Some(group)));
             fs::fchmod(&file, files::mode(permissions)).doing(WRITING)?;
         }
         match &step.merged {

@@ -21,12 +21,20 @@ const MAX_MERGE_BYTES: u64 = 64 << 20;
 #[derive(Clone, PartialEq)]
 pub enum Found {
     Nothing,
-    /// With its permissions and its stamp.
-    Entry(Entry, u32, Stamp),
+    Entry(Entry, Attributes),
     Folder,
     Special,
     /// This path, above it, is a file or a link.
     Beneath(Vec<u8>),
+}
+
+/// What git does not record of a file.
+#[derive(Clone, Copy, PartialEq)]
+pub struct Attributes {
+    pub permissions: u32,
+    pub user: u32,
+    pub group: u32,
+    pub stamp: Stamp,
 }
 
 impl Found {
@@ -50,8 +58,12 @@ impl Found {
             _ if node.is_special() => Self::Special,
             kind => Self::Entry(
                 Entry { mode: node.canonical_mode(), id: Sink::Nowhere.put_path(root, path, kind)? },
-                node.mode & 0o777,
-                Stamp::of(&stat),
+                Attributes {
+                    permissions: node.mode & 0o777,
+                    user: stat.st_uid,
+                    group: stat.st_gid,
+                    stamp: Stamp::of(&stat),
+                },
             ),
         })
     }

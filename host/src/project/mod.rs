@@ -117,6 +117,8 @@ pub struct Frozen {
     pub seed: Seed,
     /// Untracked paths that were left out since they look like secrets.
     pub secrets: Vec<Vec<u8>>,
+    /// Folders that would have been lent, on a backend that can.
+    pub not_lent: Vec<String>,
 }
 
 impl Project {
@@ -135,7 +137,7 @@ impl Project {
     }
 
     /// Stores the project's files as they are now. The user can go on editing.
-    pub fn freeze(store: &Store, location: &Location, lend: &[PathBuf]) -> Result<Frozen> {
+    pub fn freeze(store: &Store, location: &Location, lend: &[PathBuf], can_lend: bool) -> Result<Frozen> {
         let asked: Vec<String> = lend.iter().map(|path| location.lendable(path)).collect::<Result<_>>()?;
         let repository = location.repository()?;
         let source =
@@ -158,6 +160,7 @@ impl Project {
                 limit: MAX_LENT.to_string(),
             });
         }
+        let (lent, not_lent) = if can_lend { (found.lent, Vec::new()) } else { (Vec::new(), found.lent) };
         let project = Self {
             root: Some(location.root.clone()),
             start: location.start.clone(),
@@ -169,10 +172,10 @@ impl Project {
                 .map(|repository| String::from_utf8_lossy(&repository.excludes).into())
                 .unwrap_or_default(),
             commit: repository.and_then(|repository| repository.head),
-            lent: found.lent,
+            lent,
         };
         let seed = project.seed(&store.objects(), files, Times::Copied)?;
-        Ok(Frozen { project, seed, secrets: found.secrets })
+        Ok(Frozen { project, seed, secrets: found.secrets, not_lent })
     }
 
     /// Exactly a stored tree, which no lent build cache may pass for built.

@@ -6,6 +6,7 @@ mod lock;
 mod objects;
 mod sweep;
 
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, MutexGuard};
 
@@ -19,6 +20,8 @@ pub use objects::{ObjectReader, Objects};
 use crate::error::{Doing, Error, Result};
 use crate::{environment, files};
 
+const RESERVE: &str = "reserve";
+const RESERVE_BYTES: u64 = 1 << 20;
 const FOLDERS: [&str; 5] = ["packs", "locks", "cache", "sprites", "idle"];
 
 /// Each entry takes the database from its index to the next format version.
@@ -41,8 +44,25 @@ impl Store {
         for folder in FOLDERS {
             files::make_private_dir(&home.join(folder)).at("make the store in", &home)?;
         }
-        let database = database::Database::open(&home.join("store.db"), &MIGRATIONS)?;
+        let open = || database::Database::open(&home.join("store.db"), &MIGRATIONS);
+        let database = match open() {
+            Err(Error::Database(_)) if std::fs::remove_file(home.join(RESERVE)).is_ok() => open(),
+            opened => opened,
+        }?;
         Ok(Self { home, database: Mutex::new(database) })
+    }
+
+    /// Sets room aside, if there is any, so that `gc` can work on a full disk.
+    pub fn keep_reserve(&self) {
+        if let Ok(file) = std::fs::OpenOptions::new().write(true).create_new(true).mode(0o600).open(self.path(RESERVE))
+            && rustix::fs::fallocate(file, rustix::fs::FallocateFlags::empty(), 0, RESERVE_BYTES).is_err()
+        {
+            self.release_reserve();
+        }
+    }
+
+    pub fn release_reserve(&self) {
+        let _ = std::fs::remove_file(self.path(RESERVE));
     }
 
     pub fn home(&self) -> &Path {

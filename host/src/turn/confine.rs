@@ -47,7 +47,7 @@ pub fn freeze<I>(
     notices: &mut Vec<Notice>,
 ) -> Result<Frozen> {
     judge.admit_root(&protected(runner), &location.root)?;
-    let frozen = Project::freeze(&runner.store, location, lend)?;
+    let frozen = Project::freeze(&runner.store, location, lend, runner.capabilities.network == Network::Gateway)?;
     if !frozen.secrets.is_empty() {
         let message = format!(
             "Untracked files that look like secrets were left out: {}. `git add` one to let it in",
@@ -55,11 +55,11 @@ pub fn freeze<I>(
         );
         notices.push(Notice::new("project.secrets_left_out", message));
     }
-    if !frozen.project.lent.is_empty() && matches!(runner.capabilities.network, Network::Policy | Network::Unmanaged) {
+    if !frozen.not_lent.is_empty() && runner.capabilities.network != Network::Absent {
         let message = format!(
             "The {} backend cannot lend folders, so these are absent: {}",
             runner.capabilities.name,
-            a_few(&frozen.project.lent)
+            a_few(&frozen.not_lent)
         );
         notices.push(Notice::new("backend.lend_unsupported", message));
     }

@@ -184,6 +184,9 @@ impl Runner {
             );
             state.notices.push(Notice::new("sprite.unfinished_turn", message));
         }
+        if sprite.own_policy.is_some() {
+            self.stop_orphans(name).map_err(Error::sprite("stop an earlier agent in", name))?;
+        }
         let unknown = sprite.purpose == Purpose::Foreign && wanted;
         let project = sprite.project.clone().or_else(|| unknown.then(Project::foreign));
         state.sprite = Some(sprite);
@@ -195,13 +198,15 @@ impl Runner {
         state.server = None;
         let id = state.unfinished.id.clone();
         let aftermath = if let Err(Error::Broken(broken)) = &ran { Some(&broken.aftermath) } else { None };
+        let half_done = matches!(ran, Err(Error::Component(_))) || matches!(aftermath, Some(Aftermath::UndoFailed(_)));
         let mut late = Vec::new();
         if let Some(sprite) = &mut state.sprite {
             if sprite.purpose == Purpose::Turn && aftermath == Some(&Aftermath::Kept) {
                 sprite.purpose = Purpose::Inspection;
                 let _ = self.store.save_sprite(sprite);
             }
-            if let Err(cause) = self.return_policy(sprite) {
+            // An agent that may still be running stays under the turn's policy.
+            if !half_done && let Err(cause) = self.return_policy(sprite) {
                 let message = format!(
                     "The sprite `{}` still has this turn's network policy ({cause}); `run-agent gc` tries again",
                     sprite.name
@@ -211,7 +216,7 @@ impl Runner {
         }
         state.held.clear();
         // A turn that may have left something half done stays on record as unfinished.
-        if matches!(ran, Err(Error::Component(_))) || matches!(aftermath, Some(Aftermath::UndoFailed(_))) {
+        if half_done {
             let _ = self.store.save_unfinished(&Unfinished { reported: true, ..state.unfinished.clone() });
         } else if ran.is_err() {
             let _ = self.store.forget_unfinished(&id);

@@ -71,6 +71,10 @@ impl Plan {
             TurnError::LookupFailed(_) if variable(&[fountain::TOKEN]).is_none() => {
                 Error::MissingVariable { variable: fountain::TOKEN, purpose: "a fountain agent" }
             }
+            TurnError::LookupFailed(problem) => Error::Service {
+                service: "fountain",
+                problem: format!("{problem}; check {} and FOUNTAIN_ENDPOINT", fountain::TOKEN),
+            },
             error => error.into(),
         })?;
 
