@@ -12,6 +12,7 @@ from support.world import NOBODY
 LINES = "".join(f"{number}\n" for number in range(1, 21))
 WORK = "sed -i 's/^2$/two/' lines; rm -r old; mkdir -p new/deep; echo new >new/deep/file; echo b >>dir/file"
 PATHS = ["dir/file", "lines", "new/deep/file", "old/file"]
+STAND_IN_LFS = "ln -s $(command -v rev) ~/git-lfs; git config filter.lfs.clean ~/git-lfs"
 WILL_NOT_VERIFY = "commit.will_not_verify"
 
 
@@ -247,13 +248,13 @@ def test_commit_after_apply_commits_once_and_can_be_reversed(world, turn):
         ("echo '* eol=crlf' >.gitattributes; git add -A; git commit -qm a", False),
         ("git config core.autocrlf input", False),
         ("git config core.fileMode false", False),
-        ("git config filter.x.clean rev; echo 'new filter=x' >.git/info/attributes", False),
+        (f"{STAND_IN_LFS}; echo 'new filter=lfs' >.git/info/attributes", False),
         ("echo mine >untracked", False),
         ("echo mine >README.md", False),
         ("rm -rf .git README.md; git init -q", True),
         ("git checkout -q --detach", True),
     ],
-    ids=["clean", "text", "crlf", "autocrlf", "no modes", "filter", "untracked", "dirty", "no commit", "detached"],
+    ids=["clean", "text", "crlf", "autocrlf", "no modes", "lfs", "untracked", "dirty", "no commit", "detached"],
 )
 def test_commit_says_when_a_clone_will_not_verify(world, setup, verifies):
     shell(world, setup)
