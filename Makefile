@@ -57,6 +57,6 @@ $(VENV)/.installed: tests/requirements.txt
 	$(VENV)/bin/pip install --quiet -r $<
 	touch $@
 
-target/tools/.installed: tests/interop/install tests/interop/requirements.txt examples/node/package.json $(VENV)/.installed
+target/tools/.installed: tests/interop/install tests/interop/requirements.txt examples/python/requirements.txt examples/node/package.json $(VENV)/.installed
 	$<
 	touch $@

@@ -195,6 +195,7 @@ impl Error {
             Self::MissingKey { subscription: true, .. } => {
                 "With a Claude subscription, run `claude setup-token` and set CLAUDE_CODE_OAUTH_TOKEN".into()
             }
+            Self::Unenforceable { backend, .. } if backend == "local" => "Leave that option out".into(),
             Self::Unenforceable { .. } => "Leave that option out, or use `--backend local`".into(),
             Self::Overlap { .. } => {
                 "Keep RUN_AGENT_HOME and the signing key outside the project and every read root".into()

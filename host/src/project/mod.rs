@@ -14,10 +14,11 @@ use crate::error::{Error, Result};
 use crate::files;
 use crate::id::Id;
 use crate::store::{Objects, Store};
+use crate::tree::ignore::{self, IGNORE_FILE, MAX_IGNORE_BYTES};
 use crate::tree::object::{self, Sink};
 use crate::tree::patch::ObjectFormat;
 use crate::tree::sync::Times;
-use crate::tree::{Exclusion, Node};
+use crate::tree::{Exclusion, Node, REGULAR};
 use git::Repository;
 pub use private_git::cached_trees as private_git_trees;
 use source::Source;
@@ -150,7 +151,7 @@ impl Project {
         let (mut files, git) = (files?, git.transpose()?);
         let tree = files.id.unwrap_or_else(object::empty_tree);
 
-        let mut found = LeftOut { lent: asked, secrets: Vec::new() };
+        let mut found = LeftOut { lent: asked, secrets: Vec::new(), ignore_files: Vec::new() };
         found.prune(b"", &mut files);
         found.lent.sort();
         found.lent.dedup_by(|inner, outer| Path::new(inner).starts_with(outer));
@@ -161,16 +162,21 @@ impl Project {
             });
         }
         let (lent, not_lent) = if can_lend { (found.lent, Vec::new()) } else { (Vec::new(), found.lent) };
+        let mut excludes: String = repository
+            .as_ref()
+            .map(|repository| String::from_utf8_lossy(&repository.excludes).into())
+            .unwrap_or_default();
+        for folder in &found.ignore_files {
+            let text = std::fs::read_to_string(location.root.join(files::as_path(&files::join(folder, IGNORE_FILE))));
+            excludes += &ignore::from_the_top(folder, &text.unwrap_or_default());
+        }
         let project = Self {
             root: Some(location.root.clone()),
             start: location.start.clone(),
             tree,
             git,
             format: repository.as_ref().map(|repository| repository.format).unwrap_or_default(),
-            excludes: repository
-                .as_ref()
-                .map(|repository| String::from_utf8_lossy(&repository.excludes).into())
-                .unwrap_or_default(),
+            excludes,
             commit: repository.and_then(|repository| repository.head),
             lent,
         };
@@ -215,11 +221,16 @@ fn ensure_folder(objects: &Objects, mut node: &mut Node, path: &str) -> Result<(
 struct LeftOut {
     lent: Vec<String>,
     secrets: Vec<Vec<u8>>,
+    /// The folders whose ignore file is itself ignored. It stays out, and its rules still hold.
+    ignore_files: Vec<Vec<u8>>,
 }
 
 impl LeftOut {
     /// Leaves just what the tree's id covers, and notes what must be lent or reported.
     fn prune(&mut self, path: &[u8], folder: &mut Node) {
+        let is_ignored_rules =
+            |file: &Node| file.excluded.is_some() && file.kind() == REGULAR && file.stamp.size <= MAX_IGNORE_BYTES;
+        self.ignore_files.extend(folder.child(IGNORE_FILE).is_some_and(is_ignored_rules).then(|| path.to_vec()));
         folder.children.retain_mut(|child| {
             child.mode = child.canonical_mode();
             if !child.is_dir() && child.excluded.is_none() {

@@ -122,6 +122,10 @@ fn pack(
     let name = pack_objects.pipe(revisions.as_bytes(), |output| std::io::read_to_string(output).doing("read from git"));
     let (name, _) = (name?, read_tree.output()?);
 
+    if repository.git_dir.join("info/sparse-checkout").exists() {
+        mark_absent_files(repository, &index)?;
+    }
+
     let folder = files::open_root(scratch.path()).at("open", scratch.path())?;
     let put = |path: &str| Sink::Store(objects).put_path(folder.as_fd(), path.as_bytes(), REGULAR);
     let mut packs = earlier.packs;
@@ -131,6 +135,29 @@ fn pack(
         }
     }
     Ok(History { head: head.into(), packs, shallow, index: Some(put("index")?) })
+}
+
+/// Or the files outside a sparse checkout would look deleted.
+fn mark_absent_files(repository: &Repository, index: &Path) -> Result<()> {
+    let listed = repository.git(&["ls-files", "-t", "-z"]).output()?;
+    let absent: Vec<u8> = listed
+        .split_inclusive(|&byte| byte == 0)
+        .filter_map(|line| line.strip_prefix(b"S "))
+        .flatten()
+        .copied()
+        .collect();
+    let mut mark = repository.git(&[
+        "-c",
+        "core.splitIndex=false",
+        "-c",
+        "core.sparseCheckout=false",
+        "update-index",
+        "--skip-worktree",
+        "-z",
+        "--stdin",
+    ]);
+    mark.command.env("GIT_INDEX_FILE", index);
+    mark.pipe(&absent, |_| Ok(()))
 }
 
 /// As one entry of a list that colons separate.

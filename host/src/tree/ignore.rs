@@ -10,6 +10,21 @@ pub const IGNORE_FILE: &[u8] = b".gitignore";
 /// A larger ignore file is not read.
 pub const MAX_IGNORE_BYTES: u64 = 4 << 20;
 
+/// A folder's ignore file, as rules that say the same from the top of the project.
+pub fn from_the_top(folder: &[u8], text: &str) -> String {
+    let escaped = |c: char| "\\*?[".contains(c).then_some('\\').into_iter().chain([c]);
+    let prefix: String =
+        String::from_utf8_lossy(folder).chars().flat_map(escaped).chain((!folder.is_empty()).then_some('/')).collect();
+    let rules =
+        text.trim_start_matches('\u{feff}').lines().filter(|line| !line.trim().is_empty() && !line.starts_with('#'));
+    let moved = |line: &str| {
+        let (negation, pattern) = line.strip_prefix('!').map_or(("", line), |pattern| ("!", pattern));
+        let depth = if pattern.trim_end().trim_end_matches('/').contains('/') { "" } else { "**/" };
+        format!("\n{negation}/{prefix}{depth}{}", pattern.trim_start_matches('/'))
+    };
+    rules.map(moved).collect()
+}
+
 /// The rules in force in one folder.
 #[derive(Clone, Default)]
 pub struct Rules(Option<Arc<Level>>);

@@ -155,15 +155,12 @@ impl Sync<'_> {
 }
 
 fn remove_attributes(dir: BorrowedFd) -> rustix::io::Result<()> {
-    let mut names = vec![0u8; fs::flistxattr(dir, &mut [0u8; 0][..]).unwrap_or(0)];
-    if !names.is_empty() {
-        let length = fs::flistxattr(dir, &mut names[..])?;
-        for name in names[..length]
-            .split(|&byte| byte == 0)
-            .filter(|name| name.starts_with(b"user.") || name.starts_with(b"system.posix_acl"))
-        {
-            fs::fremovexattr(dir, name)?;
-        }
-    }
-    Ok(())
+    // The kernel's limit on the list.
+    let mut names = vec![0u8; 64 << 10];
+    let length = match fs::flistxattr(dir, &mut names[..]) {
+        Err(rustix::io::Errno::OPNOTSUPP) => 0,
+        listed => listed?,
+    };
+    let is_settable = |name: &&[u8]| name.starts_with(b"user.") || name.starts_with(b"system.posix_acl");
+    names[..length].split(|&byte| byte == 0).filter(is_settable).try_for_each(|name| fs::fremovexattr(dir, name))
 }

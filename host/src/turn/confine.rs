@@ -129,7 +129,9 @@ impl Confinement {
             judge.admit_root(protected, &folder)?;
             self.host_roots.push(folder);
         }
-        let toolchains = Toolchains::discover(programs, downloads);
+        let lent: Vec<PathBuf> =
+            self.view.project_root.iter().flat_map(|root| self.view.lent.iter().map(|lent| root.join(lent))).collect();
+        let toolchains = Toolchains::discover(programs, &lent, downloads);
         for mount in toolchains.mounts {
             // Nobody asked for these, so one that cannot be shown is left out. What lies in the
             // project is there as the project has it, without its ignored and secret files.

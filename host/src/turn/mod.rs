@@ -118,8 +118,7 @@ impl Runner {
             (None, None) => None,
         };
         state.unfinished.project = project.as_ref().and_then(|project| project.root.clone());
-        let mut confinement =
-            Confinement::new(self, &mut plan.judge, options, plan.program.as_slice(), project.as_ref())?;
+        let mut confinement = Confinement::new(self, &mut plan.judge, options, &plan.programs, project.as_ref())?;
 
         let network = self.capabilities.network;
         let gate = (network == Network::Gateway).then(|| Gate::new(plan.egress.clone()));

@@ -25,8 +25,8 @@ pub struct Plan {
     pub settings: Settings,
     /// Whether the agent is one of the four.
     pub known_agent: bool,
-    /// Its CLI, where it runs on this machine.
-    pub program: Option<PathBuf>,
+    /// The programs on this machine that the agent and the check start with. They may be links.
+    pub programs: Vec<PathBuf>,
     pub upstream: Option<Upstream>,
     pub egress: Policy,
     pub location: Option<Location>,
@@ -78,7 +78,12 @@ impl Plan {
             error => error.into(),
         })?;
 
-        let program = find_program(capabilities, request, &needs)?;
+        refuse_missing_program(capabilities, request, &needs)?;
+        let commands = [needs.program.as_ref().unwrap_or(&request.agent)].into_iter().chain(&options.check);
+        let first_words =
+            commands.filter_map(|command| command.split_whitespace().next()).filter(|word| !word.contains('/'));
+        let programs =
+            first_words.filter(|_| capabilities.network == Network::Gateway).filter_map(files::find_program).collect();
         let upstream = find_upstream(capabilities, options, &needs)?;
         settings.model_access = upstream.as_ref().map(|upstream| match capabilities.network {
             Network::Gateway => upstream.access_through(&Gate::url()),
@@ -94,23 +99,30 @@ impl Plan {
             return Err(Error::invalid("lend", "there is no project to lend from"));
         }
         let notices = unhonoured(capabilities, request, options);
-        Ok(Self { judge, settings, known_agent: needs.program.is_some(), program, upstream, egress, location, notices })
+        Ok(Self {
+            judge,
+            settings,
+            known_agent: needs.program.is_some(),
+            programs,
+            upstream,
+            egress,
+            location,
+            notices,
+        })
     }
 }
 
-fn find_program(capabilities: &Capabilities, request: &Request, needs: &Needs) -> Result<Option<PathBuf>> {
+fn refuse_missing_program(capabilities: &Capabilities, request: &Request, needs: &Needs) -> Result<()> {
     if let Some(suggestion) = needs.resembles.clone().filter(|_| files::find_program(&request.agent).is_none()) {
         return Err(Error::UnknownAgent { agent: request.agent.clone(), suggestion });
     }
-    match (&needs.program, capabilities.network) {
-        (Some(program), Network::Gateway) => files::find_program(program).map(Some).ok_or_else(|| {
-            Error::MissingProgram { program: program.clone(), install: needs.install.clone().unwrap_or_default() }
-        }),
-        // A command's first word may be a program that links elsewhere too.
-        (None, Network::Gateway) => {
-            Ok(request.agent.split_whitespace().next().filter(|word| !word.contains('/')).and_then(files::find_program))
-        }
-        _ => Ok(None),
+    match needs
+        .program
+        .clone()
+        .filter(|program| capabilities.network == Network::Gateway && files::find_program(program).is_none())
+    {
+        Some(program) => Err(Error::MissingProgram { program, install: needs.install.clone().unwrap_or_default() }),
+        None => Ok(()),
     }
 }
 
@@ -129,19 +141,17 @@ fn refuse_unenforceable(capabilities: &Capabilities, options: &Options, egress: 
     let network = capabilities.network;
     let remote = matches!(network, Network::Policy | Network::Unmanaged);
     #[cfg(target_os = "linux")]
-    let caps_memory = || network != Network::Gateway || crate::backend::local::sandbox::limits::can_cap_memory();
+    let local = crate::backend::local::sandbox::limits::unenforceable(options.resources)
+        .filter(|_| network == Network::Gateway);
     #[cfg(not(target_os = "linux"))]
-    let caps_memory = || true;
+    let local: Option<&str> = None;
     let refused = [
         (remote && options.max_requests.is_some(), "--max-requests"),
         (remote && options.max_tokens.is_some(), "--max-tokens"),
         (remote && options.resources != Resources::default(), "--max-processes, --tmp-size or --memory"),
         (remote && egress.allowed.iter().any(|rule| matches!(rule.ports, Ports::One(_))), "a port in --allow-host"),
         (network == Network::Unmanaged && !egress.allowed.is_empty(), "--allow-host"),
-        (
-            options.resources.memory_bytes.is_some() && !caps_memory(),
-            "--memory here, since the kernel delegates no memory cgroup to this user",
-        ),
+        (local.is_some(), local.unwrap_or_default()),
     ];
     match refused.into_iter().find(|(is_refused, _)| *is_refused) {
         Some((_, limit)) => Err(Error::Unenforceable { backend: capabilities.name.clone(), limit: limit.into() }),

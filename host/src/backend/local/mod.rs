@@ -111,6 +111,7 @@ impl Local {
     pub fn root(&self, sprite: &str) -> BackendResult<OwnedFd> {
         self.with(sprite, |sprite| {
             sprite.will_change()?;
+            sprite.open_up_work()?;
             Ok(sprite.root.try_clone()?)
         })
     }
@@ -225,6 +226,7 @@ impl Backend for Local {
 
     fn read_file(&self, sprite: &str, path: &str) -> BackendResult<Box<dyn Read + Send>> {
         self.with(sprite, |sprite| {
+            sprite.open_up_work()?;
             // A FIFO is not even opened.
             let handle = files::open_beneath(&sprite.root, relative(path), OFlags::PATH).map_err(path_error)?;
             reopen_regular(&handle, true)

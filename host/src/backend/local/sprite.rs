@@ -149,6 +149,16 @@ impl Sprite {
         cache::save(&self.dir.join(STAT_CACHE), &self.project_key, &self.tree)
     }
 
+    /// An agent may have taken away our right to stage and collect.
+    pub fn open_up_work(&mut self) -> Result<()> {
+        let mode = fs::statat(&self.root, "work", fs::AtFlags::SYMLINK_NOFOLLOW).map_or(0o700, |stat| stat.st_mode);
+        if mode & 0o700 != 0o700 && fs::FileType::from_raw_mode(mode).is_dir() {
+            self.will_change()?;
+            files::change_mode(&self.root, b"work", mode & 0o777 | 0o700).doing("open up /work")?;
+        }
+        Ok(())
+    }
+
     pub fn live_sandbox(&self) -> Option<&Arc<Running>> {
         self.sandboxes.iter().find(|sandbox| !sandbox.has_ended())
     }

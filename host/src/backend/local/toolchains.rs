@@ -51,7 +51,7 @@ pub struct Toolchains {
 impl Toolchains {
     /// `programs` are agent CLIs on PATH, which may link elsewhere. With `downloads`, cargo's cache
     /// takes writes, which are thrown away.
-    pub fn discover(programs: &[PathBuf], downloads: bool) -> Self {
+    pub fn discover(programs: &[PathBuf], lent: &[PathBuf], downloads: bool) -> Self {
         let home =
             std::env::home_dir().and_then(|home| home.canonicalize().ok()).unwrap_or_else(|| "/nonexistent".into());
         let mut finder = Finder { home, found: Self::default() };
@@ -65,6 +65,11 @@ impl Toolchains {
             let packages = program.ancestors().filter(|folder| folder.ends_with("node_modules")).last();
             finder.show(packages.or(program.parent()).unwrap_or(&program), Access::ReadOnly);
             finder.show(&program, Access::ReadOnly);
+        }
+        for prefix in lent.iter().filter_map(|folder| base_python(folder)) {
+            for part in ["bin", "lib"] {
+                finder.show(&prefix.join(part), Access::ReadOnly);
+            }
         }
         let certificates = CERTIFICATES
             .iter()
@@ -172,6 +177,18 @@ impl Finder {
             std::env::join_paths(kept).ok().and_then(|path| path.into_string().ok()).filter(|path| !path.is_empty());
         self.found.env.push(("PATH".into(), path.unwrap_or_else(|| SYSTEM_PATH.into())));
     }
+}
+
+/// The Python installation that a virtualenv was made from. Its file can name no other kind of folder.
+fn base_python(virtualenv: &Path) -> Option<PathBuf> {
+    let (file, _) = files::open_regular(files::open_root(virtualenv).ok()?, b"pyvenv.cfg").ok()??;
+    let settings = String::from_utf8(files::read_at_most(file, 64 << 10).ok()?).ok()?;
+    let prefix = Path::new(settings.lines().find_map(|line| line.strip_prefix("home = "))?.trim())
+        .parent()
+        .filter(|path| path.is_absolute())?;
+    let has_library = files::entries(&prefix.join("lib")).iter().any(|folder| folder.join("os.py").is_file());
+    let is_inside = |part: &&str| prefix.join(part).symlink_metadata().is_ok_and(|metadata| metadata.is_dir());
+    (has_library && ["bin", "lib"].iter().all(is_inside)).then(|| prefix.into())
 }
 
 /// Whether a folder is an installation, and not a checkout or a folder of the user's.

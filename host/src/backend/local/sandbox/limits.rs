@@ -33,8 +33,20 @@ fn delegated_cgroup(hierarchy: &Path, membership: &str) -> Option<PathBuf> {
     (controls_memory && writable).then_some(parent)
 }
 
-pub fn can_cap_memory() -> bool {
-    DELEGATED.is_some()
+/// A cap that was asked for and that this machine cannot enforce, in words.
+pub fn unenforceable(asked: Resources) -> Option<&'static str> {
+    if asked.memory_bytes.is_none() && asked.processes.is_none() {
+        return None;
+    }
+    let enforced = Limits::new(asked).enforced;
+    let misses = |name: &str, cap: Option<u64>| {
+        cap.is_some_and(|cap| !enforced.iter().any(|limit| limit.0 == name && limit.1 <= cap))
+    };
+    if misses("memoryBytes", asked.memory_bytes) {
+        return Some("--memory here, since the kernel delegates no memory cgroup to this user");
+    }
+    misses("processes", asked.processes)
+        .then_some("this --max-processes for root, which needs a cgroup, or Linux 6.14 and at least 299")
 }
 
 pub struct Limits {
