@@ -31,6 +31,7 @@ def pinned_clis(world):
     for agent in MODELS:
         assert (TOOLS / "npm/node_modules/.bin" / agent).exists(), "run tests/interop/install"
     world.env["PATH"] = f"{TOOLS}/npm/node_modules/.bin:{TOOLS}/conda/bin:{world.env['PATH']}"
+    world.write({".config/run-agent/config.toml": 'timeout = "150s"'}, world.home)
     (world.root / "image.png").write_bytes(base64.b64decode(PNG))
     (world.root / "host.json").write_text(json.dumps({"storageDir": str(world.root / "artifacts")}))
 
@@ -104,16 +105,26 @@ def test_an_agent_edits_runs_and_publishes_and_a_later_turn_reads_it(world, agen
     prompt = "Compare @README.md with the image"
     turn = world.turn(agent, prompt, "--image", world.root / "image.png", *options)
 
-    assert (turn["answer"], turn["notices"], changed_count(turn)) == ("Read it.", [], 0)
+    assert (turn["answer"], turn["notices"], turn["changes"]["files"]) == ("Read it.", [], [])
     for text in (prompt, PNG, "Finding 8264.", "Project rule 7391."):
         assert sent(requests(), text), text
     assert not sent(requests(), "Unread text 5512.")
     assert_usage_is_what_the_mock_sent(world, turn, requests())
 
 
-def changed_count(turn):
-    files = turn["changes"]["files"]
-    return files if isinstance(files, int) else len(files)
+@each_agent
+def test_an_agent_in_a_subfolder_writes_anywhere_in_the_sprite_until_its_budget_ends(world, agent):
+    world.commit({INSTRUCTIONS[agent]: "Project rule 7391.\n", "sub/file": "", ".opencode/file": ""})
+    writes = [{"write": {"path": path, "content": "text\n"}} for path in ("/work/project/top.txt", "/work/output")]
+    requests = world.model([*writes, {"text": "Never sent."}], KEY)
+    system_prompt = "Ask @team about @README.md"
+    options = ["--model", MODELS[agent], "--system-prompt", system_prompt, "--max-requests", "2"]
+    turn = world.turn(agent, "hi", *options, cwd=world.project / "sub", expect=124)
+
+    assert world.observed(turn, "interruption") == {"reason": "request-budget"}
+    assert [file["path"] for file in turn["artifacts"]["files"]] == ["/work/output"]
+    assert (changed(world, turn), turn["notices"], len(requests())) == (["top.txt"], [], 2)
+    assert sent(requests(), "Project rule 7391.") and sent(requests(), system_prompt)
 
 
 def test_claude_edits_a_clone_of_this_repository_from_a_200_kb_prompt(world):
