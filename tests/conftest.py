@@ -3,6 +3,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
+from support.loopback import serve_fixture  # noqa: F401
 from support.network import enter_private_network
 from support.world import NOBODY, World
 

@@ -2,6 +2,7 @@
 
 use std::fmt::Write;
 use std::io::{BufRead, BufReader, Read};
+use std::time::Duration;
 
 use anyhow::Result;
 use run_agent::receipt::{Verdict, Verification};
@@ -18,19 +19,40 @@ fn escape(text: &str) -> String {
     plain(text).replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;").replace('"', "&quot;")
 }
 
+/// `camelCase` or `kebab-case`, in words.
+fn label(name: &str) -> String {
+    name.chars()
+        .flat_map(|c| {
+            c.is_uppercase().then_some(' ').into_iter().chain([if c == '-' { ' ' } else { c.to_ascii_lowercase() }])
+        })
+        .collect()
+}
+
 fn words(value: &Value) -> String {
     match value {
         Value::String(text) => text.clone(),
+        Value::Bool(yes) => if *yes { "yes" } else { "no" }.into(),
         Value::Array(items) if items.is_empty() => "none".into(),
         Value::Array(items) => items.iter().map(words).collect::<Vec<_>>().join(", "),
-        Value::Object(fields) => fields
-            .iter()
-            .filter(|(_, value)| !value.is_null())
-            .map(|(name, value)| format!("{name}: {}", words(value)))
-            .collect::<Vec<_>>()
-            .join("\n"),
+        Value::Object(_) => {
+            fields(value).map(|(name, value)| format!("{name}: {value}")).collect::<Vec<_>>().join("\n")
+        }
         other => other.to_string(),
     }
+}
+
+/// An object's fields in words, with times and sizes in their usual units.
+fn fields(object: &Value) -> impl Iterator<Item = (String, String)> {
+    object.as_object().into_iter().flatten().filter(|(_, value)| !value.is_null()).map(|(name, value)| {
+        match (name.strip_suffix("Ms"), name.strip_suffix("Bytes"), value.as_u64()) {
+            (Some(name), _, Some(time)) => {
+                (label(name), humantime::format_duration(Duration::from_millis(time)).to_string())
+            }
+            (_, Some(name), Some(size)) => (label(name), format!("{} MiB", size >> 20)),
+            _ if value.is_object() => (label(name), words(value).replace('\n', ", ").replace(':', "")),
+            _ => (label(name), words(value)),
+        }
+    })
 }
 
 fn table(rows: impl IntoIterator<Item = (String, String)>) -> String {
@@ -46,6 +68,9 @@ fn diff(patch: impl Read) -> Result<String> {
     let mut lines = BufReader::new(patch).split(b'\n');
     while let Some(bytes) = (html.len() < MAX_DIFF_BYTES).then(|| lines.next()).flatten().transpose()? {
         let line = &*String::from_utf8_lossy(&bytes[..bytes.len().min(MAX_DIFF_BYTES)]);
+        if !in_hunk && ["index ", "--- ", "+++ "].iter().any(|start| line.starts_with(start)) {
+            continue;
+        }
         let class = match line.as_bytes().first() {
             _ if line.starts_with("diff --git ") => {
                 (in_hunk, in_binary) = (false, false);
@@ -83,6 +108,14 @@ pub fn page(runner: &Runner, turn: &Turn, verification: &Verification) -> Result
     let mut section = |title: &str, html: String| write!(body, "<h2>{}</h2>{html}", escape(title));
     let text = |text: &str| format!("<pre>{}</pre>", escape(text));
 
+    let project = turn
+        .project
+        .as_ref()
+        .and_then(|path| path.file_name())
+        .map(|name| ("project".into(), name.to_string_lossy().into()));
+    let check = turn.check.as_ref().map(|check| ("check".into(), check.command.clone()));
+    let times = ("ran".into(), format!("{} to {}", turn.started_at(), turn.ended_at()));
+    section("Turn", table(project.into_iter().chain([times]).chain(check)))?;
     if !turn.notices.is_empty() {
         section("Notices", table(turn.notices.iter().map(|notice| (notice.code.clone(), notice.message.clone()))))?;
     }
@@ -100,15 +133,14 @@ pub fn page(runner: &Runner, turn: &Turn, verification: &Verification) -> Result
         Some(changes) => section(&report::change_summary(changes), diff(runner.patch(turn)?)?)?,
         None => {}
     }
-    let asked = definition["externalParameters"]["limits"].as_object().into_iter().flatten();
-    section("Limits asked for", table(asked.map(|(name, value)| (name.clone(), words(value)))))?;
+    section("Limits asked for", table(fields(&definition["externalParameters"]["limits"])))?;
     let observed = details["byproducts"].as_array().into_iter().flatten().map(|byproduct| {
         let mut seen = byproduct["annotations"].clone();
         // The history's copy has secrets masked.
         if let Some(check) = turn.check.as_ref().filter(|_| byproduct["name"] == "check") {
             seen["command"] = check.command.as_str().into();
         }
-        (words(&byproduct["name"]), words(&seen))
+        (label(&words(&byproduct["name"])), words(&seen))
     });
     section("What the host observed", table(observed))?;
     let resources = [&statement["subject"], &definition["resolvedDependencies"]]
@@ -116,19 +148,14 @@ pub fn page(runner: &Runner, turn: &Turn, verification: &Verification) -> Result
         .flat_map(|list| list.as_array().into_iter().flatten().skip(1));
     let resources = resources
         .map(|resource| (words(&resource["name"]), resource.get("digest").map_or("not measured".into(), words)));
-    let facts = [
-        ("attestation", turn.attestation_ref().into()),
-        ("builder", words(&details["builder"])),
-        ("started", turn.started_at().into()),
-        ("ended", turn.ended_at().into()),
-    ];
+    let facts = [("attestation", turn.attestation_ref().into()), ("builder", words(&details["builder"]))];
     section("Receipt", table(facts.map(|(name, value)| (name.into(), value)).into_iter().chain(resources)))?;
 
     let authentic = verification.verdict != Verdict::Forged;
     let signature = if authentic {
-        "The receipt is signed by this machine's key."
+        "Its receipt verified when this page was made; the page itself proves nothing."
     } else {
-        "The receipt does NOT verify with this machine's key."
+        "Its receipt did NOT verify when this page was made."
     };
     let (id, verdict, class) =
         (&turn.id, escape(&report::verdict(turn)), if turn.succeeded() && authentic { "good" } else { "bad" });

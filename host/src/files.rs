@@ -2,7 +2,7 @@
 
 use std::ffi::OsStr;
 use std::fs::{self, File};
-use std::io::{self, Read, Write};
+use std::io::{self, Read};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::DirBuilderExt;
@@ -193,9 +193,9 @@ pub fn sync_dir(path: &Path) -> io::Result<()> {
 }
 
 /// Replaces a cache file. Readers see the old one, none, or the new one.
-pub fn replace_cache(path: &Path, bytes: &[u8]) -> io::Result<()> {
+pub fn replace_cache(path: &Path, write: impl FnOnce(&mut File) -> io::Result<()>) -> io::Result<()> {
     let mut temporary = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(path))?;
-    temporary.write_all(bytes)?;
+    write(temporary.as_file_mut())?;
     // Renaming over a file makes ext4 start writing the new one out, which a cache does not need.
     let _ = fs::remove_file(path);
     temporary.persist(path)?;

@@ -25,7 +25,7 @@ const MARKER: &str = "last-gc";
 pub struct GcOptions {
     /// For sprites that turns left, and for warm copies of projects. The default is a week.
     pub older_than: Duration,
-    /// Also forget turns of this age, with their patches and receipts. By default all are kept.
+    /// Also forget turns of this age, with their patches, receipts and local checkpoints. By default all are kept.
     pub turns_older_than: Option<Duration>,
 }
 
@@ -72,6 +72,8 @@ impl Runner {
         self.collect_sprites(&mut collected, |sprite, _| sprite.purpose == Purpose::Turn || sprite.used <= old)?;
         if let Some(age) = options.turns_older_than {
             collected.turns = self.store.forget_turns_until(cutoff(age))?;
+            #[cfg(target_os = "linux")]
+            crate::backend::local::checkpoints::forget_until(&self.store, cutoff(age))?;
         }
         if !collect_content(&self.store, old, Duration::from_secs(3))? {
             collected.notices.push(Notice::new(

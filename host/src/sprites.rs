@@ -67,7 +67,7 @@ impl Runner {
         Ok(self.store.sprite(scope, name)?.unwrap_or_else(|| SpriteRecord::new(scope, name, Purpose::Foreign, None)))
     }
 
-    pub(crate) fn make_sprite(&self, name: &str, image: Option<&str>, seed: Option<&Seed>) -> BackendResult<()> {
+    pub(crate) fn make_sprite(&self, name: &str, image: Option<&str>, seed: Option<Seed>) -> BackendResult<()> {
         seed.map_or_else(|| self.backend.create(name, image), |seed| self.workspace.create(name, image, seed))
     }
 
@@ -105,20 +105,16 @@ impl Runner {
         let frozen = location
             .map(|location| confine::freeze(self, &mut self.component()?.pure()?, &location, lend, &mut notices))
             .transpose()?;
-        match self.make_sprite(name, None, frozen.as_ref().map(|frozen| &frozen.seed)) {
-            Err(cause) if cause != BackendError::NameTaken && frozen.is_some() => {
+        let (project, seed) = frozen.map(|frozen| (frozen.project, frozen.seed)).unzip();
+        match self.make_sprite(name, None, seed) {
+            Err(cause) if cause != BackendError::NameTaken && project.is_some() => {
                 let _ = self.backend.destroy(name);
                 Err(cause)
             }
             made => made,
         }
         .map_err(Error::sprite("create", name))?;
-        self.store.save_sprite(&SpriteRecord::new(
-            &self.capabilities.scope,
-            name,
-            Purpose::Named,
-            frozen.map(|frozen| frozen.project),
-        ))?;
+        self.store.save_sprite(&SpriteRecord::new(&self.capabilities.scope, name, Purpose::Named, project))?;
         Ok(notices)
     }
 

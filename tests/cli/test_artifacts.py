@@ -11,7 +11,6 @@ from pathlib import Path
 import pytest
 from support import artifact_client
 from support.agents import notices, output_of, said
-from support.loopback import serve_fixture  # noqa: F401
 
 CLIENT = Path(artifact_client.__file__).read_text()
 LIST_TOOLS = "report(Client().ask('tools/list')['result']['tools'])"

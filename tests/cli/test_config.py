@@ -4,7 +4,6 @@ import json
 
 import pytest
 from support.agents import said, stand_in
-from support.loopback import serve_fixture  # noqa: F401
 
 
 def configure(world, text):

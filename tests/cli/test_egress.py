@@ -4,7 +4,6 @@ import base64
 
 import pytest
 from support.agents import notices, said
-from support.loopback import serve_fixture  # noqa: F401
 
 CLIENTS = {
     "curl": "curl -fsS {url}/",

@@ -7,7 +7,6 @@ from urllib.parse import parse_qs, urlsplit
 
 import pytest
 from support.agents import output_of, stand_in
-from support.loopback import serve_fixture  # noqa: F401
 
 AGENT_ID, ENVIRONMENT_ID = "11111111-2222-3333-4444-555555555555", "aaaaaaaa-2222-3333-4444-555555555555"
 NAME, TOKEN, SYSTEM = "Code review & fix", "dummy-fountain-token", "Review with care."

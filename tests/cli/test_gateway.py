@@ -10,7 +10,6 @@ from pathlib import Path
 
 import pytest
 from support.agents import said
-from support.loopback import serve_fixture  # noqa: F401
 
 KEY = "dummy-real-key-0123456789"
 URLS = {

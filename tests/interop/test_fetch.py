@@ -1,7 +1,6 @@
 """Node's own `fetch`, which ignores proxy variables unless it is told not to."""
 
 from support.agents import said
-from support.loopback import serve_fixture  # noqa: F401
 from support.world import TOOLS
 
 

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use super::events::{Reading, Reply, json_line, text};
 use super::{Agent, Launch, Task, mcp_servers};
-use crate::names::SCRATCH;
+use crate::names::{SCRATCH, WORK};
 use crate::wit::types::Provider;
 
 pub const AGENT: Agent = Agent {
@@ -35,6 +35,8 @@ fn launch(task: &Task) -> Launch {
 
     let mut launch = Launch::new(&["gemini", "--skip-trust", "--approval-mode=yolo"], task);
     launch.argv.splice(..0, server.iter().flat_map(|_| under(STOP_SERVER_WITH_INPUT)));
+    // Or its file tools would not leave the folder that it starts in.
+    launch.option("--include-directories", Some(WORK));
     launch.option("--model", task.model);
     let settings = json!({
         "security": { "auth": { "selectedType": "gemini-api-key" } },
@@ -44,7 +46,12 @@ fn launch(task: &Task) -> Launch {
     });
     launch.stage("gemini/.gemini/settings.json", settings.to_string());
     if let Some(text) = task.system_prompt {
-        launch.stage("gemini/.gemini/GEMINI.md", text);
+        // Outside a code block, `@word` in this file is an import.
+        let fence = "`".repeat(text.split(|c| c != '`').map(str::len).max().unwrap_or(0) + 3);
+        launch.stage(
+            "gemini/.gemini/GEMINI.md",
+            if text.contains('@') { format!("{fence}\n{text}\n{fence}") } else { text.into() },
+        );
     }
     launch.set("GEMINI_CLI_HOME", &home);
     launch.set("GEMINI_CLI_NO_RELAUNCH", "true");

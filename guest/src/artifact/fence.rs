@@ -59,10 +59,13 @@ pub struct Fence {
     roots: Vec<String>,
     face: ReadFace,
     deny: Vec<Pattern>,
+    /// The project's path on the host, and the declared patterns that could be written against it.
+    project: PathBuf,
+    deny_on_host: Vec<Pattern>,
 }
 
 impl Fence {
-    pub fn new(declaration: &Declaration, root: Option<String>, extra_roots: Vec<String>) -> Self {
+    pub fn new(declaration: &Declaration, project: &str, root: Option<String>, extra_roots: Vec<String>) -> Self {
         let literal = |text: &str| Pattern::new(&Pattern::escape(text)).expect("an escaped pattern is valid");
         let patterns = BUILT_IN_DENY.into_iter().chain(declaration.deny.iter().map(String::as_str));
         // A harness may build a declaration by hand: what it cannot compile denies everything.
@@ -70,7 +73,13 @@ impl Fence {
             patterns.map(|pattern| compile(pattern).unwrap_or_else(|_| literal("/"))).collect();
         deny.push(literal(declaration.storage_dir.trim_end_matches('/')));
         let roots = root.map(|root| [vec![root], extra_roots].concat()).unwrap_or_default();
-        Self { roots, face: declaration.read_face, deny }
+        let deny_on_host = declaration
+            .deny
+            .iter()
+            .filter(|pattern| pattern.starts_with('/'))
+            .flat_map(|pattern| compile(pattern))
+            .collect();
+        Self { roots, face: declaration.read_face, deny, project: project.into(), deny_on_host }
     }
 
     pub fn has_root(&self) -> bool {
@@ -91,17 +100,20 @@ impl Fence {
         if self.face == ReadFace::Roots && !self.roots.iter().any(|root| resolved.starts_with(root)) {
             return Err(Refusal::Outside(root.clone()));
         }
-        if self.denies(&resolved) || self.denies(&normalize(spelled)) {
+        let on_host = |path: &Path| {
+            path.strip_prefix(root).is_ok_and(|relative| matches(&self.deny_on_host, &self.project.join(relative)))
+        };
+        if [resolved, normalize(spelled)].iter().any(|path| matches(&self.deny, path) || on_host(path)) {
             return Err(Refusal::Denied);
         }
         Ok(())
     }
+}
 
-    fn denies(&self, path: &Path) -> bool {
-        let options =
-            MatchOptions { case_sensitive: false, require_literal_separator: true, require_literal_leading_dot: false };
-        path.ancestors().any(|ancestor| self.deny.iter().any(|pattern| pattern.matches_path_with(ancestor, options)))
-    }
+fn matches(patterns: &[Pattern], path: &Path) -> bool {
+    let options =
+        MatchOptions { case_sensitive: false, require_literal_separator: true, require_literal_leading_dot: false };
+    path.ancestors().any(|ancestor| patterns.iter().any(|pattern| pattern.matches_path_with(ancestor, options)))
 }
 
 fn normalize(path: &str) -> PathBuf {

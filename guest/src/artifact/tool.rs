@@ -86,7 +86,7 @@ impl<S: Store> Tool<S> {
             fence::admit_root(&declaration.storage_dir, root)?;
         }
         store.mounted(&scope.caller.run);
-        let fence = Fence::new(&declaration, scope.root, scope.extra_roots);
+        let fence = Fence::new(&declaration, &scope.owner.project, scope.root, scope.extra_roots);
         let ledger = Ledger { published: Vec::new(), read: Vec::new() };
         Ok(Self { store, declaration, caller: scope.caller, owner: scope.owner, fence, ledger })
     }

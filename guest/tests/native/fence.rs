@@ -3,7 +3,7 @@ use run_agent_guest::artifact::fence::{Fence, Refusal, admit_root};
 
 fn fence(face: &str, root: Option<&str>) -> Fence {
     let json = format!(r#"{{"storageDir":"/srv/store","readFace":"{face}","deny":["private/*.txt"]}}"#);
-    Fence::new(&declaration::parse(json.as_bytes()).unwrap(), root.map(Into::into), vec!["/data".into()])
+    Fence::new(&declaration::parse(json.as_bytes()).unwrap(), "/src/app", root.map(Into::into), vec!["/data".into()])
 }
 
 #[test]

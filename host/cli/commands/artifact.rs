@@ -45,8 +45,8 @@ enum Action {
     Log,
 }
 
-fn is_around(version: &Version, dir: &Path) -> bool {
-    !version.owner.project.is_empty() && dir.canonicalize().is_ok_and(|dir| dir.starts_with(&version.owner.project))
+fn is_around(project: &str, dir: &Path) -> bool {
+    !project.is_empty() && dir.canonicalize().is_ok_and(|dir| dir.starts_with(project))
 }
 
 pub fn artifact(args: Args) -> Result<Exit> {
@@ -58,10 +58,11 @@ pub fn artifact(args: Args) -> Result<Exit> {
             .ok_or_else(|| Error::invalid("artifact-host", "give the declaration that the turns were run with"))?,
     )?;
     let mut versions = store.versions()?;
-    versions.retain(|version| {
-        args.component.as_ref().is_none_or(|name| *name == version.owner.component)
-            && args.dir.as_ref().is_none_or(|dir| is_around(version, dir))
-    });
+    let is_chosen = |project: &str, component: &str| {
+        args.component.as_ref().is_none_or(|name| name == component)
+            && args.dir.as_ref().is_none_or(|dir| is_around(project, dir))
+    };
+    versions.retain(|version| is_chosen(&version.owner.project, &version.owner.component));
     match args.action {
         Action::List { json: true } => {
             let describe = |Version { owner, name, number, blob }: Version| json!({ "name": name, "version": number, "digest": blob.digest, "size": blob.size, "project": owner.project, "component": owner.component });
@@ -84,8 +85,8 @@ pub fn artifact(args: Args) -> Result<Exit> {
         }
         Action::Get { name, version } => {
             versions.retain(|found| found.name == name);
-            if versions.iter().any(|found| is_around(found, Path::new("."))) && args.dir.is_none() {
-                versions.retain(|found| is_around(found, Path::new(".")));
+            if versions.iter().any(|found| is_around(&found.owner.project, Path::new("."))) && args.dir.is_none() {
+                versions.retain(|found| is_around(&found.owner.project, Path::new(".")));
             }
             if versions.windows(2).any(|pair| {
                 (&pair[0].owner.project, &pair[0].owner.component) != (&pair[1].owner.project, &pair[1].owner.component)
@@ -106,7 +107,15 @@ pub fn artifact(args: Args) -> Result<Exit> {
             terminal::print_bytes(store.open_blob(&found.blob)?)?;
         }
         Action::Log => {
-            store.calls()?.iter().try_for_each(|call| terminal::print_json(&serde_json::from_str::<Value>(call)?))?
+            for call in store.calls()? {
+                let call: Value = serde_json::from_str(&call)?;
+                if is_chosen(
+                    call["project"].as_str().unwrap_or_default(),
+                    call["component"].as_str().unwrap_or_default(),
+                ) {
+                    terminal::print_json(&call)?;
+                }
+            }
         }
     }
     Ok(Exit::Done)

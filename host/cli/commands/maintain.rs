@@ -30,7 +30,7 @@ pub struct GcArgs {
     /// The age at which sprites that turns left, and warm copies of projects, go [default: 7d]
     #[arg(long, value_name = "TIME")]
     older_than: Option<Time>,
-    /// Also forget turns of this age, with their patches and receipts
+    /// Also forget turns of this age, with their patches, receipts and local checkpoints
     #[arg(long, value_name = "TIME")]
     turns_older_than: Option<Time>,
     /// Print what was freed as JSON

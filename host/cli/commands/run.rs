@@ -66,6 +66,8 @@ fn prompt_text(text: &str) -> Result<String, String> {
 }
 
 pub fn run(mut args: Args) -> Result<Exit> {
+    // It loads while the store opens.
+    std::thread::spawn(Component::embedded);
     let dir = args.dir.take().or((!args.no_dir && args.input.is_none()).then(|| ".".into()));
     let (json, flags) = (args.json, std::mem::take(&mut args.flags));
     let request = request(args)?;

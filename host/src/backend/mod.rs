@@ -269,12 +269,23 @@ pub trait Process: Send {
         Vec::new()
     }
 
-    /// With [`Network::Gateway`], the socket on which the sandbox's connections arrive.
+    /// With [`Network::Gateway`], the way into and out of the sandbox's network.
     #[doc(hidden)]
-    fn take_listener(&mut self) -> Option<TcpListener> {
+    fn take_door(&mut self) -> Option<Door> {
         None
     }
 }
+
+/// The host's two holds on a local sandbox's network.
+#[doc(hidden)]
+pub struct Door {
+    /// The sandbox's connections to [`GATEWAY_ADDRESS`] arrive here.
+    pub(crate) listener: TcpListener,
+    pub(crate) new_socket: SocketSource,
+}
+
+/// Makes a TCP socket in the sandbox's network.
+pub(crate) type SocketSource = std::sync::Arc<dyn Fn() -> Option<std::os::fd::OwnedFd> + Send + Sync>;
 
 /// All that a short command wrote, and its exit code.
 #[derive(Debug, Default)]

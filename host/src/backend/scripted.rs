@@ -86,9 +86,9 @@ fn changed_meanwhile() -> Error {
 }
 
 impl Workspace for Scripted {
-    fn create(&self, name: &str, image: Option<&str>, seed: &Seed) -> BackendResult<()> {
+    fn create(&self, name: &str, image: Option<&str>, seed: Seed) -> BackendResult<()> {
         let objects = self.store.objects();
-        let mut uploaded = seed.files.clone();
+        let mut uploaded = seed.files;
         object::load_all(&objects, &mut uploaded)?;
         let archive = tempfile::NamedTempFile::new_in(self.store.path("cache"))?;
         let (created, packed) = std::thread::scope(|scope| {

@@ -17,7 +17,7 @@ pub const MAX_FILE_BYTES: u64 = 16 << 30;
 
 pub trait Workspace: Send + Sync {
     /// As `Backend::create`, with a project in the sprite.
-    fn create(&self, name: &str, image: Option<&str>, seed: &Seed) -> BackendResult<()>;
+    fn create(&self, name: &str, image: Option<&str>, seed: Seed) -> BackendResult<()>;
 
     /// Stores the sprite's project: the paths of `base`, and new files that are not ignored.
     fn snapshot(&self, sprite: &str, base: Id, excludes: &[u8]) -> BackendResult<Snapshot>;
@@ -39,7 +39,7 @@ pub trait Workspace: Send + Sync {
 pub struct Inert(pub Arc<dyn Backend>);
 
 impl Workspace for Inert {
-    fn create(&self, name: &str, image: Option<&str>, _: &Seed) -> BackendResult<()> {
+    fn create(&self, name: &str, image: Option<&str>, _: Seed) -> BackendResult<()> {
         self.0.create(name, image)
     }
 

@@ -24,7 +24,7 @@ pub mod wit;
 use std::any::{Any, TypeId};
 use std::collections::HashMap;
 use std::path::Path;
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime};
 
 use wasmtime::{Engine, PoolingAllocationConfig};
@@ -94,8 +94,9 @@ pub struct Component {
 impl Component {
     /// The component that this crate was built with, compiled ahead of time.
     pub fn embedded() -> Result<Self> {
-        static EMBEDDED: OnceLock<Component> = OnceLock::new();
-        if let Some(component) = EMBEDDED.get() {
+        static EMBEDDED: Mutex<Option<Component>> = Mutex::new(None);
+        let mut embedded = crate::lock(&EMBEDDED);
+        if let Some(component) = &*embedded {
             return Ok(component.clone());
         }
         let engine = Engine::new(&config::engine_config())?;
@@ -103,7 +104,7 @@ impl Component {
         // SAFETY: the build script made these bytes with this wasmtime, and they are part of the program.
         let compiled = unsafe { wasmtime::component::Component::deserialize(&engine, PRECOMPILED) }?;
         let component = Self::new(compiled, concat!("sha256:", env!("COMPONENT_SHA256")).into())?;
-        Ok(EMBEDDED.get_or_init(|| component).clone())
+        Ok(embedded.insert(component).clone())
     }
 
     /// Compiles another build of the world. One that imports anything outside it is refused.

@@ -96,7 +96,7 @@ impl Session {
         if !asked.stdin {
             process.close_stdin();
         }
-        let serving = process.take_listener().map(|listener| gate.serve(listener, None));
+        let serving = process.take_door().map(|door| gate.serve(door, None));
 
         let ((input, inputs), (exited, exit_code), (attached, frames)) =
             (mpsc::channel(16), watch::channel(None), mpsc::channel(16));

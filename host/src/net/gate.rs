@@ -2,7 +2,6 @@
 //! another host goes to the proxy, and any other to the model gateway.
 
 use std::convert::Infallible;
-use std::net::TcpListener;
 use std::sync::{Arc, Mutex};
 
 use hyper::header::HeaderMap;
@@ -16,7 +15,7 @@ use super::egress::Policy;
 use super::gateway::{self, Gateway};
 use super::proxy::Proxy;
 pub use super::proxy::Seen;
-use crate::backend::GATEWAY_ADDRESS;
+use crate::backend::{Door, GATEWAY_ADDRESS};
 use crate::lock;
 
 const MAX_CONNECTIONS: usize = 256;
@@ -69,19 +68,15 @@ impl Gate {
     }
 
     /// Serves until the guard is dropped. Without a gateway, no model can be reached.
-    pub fn serve(&self, listener: TcpListener, gateway: Option<Arc<Gateway>>) -> DropGuard {
+    pub fn serve(&self, door: Door, gateway: Option<Arc<Gateway>>) -> DropGuard {
         let (tasks, proxy) = (Tasks(CancellationToken::new()), self.proxy.clone());
-        tasks.spawn(accept(listener, proxy, gateway, tasks.clone()));
+        tasks.spawn(accept(door, proxy, gateway, tasks.clone()));
         tasks.0.drop_guard()
     }
 }
 
-async fn accept(
-    listener: TcpListener,
-    proxy: Arc<Proxy>,
-    gateway: Option<Arc<Gateway>>,
-    tasks: Tasks,
-) -> std::io::Result<()> {
+async fn accept(door: Door, proxy: Arc<Proxy>, gateway: Option<Arc<Gateway>>, tasks: Tasks) -> std::io::Result<()> {
+    let Door { listener, new_socket } = door;
     listener.set_nonblocking(true)?;
     let listener = tokio::net::TcpListener::from_std(listener)?;
     let places = Arc::new(Semaphore::new(MAX_CONNECTIONS));
@@ -93,14 +88,15 @@ async fn accept(
             continue;
         };
         let _ = stream.set_nodelay(true);
-        let (proxy, gateway, inner) = (proxy.clone(), gateway.clone(), tasks.clone());
+        let (proxy, gateway, inner, new_socket) = (proxy.clone(), gateway.clone(), tasks.clone(), new_socket.clone());
         let service = service_fn(move |request: Request<_>| {
-            let (proxy, gateway, tasks) = (proxy.clone(), gateway.clone(), inner.clone());
+            let (proxy, gateway, tasks, new_socket) =
+                (proxy.clone(), gateway.clone(), inner.clone(), new_socket.clone());
             async move {
                 let elsewhere =
                     request.uri().authority().is_some_and(|authority| *authority != *GATEWAY_ADDRESS.to_string());
                 let response = match gateway {
-                    _ if elsewhere => proxy.handle(request, &tasks).await,
+                    _ if elsewhere => proxy.handle(request, new_socket, &tasks).await,
                     Some(gateway) => gateway.handle(request, &tasks).await,
                     None => Err(gateway::refusal(StatusCode::FORBIDDEN, "this command has no model gateway")),
                 };

@@ -16,6 +16,7 @@ use tokio::net::TcpStream;
 
 use super::egress::{self, Policy, Refusal};
 use super::gate::{Tasks, without_hop_headers};
+use crate::backend::SocketSource;
 use crate::lock;
 
 const CONNECT_LIMIT: Duration = Duration::from_secs(20);
@@ -40,6 +41,8 @@ pub struct Proxy {
 enum Route {
     Direct(Vec<SocketAddr>),
     Through(Box<Intercept>),
+    /// To a server on the sandbox's own loopback, once.
+    Inside(Mutex<Option<TcpStream>>),
 }
 
 fn text(status: StatusCode, message: String) -> Response<Body> {
@@ -53,7 +56,12 @@ fn text(status: StatusCode, message: String) -> Response<Body> {
 }
 
 impl Proxy {
-    pub async fn handle(&self, request: Request<Incoming>, tasks: &Tasks) -> Result<Response<Body>, Response<Body>> {
+    pub async fn handle(
+        &self,
+        request: Request<Incoming>,
+        inside: SocketSource,
+        tasks: &Tasks,
+    ) -> Result<Response<Body>, Response<Body>> {
         let tunnels = request.method() == Method::CONNECT;
         let host = request
             .uri()
@@ -65,11 +73,16 @@ impl Proxy {
         let port = request.uri().port_u16().unwrap_or(if tunnels { 443 } else { 80 });
         let endpoint = egress::endpoint(&host, port);
 
-        let route = self.route(&host, port, tunnels).await.map_err(|refusal| self.refuse(&host, port, refusal))?;
-        {
-            let allowed = &mut lock(&self.seen).allowed;
-            allowed.extend((allowed.len() < MAX_RECORDED).then(|| endpoint.clone()));
-        }
+        let route = match self.route(&host, port, tunnels).await {
+            Ok(route) => {
+                let allowed = &mut lock(&self.seen).allowed;
+                allowed.extend((allowed.len() < MAX_RECORDED).then(|| endpoint.clone()));
+                route
+            }
+            Err(refusal) => {
+                connect_inside(inside, &host, port).await.ok_or_else(|| self.refuse(&host, port, refusal))?
+            }
+        };
         let relayed =
             if tunnels { tunnel(request, &endpoint, route, tasks).await } else { forward(request, route, tasks).await };
         relayed.map_err(|error| {
@@ -110,12 +123,26 @@ impl Proxy {
         let inside = own_name
             .map(|name| format!(". That is the host's own port: for a server inside the sandbox, use {name}"))
             .unwrap_or_default();
-        let message =
-            format!("run-agent refused {endpoint}: {why}. The user can allow it with --allow-host {flag}{inside}");
+        let message = format!("run-agent refused {endpoint}: {why}. The user can allow it with --allow-host {flag}");
         let refused = &mut lock(&self.seen).refused;
         refused.extend((refused.len() < MAX_RECORDED).then_some((endpoint, flag)));
         text(StatusCode::FORBIDDEN, message)
     }
+}
+
+/// Once one port of the host's loopback is allowed, clients send all of them to the proxy. The
+/// others are still the sandbox's own.
+async fn connect_inside(new_socket: SocketSource, host: &str, port: u16) -> Option<Route> {
+    if !egress::is_loopback_name(host) || port == crate::backend::GATEWAY_ADDRESS.port() {
+        return None;
+    }
+    let socket = std::net::TcpStream::from(tokio::task::spawn_blocking(move || new_socket()).await.ok()??);
+    socket.set_nonblocking(true).ok()?;
+    let stream = tokio::net::TcpSocket::from_std_stream(socket)
+        .connect((std::net::Ipv4Addr::LOCALHOST, port).into())
+        .await
+        .ok()?;
+    Some(Route::Inside(Mutex::new(Some(stream))))
 }
 
 async fn connect(route: &Route) -> io::Result<TcpStream> {
@@ -123,6 +150,7 @@ async fn connect(route: &Route) -> io::Result<TcpStream> {
         match route {
             Route::Direct(addresses) if addresses.is_empty() => Err(io::Error::other("its name does not resolve")),
             Route::Direct(addresses) => TcpStream::connect(&addresses[..]).await,
+            Route::Inside(stream) => lock(stream).take().ok_or(io::ErrorKind::NotConnected.into()),
             Route::Through(proxy) if proxy.uri().scheme_str() != Some("http") => {
                 Err(io::Error::other("only an http:// upstream proxy can be used"))
             }
@@ -155,7 +183,7 @@ async fn send(route: &Route, mut request: Request<Body>, tasks: &Tasks) -> io::R
 
 async fn tunnel(request: Request<Incoming>, endpoint: &str, route: Route, tasks: &Tasks) -> io::Result<Response<Body>> {
     let mut far = match route {
-        Route::Direct(_) => tokio_util::either::Either::Left(connect(&route).await?),
+        Route::Direct(_) | Route::Inside(_) => tokio_util::either::Either::Left(connect(&route).await?),
         Route::Through(_) => {
             let connect =
                 Request::connect(endpoint).header("host", endpoint).body(Body::empty()).map_err(io::Error::other)?;
@@ -182,7 +210,7 @@ async fn forward(request: Request<Incoming>, route: Route, tasks: &Tasks) -> io:
     let authority =
         head.uri.authority().and_then(|authority| authority.as_str().rsplit('@').next()).unwrap_or_default();
     head.headers.insert("host", authority.parse().map_err(io::Error::other)?);
-    if let Route::Direct(_) = route {
+    if !matches!(route, Route::Through(_)) {
         head.uri = head.uri.path_and_query().map_or("/", |path| path.as_str()).parse().map_err(io::Error::other)?;
     }
     let (mut head, body) = send(&route, Request::from_parts(head, Body::new(body)), tasks).await?.into_parts();

@@ -21,7 +21,7 @@ use crate::tree::sync::Times;
 use crate::tree::{Exclusion, Node, REGULAR};
 use git::Repository;
 pub use private_git::cached_trees as private_git_trees;
-use source::Source;
+use source::{Cache, Source};
 
 /// Folders that are lent, not copied, when they are ignored.
 const DEPENDENCY_FOLDERS: [&str; 14] = [
@@ -65,10 +65,6 @@ impl Location {
         let root = work_tree.unwrap_or(&resolved);
         let start = resolved.strip_prefix(root).unwrap_or(Path::new("")).to_string_lossy().into();
         Ok(Self { root: root.into(), start, is_git: work_tree.is_some() })
-    }
-
-    pub fn repository(&self) -> Result<Option<Repository>> {
-        self.is_git.then(|| Repository::open(&self.root)).transpose()
     }
 
     /// A `--lend` path, relative to the root.
@@ -140,13 +136,17 @@ impl Project {
     /// Stores the project's files as they are now. The user can go on editing.
     pub fn freeze(store: &Store, location: &Location, lend: &[PathBuf], can_lend: bool) -> Result<Frozen> {
         let asked: Vec<String> = lend.iter().map(|path| location.lendable(path)).collect::<Result<_>>()?;
-        let repository = location.repository()?;
+        let (repository, cache) = std::thread::scope(|scope| {
+            let repository = scope.spawn(|| location.is_git.then(|| Repository::open(&location.root)).transpose());
+            let cache = Cache::load(store.path(format!("cache/source-{}", key(&location.root))));
+            (crate::join(repository), cache)
+        });
+        let repository = repository?;
         let source =
             Source { root: &location.root, repository: repository.as_ref(), lent: &asked, also_tracked: Vec::new() };
-        let cache = store.path(format!("cache/source-{}", key(&location.root)));
         let (files, git) = std::thread::scope(|scope| {
             let git = repository.as_ref().map(|repository| scope.spawn(|| private_git::prepare(store, repository)));
-            (source.read(Sink::Store(&store.objects()), Some(&cache)), git.map(crate::join))
+            (source.read(Sink::Store(&store.objects()), Some(cache)), git.map(crate::join))
         });
         let (mut files, git) = (files?, git.transpose()?);
         let tree = files.id.unwrap_or_else(object::empty_tree);

@@ -3,7 +3,7 @@
 
 use std::cell::LazyCell;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
 use super::git::Repository;
@@ -21,6 +21,18 @@ const SECRETS: &str = "\
 .netrc\n.npmrc\n.pypirc\n.git-credentials\n.pgpass\ncredentials.json\n.credentials.json\n*.tfvars\n*.tfstate\n\
 .ssh/\n.aws/\n.gnupg/\n";
 
+/// A source's stat cache.
+pub struct Cache {
+    path: PathBuf,
+    contents: (Vec<u8>, Node),
+}
+
+impl Cache {
+    pub fn load(path: PathBuf) -> Self {
+        Self { contents: cache::load(&path).unwrap_or_default(), path }
+    }
+}
+
 /// How to read one folder as a project.
 pub struct Source<'a> {
     pub root: &'a Path,
@@ -33,8 +45,8 @@ pub struct Source<'a> {
 
 impl Source<'_> {
     /// The project's tree, with its id. With `cache`, unchanged files are not read again.
-    pub fn read(&self, sink: Sink, cache: Option<&Path>) -> Result<Node> {
-        let (old_label, mut tree) = cache.and_then(cache::load).unwrap_or_default();
+    pub fn read(&self, sink: Sink, cache: Option<Cache>) -> Result<Node> {
+        let (cache, (old_label, mut tree)) = cache.map(|cache| (Some(cache.path), cache.contents)).unwrap_or_default();
         let judge =
             Judge { source: self, secrets: Rules::default().with(b"", SECRETS.into()), tracked: OnceLock::new() };
         let excludes = self.repository.map_or(&[][..], |repository| &repository.excludes);
@@ -52,7 +64,7 @@ impl Source<'_> {
             objects.commit()?;
         }
         if let Some(path) = cache.filter(|_| changed || label != old_label) {
-            cache::save(path, &label, &tree)?;
+            cache::save(&path, &label, &tree)?;
         }
         Ok(tree)
     }

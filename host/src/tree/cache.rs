@@ -1,9 +1,11 @@
 //! A tree with its stamps, on disk. It is only a cache: one that cannot be used counts as absent.
 
+use std::fs::File;
+use std::io::{self, BufReader, BufWriter, Read, Write};
 use std::path::Path;
 use std::sync::LazyLock;
 
-use super::{Exclusion, MAX_DEPTH, Node, Stamp};
+use super::{Exclusion, MAX_DEPTH, MAX_ENTRIES, Node, Stamp};
 use crate::error::{Doing, Result};
 use crate::files;
 use crate::id::Id;
@@ -14,67 +16,71 @@ const EXCLUSIONS: [Option<Exclusion>; 5] =
 /// The format's version, and the boot. Caches and the files that they describe are not synced to
 /// disk, so after a power cut they may disagree.
 static HEADER: LazyLock<Vec<u8>> = LazyLock::new(|| {
-    [b"run-agent stat cache 1\n".to_vec(), std::fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default()]
+    [b"run-agent stat cache 2\n".to_vec(), std::fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default()]
         .concat()
 });
 
+/// Streamed, since fresh memory for a whole file costs more than reading it.
+const BUFFER_BYTES: usize = 64 << 10;
+const LONGEST_FIELD_BYTES: usize = 4096;
+
 /// `label` is the caller's, and comes back from `load`.
 pub fn save(path: &Path, label: &[u8], node: &Node) -> Result<()> {
-    let mut bytes = HEADER.clone();
-    write_sized(&mut bytes, label);
-    write_node(&mut bytes, node);
-    files::replace_cache(path, &bytes).at("write", path)
+    let write = |file: &mut File| {
+        let mut out = BufWriter::with_capacity(BUFFER_BYTES, file);
+        write_sized(&mut out, &HEADER)?;
+        write_sized(&mut out, label)?;
+        write_node(&mut out, node)?;
+        out.flush()
+    };
+    files::replace_cache(path, write).at("write", path)
 }
 
 pub fn load(path: &Path) -> Option<(Vec<u8>, Node)> {
-    let bytes = std::fs::read(path).ok()?;
-    let mut rest = bytes.strip_prefix(&HEADER[..])?;
-    Some((read_sized(&mut rest)?, read_node(&mut rest, 0)?)).filter(|_| rest.is_empty())
+    let input = &mut BufReader::with_capacity(BUFFER_BYTES, File::open(path).ok()?);
+    read_sized(input).filter(|header| *header == *HEADER)?;
+    Some((read_sized(input)?, read_node(input, 0)?))
 }
 
-fn write_sized(bytes: &mut Vec<u8>, field: &[u8]) {
-    bytes.extend((field.len() as u32).to_le_bytes());
-    bytes.extend_from_slice(field);
+fn write_sized(out: &mut impl Write, field: &[u8]) -> io::Result<()> {
+    out.write_all(&(field.len() as u16).to_le_bytes())?;
+    out.write_all(field)
 }
 
-fn write_node(bytes: &mut Vec<u8>, node: &Node) {
-    write_sized(bytes, &node.name);
-    bytes.extend(node.mode.to_le_bytes());
-    for field in [node.stamp.ctime, node.stamp.mtime, node.stamp.inode as i64, node.stamp.size as i64] {
-        bytes.extend(field.to_le_bytes());
-    }
-    let excluded = EXCLUSIONS.iter().position(|known| *known == node.excluded).unwrap_or_default() as u8;
-    bytes.push(excluded << 2 | u8::from(node.touched) << 1 | u8::from(node.id.is_some()));
-    if let Some(id) = &node.id {
-        bytes.extend_from_slice(&id.0);
-    }
-    bytes.extend((node.children.len() as u32).to_le_bytes());
-    node.children.iter().for_each(|child| write_node(bytes, child));
+fn write_node(out: &mut impl Write, node: &Node) -> io::Result<()> {
+    write_sized(out, &node.name)?;
+    let Stamp { ctime, mtime, inode, size } = node.stamp;
+    out.write_all([ctime, mtime, inode as i64, size as i64].map(i64::to_le_bytes).as_flattened())?;
+    let excluded = EXCLUSIONS.iter().position(|known| *known == node.excluded).unwrap_or_default() as u32;
+    let flags = excluded << 2 | u32::from(node.touched) << 1 | u32::from(node.id.is_some());
+    out.write_all([flags << 16 | node.mode, node.children.len() as u32].map(u32::to_le_bytes).as_flattened())?;
+    node.id.iter().try_for_each(|id| out.write_all(&id.0))?;
+    node.children.iter().try_for_each(|child| write_node(out, child))
 }
 
-fn take<const N: usize>(rest: &mut &[u8]) -> Option<[u8; N]> {
-    rest.split_off(..N)?.try_into().ok()
+fn take<const N: usize>(input: &mut impl Read) -> Option<[u8; N]> {
+    let mut bytes = [0; N];
+    input.read_exact(&mut bytes).ok().map(|()| bytes)
 }
 
-fn read_sized(rest: &mut &[u8]) -> Option<Vec<u8>> {
-    let length = u32::from_le_bytes(take(rest)?);
-    rest.split_off(..length as usize).map(Into::into)
+fn read_sized(input: &mut impl Read) -> Option<Vec<u8>> {
+    let mut field = vec![0; LONGEST_FIELD_BYTES.min(u16::from_le_bytes(take(input)?).into())];
+    input.read_exact(&mut field).ok().map(|()| field)
 }
 
-fn read_node(rest: &mut &[u8], depth: usize) -> Option<Node> {
-    let name = read_sized(rest)?;
-    let mode = u32::from_le_bytes(take(rest)?);
-    let mut field = || take(rest).map(i64::from_le_bytes);
+fn read_node(input: &mut impl Read, depth: usize) -> Option<Node> {
+    let name = read_sized(input)?;
+    let mut field = || take(input).map(i64::from_le_bytes);
     let stamp = Stamp { ctime: field()?, mtime: field()?, inode: field()? as u64, size: field()? as u64 };
-    let [flags] = take(rest)?;
-    let id = if flags & 1 == 0 { None } else { Some(Id(take(rest)?)) };
-    let count = u32::from_le_bytes(take(rest)?) as usize;
-    if count > rest.len() || depth > MAX_DEPTH + 1 {
+    let (bits, count) = (u32::from_le_bytes(take(input)?), u32::from_le_bytes(take(input)?) as usize);
+    let (flags, mode) = (bits >> 16, bits & 0xffff);
+    let id = if flags & 1 == 0 { None } else { Some(Id(take(input)?)) };
+    if count > MAX_ENTRIES || depth > MAX_DEPTH + 1 {
         return None;
     }
     let mut children = Vec::with_capacity(count);
     for _ in 0..count {
-        children.push(read_node(rest, depth + 1)?);
+        children.push(read_node(input, depth + 1)?);
     }
     Some(Node {
         name,
@@ -82,7 +88,7 @@ fn read_node(rest: &mut &[u8], depth: usize) -> Option<Node> {
         stamp,
         id,
         touched: flags & 2 != 0,
-        excluded: *EXCLUSIONS.get(usize::from(flags >> 2))?,
+        excluded: *EXCLUSIONS.get(flags as usize >> 2)?,
         children,
     })
 }

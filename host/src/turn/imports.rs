@@ -79,7 +79,7 @@ impl projects::Host for Services {
             }
             _ => lock(&self.0.state).seed.take(),
         };
-        Ok(self.0.make(&name, image.as_deref(), seed.as_ref())?)
+        Ok(self.0.make(&name, image.as_deref(), seed)?)
     }
 
     fn open(&mut self, sprite: String) -> Result<Option<Project>, SpriteError> {

@@ -90,7 +90,7 @@ impl Session {
     }
 
     /// The record comes first, so that no sprite can exist unknown to `gc`.
-    pub fn make(&self, name: &str, image: Option<&str>, seed: Option<&Seed>) -> BackendResult<()> {
+    pub fn make(&self, name: &str, image: Option<&str>, seed: Option<Seed>) -> BackendResult<()> {
         let (store, scope) = (&self.runner.store, &self.runner.capabilities.scope);
         let record = SpriteRecord::new(scope, name, Purpose::Turn, self.project.clone());
         let mut state = lock(&self.state);
@@ -168,8 +168,7 @@ impl Backend for Session {
         let mut process = self.backend().exec(name, &command)?;
         let mut state = lock(&self.state);
         let gateway = self.gateway.clone().filter(|_| !state.checking);
-        let serving =
-            self.gate.as_ref().zip(process.take_listener()).map(|(gate, listener)| gate.serve(listener, gateway));
+        let serving = self.gate.as_ref().zip(process.take_door()).map(|(gate, door)| gate.serve(door, gateway));
         if !state.checking {
             state.enforced = process.enforced_limits();
         }

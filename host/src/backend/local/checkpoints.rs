@@ -45,3 +45,10 @@ pub fn trees(store: &Store) -> Result<Vec<Id>> {
     let mut query = database.prepare("SELECT DISTINCT tree FROM checkpoints")?;
     Ok(query.query_map([], |row| row.get(0).map(Id))?.collect::<Result<_, _>>()?)
 }
+
+/// Each sprite's newest stays, so that no id is ever used twice.
+pub fn forget_until(store: &Store, time: i64) -> Result<()> {
+    let newest = "SELECT max(number) FROM checkpoints AS others WHERE others.sprite = checkpoints.sprite";
+    store.database().execute(&format!("DELETE FROM checkpoints WHERE time <= ? AND number < ({newest})"), [time])?;
+    Ok(())
+}

@@ -68,10 +68,10 @@ impl Local {
         act(&mut lock(&sprite))
     }
 
-    fn make(&self, name: &str, seed: Option<&Seed>) -> BackendResult<()> {
+    fn make(&self, name: &str, seed: Option<Seed>) -> BackendResult<()> {
         let dir = self.dir(name)?;
         let taken = |errno| if errno == Errno::EXIST { BackendError::NameTaken } else { BackendError::failed(errno) };
-        let reused = seed.map_or(Ok(false), |seed| idle::take(&self.store, &seed.key, &dir)).map_err(taken)?;
+        let reused = seed.as_ref().map_or(Ok(false), |seed| idle::take(&self.store, &seed.key, &dir)).map_err(taken)?;
         if !reused {
             rustix::fs::mkdir(&dir, Mode::RWXU).map_err(taken)?;
             Sprite::make_root(&dir)?;
@@ -254,7 +254,7 @@ fn reopen_regular(handle: &OwnedFd, ours: bool) -> BackendResult<Box<dyn Read + 
 }
 
 impl Workspace for Local {
-    fn create(&self, name: &str, _: Option<&str>, seed: &Seed) -> BackendResult<()> {
+    fn create(&self, name: &str, _: Option<&str>, seed: Seed) -> BackendResult<()> {
         self.make(name, Some(seed))
     }
 

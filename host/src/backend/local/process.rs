@@ -1,7 +1,6 @@
 //! A command in a local sandbox, as a [`Process`].
 
 use std::collections::VecDeque;
-use std::net::TcpListener;
 use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -14,7 +13,7 @@ use rustix::io::{self, Errno};
 
 use super::sandbox::limits::Limits;
 use super::sandbox::{Sandbox, Started};
-use crate::backend::{BackendError, BackendResult, Event, Process};
+use crate::backend::{BackendError, BackendResult, Door, Event, Process};
 use crate::files;
 
 const FIRST_READ_BYTES: usize = 16 << 10;
@@ -57,7 +56,7 @@ impl Running {
 
 pub struct LocalProcess {
     pub running: Arc<Running>,
-    listener: Option<TcpListener>,
+    door: Option<Door>,
     stdin: Option<OwnedFd>,
     queued: VecDeque<u8>,
     close_when_written: bool,
@@ -71,12 +70,12 @@ pub struct LocalProcess {
 
 impl LocalProcess {
     pub fn new(started: Started, limits: Limits, scratch: Scratch) -> io::Result<Self> {
-        let Started { sandbox, root, listener, stdio } = started;
+        let Started { sandbox, root, door, stdio } = started;
         stdio.iter().try_for_each(|pipe| rustix::fs::fcntl_setfl(pipe, OFlags::NONBLOCK))?;
         let [stdin, stdout, stderr] = stdio;
         Ok(Self {
             running: Arc::new(Running { root, sandbox, limits, _scratch: scratch, ended: AtomicBool::new(false) }),
-            listener: Some(listener),
+            door: Some(door),
             stdin: Some(stdin),
             queued: VecDeque::new(),
             close_when_written: false,
@@ -176,8 +175,8 @@ impl Process for LocalProcess {
         self.running.limits.enforced.clone()
     }
 
-    fn take_listener(&mut self) -> Option<TcpListener> {
-        self.listener.take()
+    fn take_door(&mut self) -> Option<Door> {
+        self.door.take()
     }
 }
 

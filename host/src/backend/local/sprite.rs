@@ -56,14 +56,14 @@ impl Sprite {
     }
 
     /// Makes the sprite as new, with or without a project.
-    pub fn reset(&mut self, objects: &Objects, seed: Option<&Seed>) -> Result<()> {
+    pub fn reset(&mut self, objects: &Objects, seed: Option<Seed>) -> Result<()> {
         self.refresh()?;
         // From here a kill would leave the saved cache out of step with the folder.
         let _ = std::fs::remove_file(self.dir.join(STAT_CACHE));
         let home = Node::folder(b"home", vec![Node::folder(b"sprite", Vec::new())]);
-        let work = Node::folder(b"work", seed.map(|seed| seed.files.clone()).into_iter().collect());
-        let sync = Sync { objects, times: seed.map_or(Times::Any, |seed| seed.times), scrub: true };
-        self.project_key = seed.map(|seed| seed.key.clone().into()).unwrap_or_default();
+        let sync = Sync { objects, times: seed.as_ref().map_or(Times::Any, |seed| seed.times), scrub: true };
+        self.project_key = seed.as_ref().map(|seed| seed.key.clone().into()).unwrap_or_default();
+        let work = Node::folder(b"work", seed.map(|seed| seed.files).into_iter().collect());
         self.sync(&sync, &Node::folder(b"", vec![home, work]))
     }
 

@@ -23,7 +23,7 @@ use crate::backend::GATEWAY_ADDRESS;
 
 /// What the first process tells the host: a kind, and two numbers.
 pub type Report = [i32; 3];
-/// With the root and the listener as descriptors.
+/// With the root, the listener and the socket dispenser as descriptors.
 pub const READY: i32 = 0;
 /// The entry's index or -1, and the errno.
 pub const FAILED: i32 = 1;
@@ -56,27 +56,13 @@ impl Init<'_> {
             return 1;
         }
         let report = match self.start() {
-            Ok((command, signals)) => [EXITED, self.supervise(command, &signals), 0],
+            Ok((command, signals, dispenser)) => [EXITED, self.supervise(command, &signals, &dispenser), 0],
             Err(Failure(entry, errno)) => [FAILED, entry, errno.raw_os_error()],
         };
-        i32::from(self.report(report, &[]).is_err())
+        i32::from(send(&self.control, report, &[]).is_err())
     }
 
-    fn report(&self, report: Report, descriptors: &[BorrowedFd]) -> io::Result<usize> {
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
-        let mut ancillary = SendAncillaryBuffer::new(&mut space);
-        if !descriptors.is_empty() {
-            ancillary.push(SendAncillaryMessage::ScmRights(descriptors));
-        }
-        net::sendmsg(
-            &self.control,
-            &[IoSlice::new(report.map(i32::to_ne_bytes).as_flattened())],
-            &mut ancillary,
-            SendFlags::NOSIGNAL,
-        )
-    }
-
-    fn start(&mut self) -> Result<(Pid, OwnedFd), Failure> {
+    fn start(&mut self) -> Result<(Pid, OwnedFd, OwnedFd), Failure> {
         process::set_dumpable_behavior(process::DumpableBehavior::NotDumpable)?;
         process::setsid()?;
         process::umask(Mode::from_raw_mode(0o022));
@@ -85,25 +71,33 @@ impl Init<'_> {
         let root = build_root(self.plan)?;
         let signals = sys::child_signals()?;
         let command = sys::fork(0, || self.become_command())?;
-        self.report([READY, 0, 0], &[root.as_fd(), listener.as_fd()])?;
+        let (dispenser, theirs) =
+            net::socketpair(net::AddressFamily::UNIX, net::SocketType::SEQPACKET, net::SocketFlags::CLOEXEC, None)?;
+        send(&self.control, [READY, 0, 0], &[root.as_fd(), listener.as_fd(), theirs.as_fd()])?;
+        // Held open, so that the dispenser never reads as hung up.
+        std::mem::forget(theirs);
         // With the pipes closed here, the host sees their end once the last process is gone.
         let null = fs::open(c"/dev/null", OFlags::RDWR, Mode::empty())?;
         for pipe in &mut self.stdio {
             io::dup2(&null, pipe)?;
         }
-        Ok((command, signals))
+        Ok((command, signals, dispenser))
     }
 
     /// Returns the command's exit code, once no process is left.
-    fn supervise(&self, command: Pid, signals: &OwnedFd) -> i32 {
+    fn supervise(&self, command: Pid, signals: &OwnedFd, dispenser: &OwnedFd) -> i32 {
         let mut code = None;
         while code.is_none() {
-            let mut waiting = [PollFd::new(&self.control, PollFlags::IN), PollFd::new(signals, PollFlags::IN)];
+            let mut waiting = [&self.control, dispenser, signals].map(|fd| PollFd::new(fd, PollFlags::IN));
             let _ = poll(&mut waiting, None);
             if !waiting[0].revents().is_empty() {
                 let mut signal = [0];
                 let host_is_there = io::read(&self.control, &mut signal) == Ok(1);
                 sys::signal_namespace(if host_is_there { signal[0].into() } else { libc::SIGKILL });
+            }
+            if !waiting[1].revents().is_empty() && io::read(dispenser, &mut [0]).is_ok() {
+                let socket = tcp_socket().ok();
+                let _ = send(dispenser, [READY, 0, 0], socket.as_ref().map(AsFd::as_fd).as_slice());
             }
             let _ = io::read(signals, &mut [0; 1024]);
             while let Ok(Some((pid, status))) = process::wait(WaitOptions::NOHANG) {
@@ -160,8 +154,26 @@ impl Init<'_> {
     }
 }
 
+fn send(socket: &OwnedFd, report: Report, descriptors: &[BorrowedFd]) -> io::Result<usize> {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(3))];
+    let mut ancillary = SendAncillaryBuffer::new(&mut space);
+    if !descriptors.is_empty() {
+        ancillary.push(SendAncillaryMessage::ScmRights(descriptors));
+    }
+    net::sendmsg(
+        socket,
+        &[IoSlice::new(report.map(i32::to_ne_bytes).as_flattened())],
+        &mut ancillary,
+        SendFlags::NOSIGNAL,
+    )
+}
+
+fn tcp_socket() -> io::Result<OwnedFd> {
+    net::socket_with(net::AddressFamily::INET, net::SocketType::STREAM, net::SocketFlags::CLOEXEC, None)
+}
+
 fn listen() -> io::Result<OwnedFd> {
-    let socket = net::socket_with(net::AddressFamily::INET, net::SocketType::STREAM, net::SocketFlags::CLOEXEC, None)?;
+    let socket = tcp_socket()?;
     sys::bring_up_loopback(socket.as_fd())?;
     net::bind(&socket, &GATEWAY_ADDRESS)?;
     net::listen(&socket, 256)?;

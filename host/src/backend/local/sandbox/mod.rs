@@ -8,14 +8,15 @@ mod sys;
 
 use std::io::IoSliceMut;
 use std::mem::MaybeUninit;
-use std::net::TcpListener;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::sync::{Arc, Mutex};
 
 use rustix::io::{Errno, retry_on_intr};
 use rustix::net::{self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendFlags};
 use rustix::pipe::{PipeFlags, pipe_with};
 use rustix::process::{self, Pid, WaitOptions};
 
+use crate::backend::Door;
 use crate::error::{Doing, Error, Result};
 use init::{EXITED, FAILED, Init, READY, Report};
 use plan::{Item, Plan, Source};
@@ -35,7 +36,7 @@ pub struct Started {
     pub sandbox: Sandbox,
     /// The sandbox's `/`, with its mounts, for as long as it runs.
     pub root: OwnedFd,
-    pub listener: TcpListener,
+    pub door: Door,
     /// The host's ends of stdin, stdout and stderr.
     pub stdio: [OwnedFd; 3],
 }
@@ -68,10 +69,20 @@ pub fn start(mut plan: Plan) -> Result<Started> {
         .map_err(|error| refused("mapping the user", Errno::from_io_error(&error).unwrap_or(Errno::IO)))?;
     sandbox.disown_system_trees(&plan);
     sandbox.send(0);
-    match sandbox.receive().doing(STARTING)? {
+    match receive(&sandbox.control).doing(STARTING)? {
         ([READY, ..], descriptors) => {
-            let [root, listener] = descriptors.try_into().map_err(|_| Errno::MFILE).doing(STARTING)?;
-            Ok(Started { sandbox, root, listener: listener.into(), stdio: [stdin, stdout, stderr] })
+            let [root, listener, dispenser] = descriptors.try_into().map_err(|_| Errno::MFILE).doing(STARTING)?;
+            let dispenser = Mutex::new(dispenser);
+            let new_socket = move || {
+                let dispenser = crate::lock(&dispenser);
+                net::send(&*dispenser, &[0], SendFlags::NOSIGNAL).and_then(|_| receive(&dispenser)).ok()?.1.pop()
+            };
+            Ok(Started {
+                sandbox,
+                root,
+                door: Door { listener: listener.into(), new_socket: Arc::new(new_socket) },
+                stdio: [stdin, stdout, stderr],
+            })
         }
         ([FAILED, index, errno], _) => {
             let step =
@@ -125,30 +136,6 @@ impl Sandbox {
         let _ = net::send(&self.control, &[signal], SendFlags::NOSIGNAL);
     }
 
-    fn receive(&self) -> rustix::io::Result<(Report, Vec<OwnedFd>)> {
-        let mut bytes = [[0; 4]; 3];
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
-        let mut ancillary = RecvAncillaryBuffer::new(&mut space);
-        let mut receive = || {
-            net::recvmsg(
-                &self.control,
-                &mut [IoSliceMut::new(bytes.as_flattened_mut())],
-                &mut ancillary,
-                RecvFlags::CMSG_CLOEXEC,
-            )
-        };
-        // A signal that was sent too late to be read shows as a reset, ahead of the last report.
-        let received = retry_on_intr(&mut receive)
-            .or_else(|errno| if errno == Errno::CONNRESET { receive() } else { Err(errno) })?;
-        if received.bytes != size_of::<Report>() {
-            return Err(Errno::PIPE);
-        }
-        let rights = ancillary
-            .drain()
-            .filter_map(|message| if let RecvAncillaryMessage::ScmRights(fds) = message { Some(fds) } else { None });
-        Ok((bytes.map(i32::from_ne_bytes), rights.flatten().collect()))
-    }
-
     /// Readable when `exit_code` would not wait.
     pub fn ended(&self) -> &OwnedFd {
         &self.control
@@ -156,7 +143,7 @@ impl Sandbox {
 
     /// Waits until the command has ended and no process of it is left.
     pub fn exit_code(&self) -> Result<i32> {
-        match self.receive() {
+        match receive(&self.control) {
             Ok(([EXITED, code, _], _)) => Ok(code),
             _ => Err(Error::Sandbox {
                 problem: "it was killed from outside, so the command's outcome is unknown".into(),
@@ -172,6 +159,25 @@ impl Drop for Sandbox {
         let _ = process::kill_process(self.init, process::Signal::KILL);
         let _ = retry_on_intr(|| process::waitpid(Some(self.init), WaitOptions::empty()));
     }
+}
+
+fn receive(socket: &OwnedFd) -> rustix::io::Result<(Report, Vec<OwnedFd>)> {
+    let mut bytes = [[0; 4]; 3];
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(3))];
+    let mut ancillary = RecvAncillaryBuffer::new(&mut space);
+    let mut receive = || {
+        net::recvmsg(socket, &mut [IoSliceMut::new(bytes.as_flattened_mut())], &mut ancillary, RecvFlags::CMSG_CLOEXEC)
+    };
+    // A signal that was sent too late to be read shows as a reset, ahead of the last report.
+    let received =
+        retry_on_intr(&mut receive).or_else(|errno| if errno == Errno::CONNRESET { receive() } else { Err(errno) })?;
+    if received.bytes != size_of::<Report>() {
+        return Err(Errno::PIPE);
+    }
+    let rights = ancillary
+        .drain()
+        .filter_map(|message| if let RecvAncillaryMessage::ScmRights(fds) = message { Some(fds) } else { None });
+    Ok((bytes.map(i32::from_ne_bytes), rights.flatten().collect()))
 }
 
 fn refused(step: &str, errno: Errno) -> Error {
