@@ -63,6 +63,10 @@ mod turn;
 #[cfg(test)]
 mod fuzz;
 
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/embedding.md")]
+struct EmbeddingExamples;
+
 pub use apply::{Applied, ApplyOptions, RecoveredApply};
 pub use artifacts::{ArtifactStore, Consent};
 pub use backend::Resources;

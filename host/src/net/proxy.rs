@@ -118,11 +118,6 @@ impl Proxy {
                 (format!("it leads to the private address {address}"), egress::endpoint(&address.to_string(), port))
             }
         };
-        let own_name =
-            lock(&self.policy).own_loopback_names().first().copied().filter(|_| egress::is_loopback_name(host));
-        let inside = own_name
-            .map(|name| format!(". That is the host's own port: for a server inside the sandbox, use {name}"))
-            .unwrap_or_default();
         let message = format!("run-agent refused {endpoint}: {why}. The user can allow it with --allow-host {flag}");
         let refused = &mut lock(&self.seen).refused;
         refused.extend((refused.len() < MAX_RECORDED).then_some((endpoint, flag)));

@@ -1,0 +1,35 @@
+"""Each page's `sh` blocks run in order, in a fresh project, with the real tools and a scripted model."""
+
+import re
+
+import pytest
+from support.world import BINARY, REPOSITORY, TOOLS
+
+PAGES = [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))]
+SCRIPTS = {page.name: "".join(re.findall(r"^```sh\n(.*?)^```", page.read_text(), re.M | re.S)) for page in PAGES}
+
+
+@pytest.mark.parametrize("page", [name for name, script in SCRIPTS.items() if script])
+def test_the_examples_run(world, page):
+    world.commit({"Makefile": "test:\n\ttest -s README.md\n"})
+    world.model([{"shell": "echo steady >> README.md"}, {"text": "Fixed."}])
+    (world.root / "bin").mkdir()
+    (world.root / "bin/run-agent").symlink_to(BINARY)
+    folders = [world.root / "bin", TOOLS / "npm/node_modules/.bin", TOOLS / "conda/bin", world.env["PATH"]]
+    # `set -e` does not see a failure to the left of `&&`.
+    script = SCRIPTS[page].replace(" && ", "\n")
+    world.call(["bash", "-euxc", script], env={"PATH": ":".join(map(str, folders))})
+
+
+def test_the_demo_runs(world):
+    assert "Verified: " in world.call([REPOSITORY / "examples/demo", BINARY]).stdout
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_and_flags_exist(world, page):
+    text = page.read_text()
+    assert [link for link in re.findall(r"\]\(([^)#:]+)[)#]", text) if not (page.parent / link).exists()] == []
+    foreign = {"--locked", "--path", "--features", "--offline", "--security-opt", "--open", "--type", "--bundle"}
+    flags = set(re.findall(r"(?<![\w-])--[a-z][a-z-]+", text)) - foreign - {"--insecure-ignore-tlog"}
+    known = set(re.findall(r"--[a-z][a-z-]+", world.cli("completions", "bash").stdout))
+    assert flags - known <= ({"--hard", "--cached", "--binary"} if page.name == "benchmarks.md" else set())
