@@ -1,4 +1,5 @@
 //! The types and imports generated from the WIT package, under short names.
+#![allow(clippy::crate_in_macro_def, reason = "the export macro is used only in this crate")]
 
 wit_bindgen::generate!({
     path: "../wit",

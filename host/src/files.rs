@@ -68,6 +68,23 @@ pub fn open_beneath(root: impl AsFd, path: &[u8], flags: OFlags) -> Result<Owned
     }
 }
 
+/// Opens a path as if `root` were `/`, so that links are followed and cannot lead out.
+#[cfg(target_os = "linux")]
+pub fn open_in_root(
+    root: impl AsFd,
+    path: &str,
+    flags: OFlags,
+    permissions: u32,
+    resolve: rustix::fs::ResolveFlags,
+) -> Result<OwnedFd, Errno> {
+    let resolve = resolve | rustix::fs::ResolveFlags::IN_ROOT | rustix::fs::ResolveFlags::NO_MAGICLINKS;
+    // The kernel asks for a retry if anything is renamed while it follows `..`.
+    let attempts = std::iter::repeat_with(|| {
+        rustix::fs::openat2(&root, path, flags | OFlags::CLOEXEC, mode(permissions), resolve)
+    });
+    attempts.take(64).find(|opened| !matches!(opened, Err(Errno::AGAIN))).unwrap_or(Err(Errno::AGAIN))
+}
+
 /// Opens a relative folder, making what is missing of it.
 pub fn make_dirs(root: impl AsFd, path: &[u8]) -> Result<OwnedFd, Errno> {
     names_in(path).try_fold(open_dir(root, b".")?, |parent, name| match mkdirat(&parent, name?, mode(0o755)) {

@@ -37,6 +37,8 @@ mod apply;
 mod artifacts;
 pub mod backend;
 pub mod component;
+pub mod conformance;
+mod custody;
 mod doctor;
 #[cfg(target_os = "linux")]
 #[doc(hidden)]
@@ -52,6 +54,7 @@ mod project;
 pub mod receipt;
 mod rollback;
 mod runner;
+mod sprite_exec;
 mod sprites;
 mod store;
 #[cfg(feature = "temporal")]

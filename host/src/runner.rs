@@ -139,6 +139,11 @@ impl Runner {
         self.store.turns(project.as_ref().map(|location| location.root.as_path()), limit)
     }
 
+    /// The latest turn on the project at `dir`.
+    pub fn latest_turn_of(&self, dir: &Path) -> Result<Option<Turn>> {
+        self.store.latest_turn_of(&Location::find(dir)?.root)
+    }
+
     /// The latest turn that was run with this [`Options::resume_key`](crate::Options::resume_key).
     pub fn resumable(&self, key: &str) -> Result<Option<Turn>> {
         self.store.turn_by_resume_key(key)

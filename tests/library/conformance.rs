@@ -5,9 +5,10 @@ use std::net::{Shutdown, TcpListener, TcpStream};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 
+use run_agent::backend::Backend;
 use run_agent::backend::fake::Fake;
 use run_agent::backend::fly::Fly;
-use run_agent::backend::{Backend, conformance};
+use run_agent::conformance;
 
 use crate::support::{Emulator, fly, runner};
 

@@ -40,7 +40,7 @@ pub struct Args {
 
 pub fn apply(args: Args) -> Result<Exit> {
     let runner = super::open(None)?;
-    let turn = super::find_turn(&runner, args.turn.turn.as_deref())?;
+    let turn = super::find_turn_with_patch(&runner, args.turn.turn.as_deref())?;
     let mut options = ApplyOptions::default();
     options.keys = args.key.iter().map(|path| PublicKey::read(path)).collect::<Result<_, _>>()?;
     (options.dir, options.allow_secrets) = (args.dir, args.allow_secrets);

@@ -265,7 +265,7 @@ impl Batch {
             (tally.running, tally.done, tally.exit) = (tally.running - 1, tally.done + 1, tally.exit.max(exit));
             tally.unsuccessful += usize::from(exit != Exit::Done);
         });
-        if done % TIDY_EVERY == 0 {
+        if done.is_multiple_of(TIDY_EVERY) {
             super::tidy(&self.runner);
         }
     }

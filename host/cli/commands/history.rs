@@ -154,7 +154,7 @@ fn describe(turn: &Turn) -> io::Result<()> {
 
 pub fn diff(args: &TurnArg) -> Result<Exit> {
     let runner = super::open(None)?;
-    let turn = super::find_turn(&runner, args.turn.as_deref())?;
+    let turn = super::find_turn_with_patch(&runner, args.turn.as_deref())?;
     if turn.changes.is_none() {
         terminal::say(format_args!("Turn {} had no project, so it has no patch", turn.id));
         return Ok(Exit::Done);

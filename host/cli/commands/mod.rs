@@ -59,6 +59,16 @@ fn find_turn(runner: &Runner, id: Option<&str>) -> Result<Turn, Error> {
     }
 }
 
+/// As `find_turn`, passing over later turns that had no project.
+fn find_turn_with_patch(runner: &Runner, id: Option<&str>) -> Result<Turn, Error> {
+    match find_turn(runner, id)? {
+        latest if id.is_none() && latest.changes.is_none() => {
+            Ok(runner.latest_turn_of(Path::new("."))?.unwrap_or(latest))
+        }
+        turn => Ok(turn),
+    }
+}
+
 /// The first signal cancels, so that the work is still collected. A second Ctrl-C does not wait.
 fn cancel_on_signals() -> Result<Control> {
     let cancelled = Arc::new(AtomicBool::new(false));

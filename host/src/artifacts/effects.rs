@@ -1,7 +1,6 @@
 //! The `artifact-store` import: the tool's effects on the store, the sprite and the approver.
 
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
 use wasmtime::component::{HasSelf, Linker};
 
@@ -13,7 +12,6 @@ use crate::component::wit::artifact_store::{self, Appended, CallRecord, StoreErr
 use crate::component::wit::artifact_types::{Blob, Caller, Owner, Version};
 use crate::error::Error;
 use crate::runner::Runner;
-use crate::turn::Observer;
 
 type Answer<T> = Result<T, StoreError>;
 
@@ -31,9 +29,12 @@ pub struct Consent {
     pub name: Option<String>,
 }
 
+/// `None`: there is nobody to ask.
+pub type Approver = Box<dyn Fn(&Consent) -> Option<bool> + Send>;
+
 pub struct Effects {
     pub runner: Runner,
-    pub observer: Arc<dyn Observer>,
+    pub approve: Approver,
     pub storage_dir: PathBuf,
     /// Opened once the component has admitted it.
     pub store: Option<ArtifactStore>,
@@ -75,7 +76,7 @@ impl Effects {
 }
 
 impl artifact_store::Host for Effects {
-    /// The observer is told once the store has opened too.
+    /// The turn tells its observer, once the store has opened too.
     fn mounted(&mut self, _: String) {}
 
     fn resolve(&mut self, path: String) -> Answer<String> {
@@ -120,7 +121,7 @@ impl artifact_store::Host for Effects {
     }
 
     fn approve(&mut self, caller: Caller, owner: Owner, name: Option<String>) -> Option<bool> {
-        self.observer.approve(&Consent { turn: caller.run, project: owner.project, component: owner.component, name })
+        (self.approve)(&Consent { turn: caller.run, project: owner.project, component: owner.component, name })
     }
 
     fn log(&mut self, record: CallRecord) -> Answer<()> {

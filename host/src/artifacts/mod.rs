@@ -6,7 +6,6 @@ mod server;
 mod store;
 
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
 use wasmtime::component::ResourceAny;
 
@@ -26,8 +25,7 @@ use crate::files;
 use crate::id::Id;
 use crate::project::Project;
 use crate::runner::Runner;
-use crate::turn::Observer;
-use effects::Effects;
+use effects::{Approver, Effects};
 
 const MAX_DECLARATION_BYTES: u64 = 1 << 20;
 
@@ -79,7 +77,7 @@ impl ArtifactStore {
 }
 
 impl Mounted {
-    pub fn new(runner: &Runner, mount: &Mount, observer: Arc<dyn Observer>) -> Result<Self> {
+    pub fn new(runner: &Runner, mount: &Mount, approve: Approver) -> Result<Self> {
         let component = runner.component()?;
         let declaration = read_declaration(&component, mount.declaration)?;
         let texts = |paths: &[PathBuf]| paths.iter().map(|path| path.to_string_lossy().into()).collect::<Vec<String>>();
@@ -105,7 +103,7 @@ impl Mounted {
         let storage_dir = PathBuf::from(&declaration.storage_dir);
         let effects = Effects {
             runner: runner.clone(),
-            observer,
+            approve,
             storage_dir,
             store: None,
             sprite: String::new(),
@@ -119,7 +117,6 @@ impl Mounted {
         )??;
         let effects = &mut instance.store.data_mut().imports;
         effects.store = Some(ArtifactStore::open(&effects.storage_dir)?);
-        effects.observer.artifact_tool_mounted(mount.run);
         Ok(Self { instance, tool })
     }
 

@@ -50,10 +50,7 @@ impl Asked {
 }
 
 pub fn open(root: &OwnedFd, path: &str, flags: OFlags, permissions: u32) -> Result<OwnedFd, Errno> {
-    let resolve = ResolveFlags::IN_ROOT | ResolveFlags::NO_MAGICLINKS;
-    let mut attempts =
-        std::iter::repeat_with(|| fs::openat2(root, path, flags | OFlags::CLOEXEC, files::mode(permissions), resolve));
-    attempts.by_ref().take(64).find(|opened| !matches!(opened, Err(Errno::AGAIN))).unwrap_or(Err(Errno::AGAIN))
+    files::open_in_root(root, path, flags, permissions, ResolveFlags::empty())
 }
 
 fn open_file(root: &OwnedFd, path: &str, flags: OFlags, permissions: u32) -> io::Result<File> {

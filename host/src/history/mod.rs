@@ -72,6 +72,15 @@ impl Store {
         }
     }
 
+    pub fn latest_turn_of(&self, project: &Path) -> Result<Option<Turn>> {
+        Ok(self
+            .records(
+                "SELECT record FROM turns WHERE project = ? ORDER BY number DESC LIMIT 1",
+                [project_column(Some(project))],
+            )?
+            .pop())
+    }
+
     pub fn turn_by_resume_key(&self, key: &str) -> Result<Option<Turn>> {
         Ok(self.records("SELECT record FROM turns WHERE resume_key = ? ORDER BY number DESC LIMIT 1", [key])?.pop())
     }

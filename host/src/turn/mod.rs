@@ -144,7 +144,12 @@ impl Runner {
                     format!("The Artifact tool is off, since `{}` cannot be used. {error}", declaration.display());
                 Notice { code: "config.artifact_host_invalid".into(), audience: Audience::Operator, message }
             };
-            Mounted::new(self, &mount, observer.clone()).map_err(|error| state.notices.push(invalid(error))).ok()
+            let approver = observer.clone();
+            let mounted = Mounted::new(self, &mount, Box::new(move |consent| approver.approve(consent)));
+            mounted
+                .inspect(|_| observer.artifact_tool_mounted(mount.run))
+                .map_err(|error| state.notices.push(invalid(error)))
+                .ok()
         });
         let tool = tool.map(|tool| Arc::new(Mutex::new(tool)));
         tool.iter().for_each(|tool| control.attach(tool));

@@ -12,6 +12,7 @@ use crate::backend::{
     Backend, BackendError, BackendResult, Capabilities, Checkpoint, Command, File, NetworkRule, Process,
 };
 use crate::component::wit::observer::Usage;
+use crate::custody::Held;
 use crate::history::{Notice, Purpose, SpriteRecord, Turn, Unfinished};
 use crate::lock;
 use crate::net::gate::Gate;
@@ -19,7 +20,6 @@ use crate::net::gateway::Gateway;
 use crate::project::{Project, Seed};
 use crate::receipt::key::Signer;
 use crate::runner::Runner;
-use crate::sprites::Held;
 use crate::tree::patch::FileChange;
 
 pub struct Session {

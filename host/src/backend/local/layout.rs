@@ -129,7 +129,7 @@ impl Layout<'_> {
         if let Some(project) = &view.project_root {
             let copy = files::open_root(self.root).at("open", self.root)?;
             // Only over an empty folder, reached with no link: a lent folder must not hide or move.
-            let open = |path: &str| files::open_beneath(&copy, path[1..].as_bytes(), OFlags::DIRECTORY);
+            let open = |path: &str| files::open_beneath(&copy, &path.as_bytes()[1..], OFlags::DIRECTORY);
             for lent in &view.lent {
                 let (lower, target) = (project.join(lent), format!("{PROJECT}/{lent}"));
                 let vacant =

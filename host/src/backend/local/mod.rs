@@ -120,17 +120,7 @@ impl Local {
     fn open_inside(&self, sprite: &str, path: &str, flags: OFlags, resolve: ResolveFlags) -> BackendResult<OwnedFd> {
         self.with(sprite, |sprite| {
             let root = &sprite.live_sandbox().ok_or(BackendError::NoSuchFile)?.root;
-            let resolve = resolve | ResolveFlags::IN_ROOT | ResolveFlags::NO_MAGICLINKS;
-            // The kernel asks for a retry if anything is renamed while it follows `..`.
-            let mut attempts = std::iter::repeat_with(|| {
-                rustix::fs::openat2(root, path, flags | OFlags::CLOEXEC, Mode::empty(), resolve)
-            });
-            let opened = attempts
-                .by_ref()
-                .take(64)
-                .find(|opened| !matches!(opened, Err(Errno::AGAIN)))
-                .unwrap_or(Err(Errno::AGAIN));
-            let file = opened.map_err(path_error)?;
+            let file = files::open_in_root(root, path, flags, 0, resolve).map_err(path_error)?;
             // The host may read more there than the agent may.
             if rustix::fs::fstatfs(&file).map_err(path_error)?.f_type == rustix::fs::PROC_SUPER_MAGIC {
                 return Err(BackendError::NotAFile);

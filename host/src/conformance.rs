@@ -3,7 +3,7 @@
 //!
 //! ```
 //! use std::sync::Arc;
-//! use run_agent::backend::conformance;
+//! use run_agent::conformance;
 //!
 //! let failures = conformance::run(Arc::new(conformance::scripted_fake()));
 //! assert_eq!(failures, Vec::<String>::new());
@@ -15,8 +15,8 @@ use std::sync::Arc;
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
-use super::fake::{Behaviour, Fake};
-use super::{Backend, BackendError, Checkpoint, File};
+use crate::backend::fake::{Behaviour, Fake};
+use crate::backend::{Backend, BackendError, Checkpoint, File};
 use crate::component::Component;
 use crate::component::wit::turns::{RollbackRequest, Settings};
 use crate::component::wit::types::{Outcome, Request, Status};

@@ -1,0 +1,112 @@
+//! A user's own command in a sprite.
+
+use std::io::{Read, Write};
+use std::sync::mpsc;
+use std::time::Duration;
+
+use crate::backend::job::Job;
+use crate::backend::{BackendError, BackendResult, Command, Contents, Event, Network};
+use crate::error::{Doing, Error, Result};
+use crate::files;
+use crate::runner::Runner;
+use crate::turn::confine::{self, Confinement};
+use crate::turn::{Control, Options};
+
+const MAX_STDIN_BYTES: u64 = 64 << 20;
+
+impl Runner {
+    /// Runs a command in a sprite, with no checkpoint and no receipt, and returns its exit code.
+    /// On a lossy backend the input is read whole first, and the output comes at the end.
+    pub fn exec(
+        &self,
+        sprite: &str,
+        argv: &[String],
+        stdin: Box<dyn Read + Send>,
+        output: [&mut dyn Write; 2],
+        control: &Control,
+    ) -> Result<i32> {
+        let _held = self.hold_named_sprite(sprite)?;
+        let project = self.sprite_record(sprite)?.project;
+        let confinement = Confinement::new(
+            self,
+            &mut self.component()?.pure()?,
+            &Options::default(),
+            &confine::installed_agents(),
+            project.as_ref(),
+        )?;
+        let mut command = Command::new(argv, &confine::start_dir(project.as_ref()));
+        if self.capabilities.network == Network::Gateway {
+            confinement.apply(&mut command);
+        }
+        let ran = if self.capabilities.lossy {
+            self.exec_spooled(sprite, &command, stdin, output)
+        } else {
+            self.exec_live(sprite, &command, stdin, output, control)
+        };
+        ran.map_err(Error::sprite("run a command in", sprite))
+    }
+
+    fn exec_live(
+        &self,
+        sprite: &str,
+        command: &Command,
+        mut stdin: Box<dyn Read + Send>,
+        output: [&mut dyn Write; 2],
+        control: &Control,
+    ) -> BackendResult<i32> {
+        let mut process = self.backend.exec(sprite, command)?;
+        let (sender, input) = mpsc::sync_channel(16);
+        // It may wait on its input for ever, so it is never joined.
+        std::thread::spawn(move || {
+            let mut buffer = vec![0; 256 << 10];
+            while let Ok(count @ 1..) = stdin.read(&mut buffer) {
+                if sender.send(buffer[..count].to_vec()).is_err() {
+                    break;
+                }
+            }
+        });
+        loop {
+            if process.queued_input() < 1 << 20 {
+                match input.try_recv() {
+                    Ok(bytes) => process.write(&bytes),
+                    Err(mpsc::TryRecvError::Disconnected) => process.close_stdin(),
+                    Err(mpsc::TryRecvError::Empty) => {}
+                }
+            }
+            let (stream, bytes) = match process.next(Duration::from_millis(10))? {
+                Event::Stdout(bytes) => (0, bytes),
+                Event::Stderr(bytes) => (1, bytes),
+                Event::Exited(code) => return Ok(code),
+                Event::Idle => (0, &[][..]),
+            };
+            let shown = output[stream].write_all(bytes).and_then(|()| output[stream].flush());
+            if shown.is_err() || control.is_cancelled() {
+                process.kill()?;
+            }
+        }
+    }
+
+    fn exec_spooled(
+        &self,
+        sprite: &str,
+        command: &Command,
+        stdin: Box<dyn Read + Send>,
+        output: [&mut dyn Write; 2],
+    ) -> BackendResult<i32> {
+        const SCRIPT: &str = r#"
+mkdir started || { echo "the command was cut short, and is not run twice" >&2; exit 1; }
+xargs -0 -x -a argv sh -c 'job=$PWD; cd "$1"; shift; "$@" <"$job/stdin" >"$job/stdout" 2>"$job/stderr"; echo $?' sh"#;
+        let argv: Vec<u8> =
+            [&command.dir].into_iter().chain(&command.argv).flat_map(|word| word.bytes().chain([0])).collect();
+        let input = files::read_at_most(stdin, MAX_STDIN_BYTES).doing("read the command's input")?;
+        let job = Job::new(&*self.backend, sprite);
+        let code = files::read_at_most(
+            job.run(SCRIPT, vec![("argv", Contents::Bytes(argv)), ("stdin", Contents::Bytes(input))])?,
+            16,
+        )?;
+        for (name, stream) in ["stdout", "stderr"].into_iter().zip(output) {
+            std::io::copy(&mut job.read(name)?, stream)?;
+        }
+        String::from_utf8_lossy(&code).trim().parse().map_err(|_| BackendError::failed("the command left no exit code"))
+    }
+}
