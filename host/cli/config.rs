@@ -184,9 +184,18 @@ impl TurnFlags {
         let defaults: Self = toml::from_str(&text).map_err(|error| {
             let line =
                 error.span().map_or(1, |span| text[..text.floor_char_boundary(span.start)].matches('\n').count() + 1);
+            let key = text
+                .lines()
+                .nth(line - 1)
+                .and_then(|text| text.split_once('='))
+                .map(|(key, _)| format!(" (`{}`)", key.trim()))
+                .unwrap_or_default();
             let message = error.message();
             let expected = message.rsplit_once(", expected").filter(|_| message.starts_with("invalid type"));
-            invalid(format!("line {line}: {}", expected.map_or(message.into(), |(_, kind)| format!("expected{kind}"))))
+            invalid(format!(
+                "line {line}{key}: {}",
+                expected.map_or(message.into(), |(_, kind)| format!("expected{kind}"))
+            ))
         })?;
         // A relative path would be found through the project, where a link could lead anywhere.
         match defaults.read_root.iter().chain(&defaults.artifact_host).find(|path| path.is_relative()) {
@@ -199,7 +208,9 @@ impl TurnFlags {
     /// dropped where it cannot apply to the project at `dir`, or to an agent with a provider of its own.
     pub fn with_defaults(self, dir: Option<&Path>, agent: Option<&str>) -> Result<Self, Error> {
         let mut defaults = Self::defaults()?;
-        defaults.check = defaults.check.filter(|_| dir.is_some());
+        if dir.is_none() && defaults.check.take().is_some() {
+            crate::terminal::warning("The config file's check is not run, since no project was given");
+        }
         defaults.lend.retain(|path| dir.is_some_and(|dir| dir.join(path).is_dir()));
         defaults.provider = defaults.provider.filter(|_| !matches!(agent, Some("claude" | "codex" | "gemini")));
         Ok(Self {

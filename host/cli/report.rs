@@ -4,7 +4,7 @@ use std::io::{self, BufRead, IsTerminal, Write};
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
-use run_agent::{Changes, Consent, Control, Observer, Progress, Status, Stop, Turn};
+use run_agent::{Changes, Consent, Observer, Progress, Status, Stop, Turn};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use crate::terminal::{self, Style, count, one_line, paint, say};
@@ -13,7 +13,7 @@ const MOST_FILES_SHOWN: usize = 40;
 const CONSENT_PATIENCE: Duration = Duration::from_secs(120);
 
 /// Shows a turn on stderr, and asks for consent if a person is there.
-pub struct Live(pub Control);
+pub struct Live;
 
 impl Observer for Live {
     fn progress(&self, step: &Progress) {
@@ -46,7 +46,7 @@ impl Observer for Live {
         while poll(&mut [PollFd::new(&stdin, PollFlags::IN)], Some(&Timespec { tv_sec: 0, tv_nsec: 200_000_000 }))
             != Ok(1)
         {
-            if self.0.is_cancelled() || asked_at.elapsed() > CONSENT_PATIENCE {
+            if consent.is_withdrawn() || asked_at.elapsed() > CONSENT_PATIENCE {
                 return None;
             }
         }
@@ -155,7 +155,8 @@ pub fn conclude(turn: &Turn) {
         );
     }
     if turn.changes.as_ref().is_some_and(|changes| !changes.files.is_empty()) {
-        terminal::hint(&format!("Review it with `run-agent diff {id}`, and take it with `run-agent apply {id}`"));
+        let take = if turn.succeeded() { "and take it" } else { "and if you want it all the same, take it" };
+        terminal::hint(&format!("Review it with `run-agent diff {id}`, {take} with `run-agent apply {id}`"));
     } else if turn.succeeded() {
         terminal::hint(&format!(
             "`run-agent show {id}` has the details, and `run-agent export DIR {id}` writes the receipt"

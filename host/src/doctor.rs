@@ -92,7 +92,7 @@ impl Runner {
             let key = Upstream::from_env(&[provider])
                 .map(|upstream| format!("set, for {}", upstream.base.origin().ascii_serialization()));
             findings.push(Finding::new(
-                &format!("{provider:?} key").replace("Provider::", ""),
+                &format!("{provider:?} key").replace("Provider::", "").replace("Openai", "OpenAI"),
                 key,
                 "Set that variable to a key from the provider",
             ));

@@ -207,6 +207,9 @@ impl Error {
                 "`run-agent sprite list` shows the sprites".into()
             }
             Self::Sprite { cause: BackendError::Busy, .. } => "Wait for that turn to end".into(),
+            Self::Sprite { action: "checkpoint", cause: BackendError::Failed(_), .. } => {
+                "To roll back without saving the present state, add --no-checkpoint".into()
+            }
             Self::Sandbox { fix, .. } => fix.clone()?,
             Self::NewerFormat { .. } => "Upgrade run-agent".into(),
             Self::Broken(broken) => match broken.aftermath {

@@ -50,22 +50,13 @@ fn names_in(path: &[u8]) -> impl Iterator<Item = Result<&[u8], Errno>> {
 pub fn open_beneath(root: impl AsFd, path: &[u8], flags: OFlags) -> Result<OwnedFd, Errno> {
     let path = if path.is_empty() { b"." } else { path };
     #[cfg(target_os = "linux")]
-    {
-        use rustix::fs::ResolveFlags;
-        rustix::fs::openat2(
-            root,
-            path,
-            flags | NO_FOLLOW,
-            Mode::empty(),
-            ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS,
-        )
+    if path.len() < libc::PATH_MAX as usize {
+        let resolve = rustix::fs::ResolveFlags::BENEATH | rustix::fs::ResolveFlags::NO_SYMLINKS;
+        return rustix::fs::openat2(root, path, flags | NO_FOLLOW, Mode::empty(), resolve);
     }
-    #[cfg(not(target_os = "linux"))]
-    {
-        let (folder, name) = split(path);
-        let parent = names_in(folder).try_fold(open_dir(root, b".")?, |parent, name| open_dir(parent, name?))?;
-        openat(parent, name, flags | NO_FOLLOW, Mode::empty())
-    }
+    let (folder, name) = split(path);
+    let parent = names_in(folder).try_fold(open_dir(root, b".")?, |parent, name| open_dir(parent, name?))?;
+    openat(parent, names_in(name).next().ok_or(Errno::INVAL)??, flags | NO_FOLLOW, Mode::empty())
 }
 
 /// Opens a path as if `root` were `/`, so that links are followed and cannot lead out.

@@ -75,7 +75,7 @@ impl Runner {
     }
 
     /// Undoes a turn whose runner died: its fresh sprite is destroyed, its reused one restored.
-    pub fn rollback_unfinished(&self, turn: &Unfinished) -> Result<RolledBack> {
+    pub fn rollback_unfinished(&self, turn: &Unfinished, save_first: bool) -> Result<RolledBack> {
         if turn.scope != self.capabilities.scope {
             return Err(Error::invalid("backend", format!("turn `{}` ran on `{}`", turn.id, turn.scope)));
         }
@@ -86,7 +86,7 @@ impl Runner {
             if turn.fresh {
                 self.remove_sprite(name).map_err(Error::sprite("destroy", name))?;
             } else {
-                rolled_back = self.restore(&mut self.sprite_record(name)?, false, || {
+                rolled_back = self.restore(&mut self.sprite_record(name)?, save_first, || {
                     match turn
                         .checkpoint
                         .clone()
@@ -128,6 +128,27 @@ impl Runner {
         sprite.head = head;
         self.store.save_sprite(sprite)?;
         Ok(rolled_back)
+    }
+
+    /// Undoes a sprite's newest turn, finished or not, if it was cut short and has this resume key.
+    /// It is refused if that would undo any other turn too.
+    pub fn undo_for_resume(&self, sprite: &str, resume_key: &str) -> Result<()> {
+        let record = self.sprite_record(sprite)?;
+        let refuse = |id: &str| Error::Refused {
+            action: "resume".into(),
+            problem: format!("`{sprite}` has had other turns since turn {id} was cut short"),
+            hint: format!("`run-agent rollback {id}` undoes it and them"),
+        };
+        for turn in self.unfinished()?.iter().rev().filter(|turn| turn.resume_key.as_deref() == Some(resume_key)) {
+            if turn.checkpoint.as_ref().and_then(|id| record.heads.get(id)).is_some_and(|head| *head != record.head) {
+                return Err(refuse(&turn.id));
+            }
+            self.rollback_unfinished(turn, true)?;
+        }
+        match self.resumable(resume_key)?.filter(|turn| !turn.rolled_back) {
+            Some(turn) if record.head.as_ref() != Some(&turn.id) => Err(refuse(&turn.id)),
+            turn => turn.map_or(Ok(()), |turn| self.rollback_turn(&turn, true).map(drop)),
+        }
     }
 
     /// A turn's id, and those of the turns before it on its sprite.

@@ -42,6 +42,7 @@ impl Runner {
             made => made,
         }
         .map_err(Error::sprite("create", name))?;
+        self.forget_unfinished_on(name)?;
         self.store.save_sprite(&SpriteRecord::new(&self.capabilities.scope, name, Purpose::Named, project))?;
         Ok(notices)
     }
@@ -74,7 +75,16 @@ impl Runner {
         if !recorded && !self.backend.list().map_err(failed())?.iter().any(|listed| listed == name) {
             return Err(failed()(BackendError::NoSuchSprite));
         }
-        self.remove_sprite(name).map_err(failed())
+        self.remove_sprite(name).map_err(failed())?;
+        self.forget_unfinished_on(name)
+    }
+
+    /// Their checkpoints went with the sprite, and a new one of its name uses the same ids.
+    fn forget_unfinished_on(&self, name: &str) -> Result<()> {
+        let turns = self.unfinished()?;
+        let mut on_it =
+            turns.iter().filter(|turn| turn.scope == self.capabilities.scope && turn.sprite.as_deref() == Some(name));
+        on_it.try_for_each(|turn| self.store.forget_unfinished(&turn.id))
     }
 
     /// Takes a checkpoint, and returns its id.

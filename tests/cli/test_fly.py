@@ -399,3 +399,9 @@ def test_emulator_does_not_start_without_a_token(world, env):
 def test_emulator_listens_on_loopback_unless_told_otherwise(world):
     emulator = world.start("emulate", "--listen", "0", env={"SPRITES_API_TOKEN": SPRITES_TOKEN})
     assert emulator.stdout.readline().startswith(b"http://127.0.0.1:")
+
+
+def test_output_that_reopens_its_stream_is_whole(world):
+    world.emulator()
+    agent = "echo first; echo second >/dev/stdout; echo one >&2; echo two >/dev/stderr"
+    assert len({world.turn(agent, "--no-dir", "--backend", name)["attestationRef"] for name in ("local", "fly")}) == 1

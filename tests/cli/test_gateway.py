@@ -212,3 +212,9 @@ def test_fly_refuses_a_budget_that_it_cannot_enforce(world, upstream, limit):
     upstream()
     world.emulator()
     assert limit in world.cli("run", "true", *ANTHROPIC, "--backend", "fly", limit, "5", expect=2).stderr
+
+
+def test_a_key_that_the_user_passes_in_is_attested_as_inside(world):
+    world.model([{"text": "hi"}])
+    turn = world.turn("true", "--provider", "anthropic", "--env", "ANTHROPIC_API_KEY")
+    assert world.observed(turn, "sandbox")["modelKeyInSprite"] is True

@@ -104,9 +104,9 @@ def test_a_project_past_its_depth_is_refused(world):
 
 
 def test_a_deep_project_is_taken(world):
-    world.write({nested(198): "deep\n"})
-    turn = completed(world, f"echo more >>{nested(198)}")
-    assert [file["path"] for file in turn["changes"]["files"]] == [nested(198)]
+    world.write({nested(200): "deep\n"})
+    turn = completed(world, f"echo more >>{nested(200)}")
+    assert [file["path"] for file in turn["changes"]["files"]] == [nested(200)]
 
 
 def test_a_project_past_its_size_is_refused(world):

@@ -1,5 +1,6 @@
 """What of a project goes into a sandbox, and what comes back."""
 
+import tempfile
 import json
 import os
 import shutil
@@ -299,3 +300,23 @@ def test_planted_git_config_never_runs_on_the_host(each_user):
     world.commit({"README.md": "the user's next edit\n"})
     world.turn("true")
     assert not marker.exists()
+
+
+def test_a_folder_with_a_dependency_name_is_lent_only_if_it_is_ignored(world):
+    world.write({"env/prod.env": "dummy-secret\n"})
+    (world.project / "vendor/lib").mkdir(parents=True)
+    turn = world.turn("set -e; test ! -e env/prod.env; mkdir -p env vendor; echo x | tee env/new.py vendor/new.c")
+    assert [file["path"] for file in turn["changes"]["files"]] == ["env/new.py", "vendor/new.c"]
+
+
+def test_a_path_longer_than_the_kernels_limit_comes_back(world):
+    script = "import os\nfor _ in range(20): os.mkdir('d' * 250); os.chdir('d' * 250)\nopen('f', 'w').write('x')"
+    assert [len(file["path"]) for file in world.turn("python3 -", script)["changes"]["files"]] == [5021]
+
+
+def test_a_write_through_a_memory_map_is_seen_with_the_store_in_memory(world):
+    script = "import mmap\nf = open('README.md', 'r+b')\nm = mmap.mmap(f.fileno(), 0)\nm[0]\nm[:5] = b'WORLD'"
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as store:
+        world.env["RUN_AGENT_HOME"] = store
+        assert "+WORLD" in world.turn("python3 -", script)["artifacts"]["diff"]
+        world.turn("grep -qx hello README.md")

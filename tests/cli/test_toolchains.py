@@ -142,3 +142,8 @@ def test_a_program_on_path_can_link_into_a_folder_of_its_own(world):
     world.env["PATH"] += f":{world.home}/.local/bin"
     assert changed(world.turn("tool >answer", "--check", "tool | cmp - answer")) == {"answer": "added"}
     assert world.turn("true", "--check", "tool")["check"]["exitCode"] == 0
+
+
+def test_an_installations_own_credential_file_is_hidden(world):
+    world.write({".nvm/versions/node/v20/etc/npmrc": "_authToken=dummy\n", ".nvm/versions/node/v20/x": "x"}, world.home)
+    world.turn(f"cd {world.home}/.nvm/versions/node/v20 && test -s x && ! grep -q Token etc/npmrc")

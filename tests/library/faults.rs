@@ -96,7 +96,7 @@ fn no_reused_sprite_is_left_changed_unannounced() {
                     "{case}"
                 ),
                 Aftermath::UndoFailed(_) => {
-                    runner.rollback_unfinished(&runner.unfinished().unwrap()[0]).unwrap();
+                    runner.rollback_unfinished(&runner.unfinished().unwrap()[0], false).unwrap();
                     assert_eq!(fake.files("warm"), before, "{case}");
                 }
                 _ => assert_eq!(fake.files("warm"), before, "{case}"),

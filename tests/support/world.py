@@ -65,7 +65,9 @@ class World:
             options["stdin"] = subprocess.PIPE
         process = self.spawn(argv, **options)
         output = process.communicate(input.encode() if isinstance(input, str) else input, timeout)
-        stdout, stderr = (stream.decode(errors="replace") if text and stream is not None else stream for stream in output)
+        stdout, stderr = (
+            stream.decode(errors="replace") if text and stream is not None else stream for stream in output
+        )
         assert expect in (None, process.returncode), f"{argv} exited {process.returncode}\n{stdout}\n{stderr}"
         return subprocess.CompletedProcess(argv, process.returncode, stdout, stderr)
 

@@ -115,6 +115,7 @@ impl<S: Store> Tool<S> {
         let loggable = |text: &String| names::is_plain(text, LONGEST_NAME);
         let record = CallRecord {
             caller: self.caller.clone(),
+            owner: self.owner_in(arguments.as_ref()),
             action: arguments.as_ref().map(|arguments| arguments.action.clone()).filter(loggable).unwrap_or_default(),
             name: arguments.and_then(|arguments| arguments.name).filter(loggable),
             outcome: done.as_ref().map_or("refused", |done| done.outcome).into(),
@@ -126,16 +127,23 @@ impl<S: Store> Tool<S> {
         }
     }
 
+    fn owner_in(&self, arguments: Option<&Arguments>) -> Owner {
+        let named = |field: fn(&Arguments) -> &Option<String>, own: &String| {
+            arguments.and_then(|arguments| field(arguments).clone()).unwrap_or_else(|| own.clone())
+        };
+        Owner {
+            project: named(|arguments| &arguments.project, &self.owner.project),
+            component: named(|arguments| &arguments.component, &self.owner.component),
+        }
+    }
+
     fn perform(&mut self, arguments: &Arguments, current_dir: &str) -> Result<Done, CallError> {
         let offered = || ACTIONS.iter().filter(|(_, action)| self.declaration.actions.contains(action));
         let Some(&(_, action)) = offered().find(|(name, _)| *name == arguments.action) else {
             let names: Vec<&str> = offered().map(|&(name, _)| name).collect();
             return Err(CallError::Arguments(format!("`action` must be one of {}", names.join(", "))));
         };
-        let owner = Owner {
-            project: arguments.project.clone().unwrap_or_else(|| self.owner.project.clone()),
-            component: arguments.component.clone().unwrap_or_else(|| self.owner.component.clone()),
-        };
+        let owner = self.owner_in(Some(arguments));
         let name = || {
             arguments.name.as_deref().filter(|name| names::is_plain(name, LONGEST_NAME)).ok_or_else(|| {
                 CallError::Arguments(format!(
@@ -232,11 +240,9 @@ impl<S: Store> Tool<S> {
 
     /// Gives a version's content to the agent, which makes it one of the turn's dependencies.
     fn snapshot(&mut self, version: &Version) -> Result<Value, CallError> {
-        if !self.ledger.read.contains(version) {
-            if self.ledger.read.len() >= MAX_PER_TURN {
-                return Err(CallError::TooMany);
-            }
-            self.ledger.read.push(version.clone());
+        let is_new = !self.ledger.read.contains(version);
+        if is_new && self.ledger.read.len() >= MAX_PER_TURN {
+            return Err(CallError::TooMany);
         }
         let small = (version.blob.size <= self.declaration.max_inline_bytes)
             .then(|| self.store.load(&version.blob))
@@ -246,6 +252,7 @@ impl<S: Store> Tool<S> {
             Some(text) => snapshot["content"] = text.into(),
             None => snapshot["path"] = self.store.hand_over(version)?.into(),
         }
+        self.ledger.read.extend(is_new.then(|| version.clone()));
         Ok(snapshot)
     }
 }

@@ -60,10 +60,20 @@ if [ ! -e input ]; then
 fi
 watch "$3" 9>&- &
 watcher=$!
-(RUN_AGENT_SPOOL=$spool exec setsid -w sh ./command <input >>stdout 2>stderr 9>&-)
+# Through pipes, since a command that opens /dev/stdout would cut a file short.
+mkfifo out err
+cat out >>stdout 9>&- &
+drains=$!
+cat err >stderr 9>&- &
+drains="$drains $!"
+(RUN_AGENT_SPOOL=$spool exec setsid -w sh ./command <input >out 2>err 9>&-)
 code=$?
 kill $watcher $feeder
 kill_command
+# A process that escaped may hold a pipe open.
+{ sleep 5 && kill $drains; } 9>&- &
+wait $drains
+kill $!
 task DELETE "/${spool##*/}"
 
 if [ -e stopped ]; then code=stopped; fi

@@ -16,6 +16,7 @@ use crate::exit::Exit;
 use crate::{report, terminal};
 
 const MAX_BATCH_BYTES: u64 = 512 << 20;
+const MAX_REQUESTS: usize = 100_000;
 const MAX_JOBS: usize = 1000;
 const MOST_ERRORS_SHOWN: usize = 20;
 const TIDY_EVERY: usize = 200;
@@ -76,11 +77,12 @@ pub fn batch(args: Args) -> Result<Exit> {
     let run = run_name(&runner, &options, &args.file, args.resume)?;
     jobs.iter_mut().for_each(|job| job.key = format!("{run} {}", job.key));
 
-    // The agent must not meet the half-done work of a run that was killed.
-    for turn in
-        runner.unfinished()?.iter().filter(|turn| turn.resume_key.as_ref().is_some_and(|key| key.starts_with(&run)))
+    for turn in runner
+        .unfinished()?
+        .iter()
+        .filter(|turn| turn.fresh && turn.resume_key.as_ref().is_some_and(|key| key.starts_with(&run)))
     {
-        runner.rollback_unfinished(turn)?;
+        runner.rollback_unfinished(turn, false)?;
     }
 
     super::allow_many_turns();
@@ -116,6 +118,16 @@ fn read_jobs(runner: &Runner, options: &Options, path: &Path) -> Result<Option<V
     // What is wrong with the options is not any line's fault.
     runner.validate(&Request { sprite_name: Some("any".into()), ..Request::new("true", "") }, options)?;
     let text = read_text("FILE", path, MAX_BATCH_BYTES)?;
+    if text.trim_start().starts_with('[') {
+        return Err(Error::invalid(
+            "FILE",
+            "it is a JSON array; write one request on each line, as `jq -c '.[]'` does",
+        )
+        .into());
+    }
+    if text.lines().filter(|json| !json.trim().is_empty()).nth(MAX_REQUESTS).is_some() {
+        return Err(Error::PastLimit { what: "The number of requests".into(), limit: MAX_REQUESTS.to_string() }.into());
+    }
     let component = runner.component()?;
     let sprites = std::cell::LazyCell::new(|| runner.backend().list());
     let (mut jobs, mut errors, mut repeats) = (Vec::new(), 0, HashMap::new());
@@ -169,6 +181,8 @@ fn run_name(runner: &Runner, options: &Options, file: &Path, resume: bool) -> Re
         &options.check,
         &options.model,
         &options.system_prompt,
+        (options.timeout, options.max_requests, options.max_tokens, options.provider, options.resources),
+        (&options.allow_hosts, &options.read_roots, &options.lend, &options.artifact_host),
         options
             .env
             .iter()
@@ -222,10 +236,10 @@ impl Batch {
         let resumed = earlier.as_ref().is_some_and(|turn| !was_cancelled(turn));
         let turn = match earlier {
             Some(turn) if resumed => turn,
-            earlier => {
+            _ => {
                 // The agent must not meet its own half-done work.
-                if let Some(turn) = earlier.filter(|turn| job.request.sprite_name.is_some() && !turn.rolled_back) {
-                    self.runner.rollback_turn(&turn, true)?;
+                if let Some(sprite) = &job.request.sprite_name {
+                    self.runner.undo_for_resume(sprite, &job.key)?;
                 }
                 let mut options = self.options.clone();
                 options.resume_key = Some(job.key.clone());

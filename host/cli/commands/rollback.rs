@@ -38,11 +38,12 @@ pub struct Args {
 
 pub fn rollback(args: Args) -> Result<Exit> {
     let runner = super::open(None)?;
+    let backend = std::cell::Cell::new(BackendKind::Local);
     let on = |ran_on: Option<&str>| -> Result<Runner, Error> {
         let kind = args.backend.or(ran_on.and_then(|name| BackendKind::from_str(name, false).ok()));
-        runner.clone().with_kind(
-            kind.map_or_else(|| TurnFlags::defaults().map(|defaults| defaults.backend.unwrap_or_default()), Ok)?,
-        )
+        backend
+            .set(kind.map_or_else(|| TurnFlags::defaults().map(|defaults| defaults.backend.unwrap_or_default()), Ok)?);
+        runner.clone().with_kind(backend.get())
     };
     let mut involved = Vec::new();
     let done = if let Some(path) = &args.result {
@@ -65,7 +66,7 @@ pub fn rollback(args: Args) -> Result<Exit> {
             }
         });
         if let Some(turn) = unfinished {
-            let done = on(Some(&turn.backend))?.rollback_unfinished(&turn)?;
+            let done = on(Some(&turn.backend))?.rollback_unfinished(&turn, !args.no_checkpoint)?;
             terminal::say(format_args!("Undid the unfinished turn {}", turn.id));
             done
         } else {
@@ -79,14 +80,14 @@ pub fn rollback(args: Args) -> Result<Exit> {
             }
         }
     };
-    tell(&runner, &done, involved);
+    tell(&runner, &done, involved, backend.get());
     if args.json {
         terminal::print_json(&done)?;
     }
     Ok(Exit::Done)
 }
 
-fn tell(runner: &Runner, done: &RolledBack, mut involved: Vec<String>) {
+fn tell(runner: &Runner, done: &RolledBack, mut involved: Vec<String>, backend: BackendKind) {
     let sprite = &done.sprite;
     match &done.restored {
         Some(checkpoint) => {
@@ -103,7 +104,8 @@ fn tell(runner: &Runner, done: &RolledBack, mut involved: Vec<String>) {
     }
     if let Some(comment) = done.saved_as.as_ref().filter(|_| done.restored.is_some()) {
         terminal::hint(&format!(
-            "To undo the rollback: `run-agent rollback --sprite {sprite} --checkpoint-comment {comment}`"
+            "To undo the rollback: `run-agent rollback --sprite {sprite} --checkpoint-comment {comment}{}`",
+            if backend == BackendKind::Fly { " --backend fly" } else { "" }
         ));
     }
     involved.retain(|id| !done.undone.contains(id));

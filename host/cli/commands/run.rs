@@ -76,7 +76,7 @@ pub fn run(mut args: Args) -> Result<Exit> {
     let options = flags.into_options(dir)?;
 
     let control = super::cancel_on_signals()?;
-    let turn = runner.run_with(&request, &options, Arc::new(report::Live(control.clone())), &control)?;
+    let turn = runner.run_with(&request, &options, Arc::new(report::Live), &control)?;
     let printed = if json {
         terminal::print_json(&runner.result_json(&turn)?)
     } else {

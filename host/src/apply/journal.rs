@@ -20,6 +20,7 @@ use crate::tree::diff::Entry;
 use crate::tree::{Stamp, object};
 
 /// Above this many files, one sync of the file system is quicker than one for each.
+#[cfg(target_os = "linux")]
 const MOST_SYNCED_SINGLY: usize = 64;
 
 /// An apply that was cut short, and what the next command made of it.
@@ -90,7 +91,7 @@ pub fn recover(store: &Store, project: &Path) -> Result<Option<RecoveredApply>> 
     let found = store
         .records::<Journal>("SELECT record FROM unfinished_applies WHERE project = ?", [project.to_string_lossy()])?
         .pop();
-    found.map(|journal| journal.settle(store)).transpose()
+    found.map_or(Ok(None), |journal| journal.settle(store))
 }
 
 fn rename(from: BorrowedFd, from_path: &[u8], to: BorrowedFd, to_path: &[u8]) -> Result<(), Errno> {
@@ -140,8 +141,16 @@ impl Journal {
             self.enter(store, Phase::Done)
         };
         let attempted = attempt();
-        let settled = self.settle(store);
-        attempted.and(settled.map(drop))
+        match (attempted, self.settle(store)) {
+            (Err(error), Ok(Some(RecoveredApply { turn, kept: Some(kept), .. }))) => {
+                let hint = format!(
+                    "A path was written by something else meanwhile. Its earlier contents are in `{}`",
+                    kept.display()
+                );
+                Err(Error::Refused { action: format!("apply turn `{turn}`"), problem: error.to_string(), hint })
+            }
+            (attempted, settled) => attempted.and(settled.map(drop)),
+        }
     }
 
     fn enter(&mut self, store: &Store, phase: Phase) -> Result<()> {
@@ -186,28 +195,35 @@ impl Journal {
         for (index, step) in steps.iter().enumerate().filter(|(_, step)| step.new.is_some()) {
             rename(stage, &staged("new", index), root, &step.path).at("write", as_path(&step.path))?;
         }
-        let mut folders: Vec<&[u8]> = steps
-            .iter()
-            .map(|step| files::split(&step.path).0)
-            .chain(self.folders.iter().map(|folder| files::split(folder).0))
-            .collect();
+        self.sync_folders(root)
+    }
+
+    fn sync_folders(&self, root: BorrowedFd) -> Result<()> {
+        let paths = self.moves.iter().map(|moved| &moved.path).chain(&self.folders);
+        let mut folders: Vec<&[u8]> = paths.map(|path| files::split(path).0).collect();
         folders.sort_unstable();
         folders.dedup();
         sync_all(root, &folders)
     }
 
     /// Finishes an apply that is done, and undoes any other. It can itself be cut short and repeated.
-    fn settle(mut self, store: &Store) -> Result<RecoveredApply> {
+    /// `None` if the project is not there to settle, as on a disk that is not mounted.
+    fn settle(mut self, store: &Store) -> Result<Option<RecoveredApply>> {
         let completed = self.phase == Phase::Done;
         let mut kept = None;
         let root = files::open_root(&self.project).ok();
+        if self.phase == Phase::Moving && files::entries(&self.project).is_empty() {
+            return Ok(None);
+        }
         if let Some((root, stage)) =
             root.as_ref().and_then(|root| Some((root.as_fd(), files::open_dir(root, self.stage.as_bytes()).ok()?)))
         {
             if self.phase == Phase::Moving {
                 kept = (!self.move_back(root, &stage)?).then(|| self.project.join(&self.stage));
                 // On a full disk the phase stays, which is harmless now that nothing is left to move.
-                let _ = self.enter(store, Phase::Staging);
+                if kept.is_none() {
+                    let _ = self.enter(store, Phase::Staging);
+                }
             }
             for removed in self.moves.iter().filter(|moved| completed && moved.new.is_none()) {
                 plan::folders_above(&removed.path).all(|folder| remove_if_empty(root, folder));
@@ -222,7 +238,7 @@ impl Journal {
         let _ = store
             .database()
             .execute("DELETE FROM unfinished_applies WHERE project = ?", [self.project.to_string_lossy()]);
-        Ok(RecoveredApply { turn: self.turn, project: self.project, completed, kept })
+        Ok(Some(RecoveredApply { turn: self.turn, project: self.project, completed, kept }))
     }
 
     /// Returns whether everything went back. What the user has written since is never replaced.
@@ -244,7 +260,7 @@ impl Journal {
         for (index, moved) in self.moves.iter().enumerate().filter(|(index, _)| is_staged(&staged("old", *index))) {
             whole &= rename(stage.as_fd(), &staged("old", index), root, &moved.path).is_ok();
         }
-        Ok(whole)
+        self.sync_folders(root).map(|()| whole)
     }
 }
 

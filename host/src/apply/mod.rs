@@ -91,7 +91,18 @@ impl Runner {
             } else {
                 ("changed after the turn's base", ", or try --merge")
             };
-            let hint = format!("Nothing was written. Review the turn with `run-agent diff {}`{next}", turn.id);
+            let earlier = turn
+                .previous
+                .as_deref()
+                .map_or(Ok(None), |id| self.store.turn(id))?
+                .filter(|earlier| !earlier.applied && !options.reverse);
+            let hint = match earlier {
+                Some(earlier) => format!(
+                    "Nothing was written. This turn builds on turn {0}; `run-agent apply {0}` comes first",
+                    earlier.id
+                ),
+                None => format!("Nothing was written. Review the turn with `run-agent diff {}`{next}", turn.id),
+            };
             return Err(Error::Refused {
                 action: format!("{action} turn `{}`", turn.id),
                 problem: format!("{} {how}", paths.join(", ")),

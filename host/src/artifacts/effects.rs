@@ -1,6 +1,8 @@
 //! The `artifact-store` import: the tool's effects on the store, the sprite and the approver.
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use wasmtime::component::{HasSelf, Linker};
 
@@ -27,6 +29,14 @@ pub struct Consent {
     pub component: String,
     /// The artifact; `None` for the list of the owner's artifacts.
     pub name: Option<String>,
+    withdrawn: Arc<AtomicBool>,
+}
+
+impl Consent {
+    /// Whether the turn has ended, so that no answer is wanted any more.
+    pub fn is_withdrawn(&self) -> bool {
+        self.withdrawn.load(Ordering::Relaxed)
+    }
 }
 
 /// `None`: there is nobody to ask.
@@ -39,6 +49,8 @@ pub struct Effects {
     /// Opened once the component has admitted it.
     pub store: Option<ArtifactStore>,
     pub sprite: String,
+    /// Set when the agent has ended.
+    pub closing: Arc<AtomicBool>,
     /// Where the sandbox shows the project's copy a second time.
     pub project_root: Option<PathBuf>,
 }
@@ -121,7 +133,14 @@ impl artifact_store::Host for Effects {
     }
 
     fn approve(&mut self, caller: Caller, owner: Owner, name: Option<String>) -> Option<bool> {
-        (self.approve)(&Consent { turn: caller.run, project: owner.project, component: owner.component, name })
+        let consent = Consent {
+            turn: caller.run,
+            project: owner.project,
+            component: owner.component,
+            name,
+            withdrawn: self.closing.clone(),
+        };
+        (self.approve)(&consent).filter(|_| !consent.is_withdrawn())
     }
 
     fn log(&mut self, record: CallRecord) -> Answer<()> {

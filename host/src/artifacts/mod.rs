@@ -6,6 +6,8 @@ mod server;
 mod store;
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use wasmtime::component::ResourceAny;
 
@@ -60,7 +62,10 @@ fn read_declaration(component: &Component, path: &Path) -> Result<Declaration> {
     let json = std::fs::File::open(path).and_then(|file| files::read_at_most(file, MAX_DECLARATION_BYTES));
     let json = json.map_err(|error| Error::invalid("artifact-host", format!("`{}`: {error}", path.display())))?;
     let Instance { store, exports } = component.pure()?;
-    let declaration = exports.run_agent_turn_artifact_tool().call_parse_declaration(store, &json)??;
+    let declaration = exports.run_agent_turn_artifact_tool().call_parse_declaration(store, &json)?;
+    let declaration = declaration.map_err(|invalid| {
+        Error::invalid(if invalid.field.is_empty() { "artifact-host" } else { &invalid.field }, &invalid.problem)
+    })?;
     let resolved = files::resolve(Path::new(&declaration.storage_dir)).at("resolve", &declaration.storage_dir)?;
     let storage_dir = resolved
         .into_os_string()
@@ -107,6 +112,7 @@ impl Mounted {
             storage_dir,
             store: None,
             sprite: String::new(),
+            closing: Arc::default(),
             project_root: project_root.filter(|_| is_local),
         };
         let mut instance = component.instantiate(Sprites::new(None), effects)?;
@@ -120,8 +126,11 @@ impl Mounted {
         Ok(Self { instance, tool })
     }
 
-    fn serve_sprite(&mut self, sprite: &str) {
-        self.instance.store.data_mut().imports.sprite = sprite.into();
+    /// Returns the flag to set when the agent has ended.
+    fn serve_sprite(&mut self, sprite: &str) -> Arc<AtomicBool> {
+        let effects = &mut self.instance.store.data_mut().imports;
+        effects.sprite = sprite.into();
+        effects.closing.clone()
     }
 
     pub fn blob_path(&self, id: Id) -> PathBuf {

@@ -1,6 +1,7 @@
 //! Carrying the tool's messages between a sprite and the host, with only file reads and writes, so
 //! that it works on every backend and needs no network in the sandbox.
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
@@ -19,6 +20,7 @@ const MAX_MESSAGE_BYTES: u64 = 32 << 20;
 pub struct Server {
     tool: Arc<Mutex<Mounted>>,
     mailbox: String,
+    closing: Arc<AtomicBool>,
     running: Option<(mpsc::Sender<()>, JoinHandle<()>)>,
 }
 
@@ -26,11 +28,12 @@ impl Server {
     pub fn start(backend: Arc<dyn Backend>, sprite: String, tool: Arc<Mutex<Mounted>>) -> BackendResult<Self> {
         let mailbox = format!("{SCRATCH}/tool-{}", id::random_name());
         backend.write_files(&sprite, &[File::new(format!("{mailbox}/serve"), include_str!("bridge.sh"))])?;
-        lock(&tool).serve_sprite(&sprite);
+        let closing = lock(&tool).serve_sprite(&sprite);
         let (stop, stopped) = mpsc::channel();
         let relay = Relay { backend, sprite, mailbox: mailbox.clone(), tool: tool.clone() };
         Ok(Self {
             tool,
+            closing,
             mailbox,
             running: Some((stop, std::thread::Builder::new().spawn(move || relay.run(&stopped))?)),
         })
@@ -51,6 +54,7 @@ impl Server {
 impl Drop for Server {
     fn drop(&mut self) {
         if let Some((stop, thread)) = self.running.take() {
+            self.closing.store(true, Ordering::Relaxed);
             drop(stop);
             let _ = thread.join();
         }

@@ -143,12 +143,8 @@ impl ArtifactStore {
 
     pub(super) fn log(&self, call: &CallRecord) -> Result<()> {
         let (caller, version) = (&call.caller, call.version.as_ref());
-        let (owner, number, digest) = (
-            version.map(|found| &found.owner),
-            version.map(|found| found.number),
-            version.map(|found| &found.blob.digest),
-        );
-        let (project, component) = (owner.map(|owner| &owner.project), owner.map(|owner| &owner.component));
+        let (number, digest) = (version.map(|found| found.number), version.map(|found| &found.blob.digest));
+        let Owner { project, component } = &call.owner;
         let columns = params![
             unix_seconds(),
             caller.run,

@@ -60,6 +60,8 @@ pub(crate) enum Access {
     CopyOnWrite,
     /// An empty, writable folder in the source's place.
     Empty,
+    /// An empty file in the source's place.
+    Hidden,
 }
 
 /// Caps on a local sandbox. Those left out have defaults.

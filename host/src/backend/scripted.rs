@@ -34,7 +34,7 @@ if [ -d /work/project ] && [ ! -L /work/project ]; then
 fi
 sleep 0.02
 gzip -1 <list";
-const LONGEST_LISTED_BYTES: u64 = 8192;
+const LONGEST_LISTED_BYTES: u64 = 64 << 10;
 const FIFO: u32 = 0o010_000;
 const UNPACKING: &str = "read the files that the sprite sent";
 

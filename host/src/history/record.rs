@@ -153,7 +153,7 @@ pub struct Usage {
     pub input_tokens: u64,
     /// Includes reasoning.
     pub output_tokens: u64,
-    /// Successful replies that gave no token count.
+    /// Requests that may have cost tokens, and whose replies gave no final count.
     pub uncounted_replies: u64,
 }
 

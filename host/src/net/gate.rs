@@ -64,7 +64,13 @@ impl Gate {
         ];
         let both_cases =
             settings.into_iter().flat_map(|(name, value)| [(name.to_uppercase(), value.clone()), (name.into(), value)]);
-        both_cases.chain([("NODE_USE_ENV_PROXY".into(), "1".into())]).collect()
+        // A tool's own check for updates would show as a refusal in every turn.
+        let switches = [
+            ("NODE_USE_ENV_PROXY", "1"),
+            ("npm_config_update_notifier", "false"),
+            ("PIP_DISABLE_PIP_VERSION_CHECK", "1"),
+        ];
+        both_cases.chain(switches.map(|(name, value)| (name.into(), value.into()))).collect()
     }
 
     /// Serves until the guard is dropped. Without a gateway, no model can be reached.

@@ -26,6 +26,8 @@ use crate::lock;
 const MAX_REQUEST_BYTES: usize = 100 << 20;
 const MAX_ERROR_BYTES: usize = 1 << 20;
 const MAX_IN_FLIGHT: usize = 16;
+const LONGEST_SILENCE: Duration = Duration::from_secs(30 * 60);
+const LONGEST_UNHEARD_SILENCE: Duration = Duration::from_secs(5);
 const MAX_MODELS: usize = 32;
 const SUBSCRIPTION_BETA: &str = "oauth-2025-04-20";
 /// Nothing by which the sandbox could choose an account, a method or an encoding goes upstream.
@@ -55,7 +57,7 @@ struct Tally {
     models: BTreeSet<String>,
     requests: u64,
     tokens: Tokens,
-    /// Successful replies that have not given a count.
+    /// Requests that may have cost tokens, and have not given a final count.
     uncounted: u64,
     /// What those are charged against the budget: a token for every four bytes.
     estimated: u64,
@@ -141,6 +143,7 @@ impl Gateway {
         }
         if infers {
             tally.requests += 1;
+            tally.uncounted += 1;
             let plain = |name: &String| {
                 name.len() <= 128 && name.chars().all(|c| c.is_ascii_alphanumeric() || "-._:/@[]".contains(c))
             };
@@ -157,60 +160,62 @@ impl Gateway {
         body: Bytes,
         infers: bool,
         _place: OwnedSemaphorePermit,
-        reply: tokio::sync::oneshot::Sender<Response<Body>>,
+        mut reply: tokio::sync::oneshot::Sender<Response<Body>>,
     ) {
-        let mut bytes = body.len();
-        let mut response = match self.send(url, headers, body).await {
-            Ok(response) if response.status().is_success() => response,
-            Ok(response) => return drop(reply.send(self.relay_error(response).await)),
-            Err(problem) => {
+        let mut meter = Meter {
+            tally: infers.then_some(&self.tally),
+            bytes: body.len(),
+            scanner: UsageScanner::default(),
+            counted: false,
+        };
+        let mut response = match patiently(self.send(url, headers, body), reply.closed()).await {
+            Some(Ok(response)) if response.status().is_success() => response,
+            Some(Ok(response)) => {
+                meter.set_counted(true);
+                return drop(reply.send(self.relay_error(response).await));
+            }
+            unanswered => {
+                meter.set_counted(matches!(unanswered, Some(Err((true, _)))));
+                let problem =
+                    unanswered.and_then(Result::err).map_or("it did not answer in time".into(), |(_, problem)| problem);
                 return drop(
                     reply.send(refusal(StatusCode::BAD_GATEWAY, &format!("the model cannot be reached: {problem}"))),
                 );
             }
         };
-        let (pieces, mut unsent) = mpsc::channel::<Result<Bytes, reqwest::Error>>(2);
+        let (pieces, mut unsent) = mpsc::channel::<std::io::Result<Bytes>>(2);
         let _ = reply.send(with_head_of(
             &response,
             Body::from_stream(futures_util::stream::poll_fn(move |context| unsent.poll_recv(context))),
         ));
-
-        lock(&self.tally).uncounted += u64::from(infers);
-        let mut scanner = UsageScanner::default();
-        while let Some(piece) = response.chunk().await.transpose() {
-            let failed = piece.is_err();
-            // Counted first, so that the tally is never behind what the agent has seen.
-            if let Some(piece) = piece.as_ref().ok().filter(|_| infers) {
-                bytes += piece.len();
-                let before = scanner.tokens;
-                scanner.feed(piece);
-                self.count(before, scanner.tokens);
+        loop {
+            match patiently(response.chunk(), pieces.closed()).await {
+                Some(Ok(None)) => return,
+                Some(Ok(Some(piece))) => {
+                    // Counted first, so that the tally is never behind what the agent has seen.
+                    meter.feed(&piece);
+                    let _ = pieces.send(Ok(piece)).await;
+                }
+                _ => {
+                    meter.set_counted(false);
+                    return drop(pieces.send(Err(std::io::ErrorKind::UnexpectedEof.into())).await);
+                }
             }
-            let _ = pieces.send(piece).await;
-            if failed {
-                break;
-            }
-        }
-        if infers && scanner.tokens.is_none() {
-            lock(&self.tally).estimated += bytes as u64 / 4;
         }
     }
 
-    fn count(&self, before: Option<Tokens>, after: Option<Tokens>) {
-        let Some(after) = after.filter(|after| Some(*after) != before) else { return };
-        let mut tally = lock(&self.tally);
-        tally.uncounted -= u64::from(before.is_none());
-        let before = before.unwrap_or_default();
-        tally.tokens.input = tally.tokens.input.saturating_add(after.input - before.input);
-        tally.tokens.output = tally.tokens.output.saturating_add(after.output - before.output);
-    }
-
-    async fn send(&self, url: reqwest::Url, headers: HeaderMap, body: Bytes) -> Result<reqwest::Response, String> {
+    /// The error says whether the request certainly never left.
+    async fn send(
+        &self,
+        url: reqwest::Url,
+        headers: HeaderMap,
+        body: Bytes,
+    ) -> Result<reqwest::Response, (bool, String)> {
         let client = self
             .client
             .get_or_try_init(async || super::client(&self.upstream.base))
             .await
-            .map_err(|error| error.to_string())?;
+            .map_err(|error| (true, error.to_string()))?;
         let mut headers = without_hop_headers(headers);
         for name in DROPPED_HEADERS {
             headers.remove(name);
@@ -231,7 +236,7 @@ impl Gateway {
             .body(body)
             .send()
             .await
-            .map_err(super::describe)
+            .map_err(|error| (error.is_connect(), super::describe(error)))
     }
 
     /// An error may quote the key that caused it.
@@ -250,6 +255,58 @@ impl Gateway {
         quoting.iter().for_each(|name| drop(relayed.headers_mut().remove(name)));
         let text = super::body(response, MAX_ERROR_BYTES, Duration::from_secs(30)).await.unwrap_or_default();
         relayed.map(|_| String::from_utf8_lossy(&text).replace(&self.upstream.key, "***").into())
+    }
+}
+
+/// One request's share of the tally. It is uncounted from its admission until its last totals.
+struct Meter<'a> {
+    /// `None` for a request that is free.
+    tally: Option<&'a Mutex<Tally>>,
+    /// Of the request and the reply.
+    bytes: usize,
+    scanner: UsageScanner,
+    counted: bool,
+}
+
+impl Meter<'_> {
+    fn feed(&mut self, piece: &[u8]) {
+        let Some(tally) = self.tally else { return };
+        let before = self.scanner.tokens.unwrap_or_default();
+        self.bytes += piece.len();
+        self.scanner.feed(piece);
+        let after = self.scanner.tokens.unwrap_or_default();
+        {
+            let total = &mut lock(tally).tokens;
+            *total = Tokens {
+                input: total.input.saturating_add(after.input - before.input),
+                output: total.output.saturating_add(after.output - before.output),
+            };
+        }
+        self.set_counted(self.scanner.settled);
+    }
+
+    fn set_counted(&mut self, counted: bool) {
+        if let Some(tally) = self.tally.filter(|_| counted != self.counted) {
+            let uncounted = &mut lock(tally).uncounted;
+            *uncounted = if counted { *uncounted - 1 } else { *uncounted + 1 };
+        }
+        self.counted = counted;
+    }
+}
+
+impl Drop for Meter<'_> {
+    fn drop(&mut self) {
+        if let Some(tally) = self.tally.filter(|_| !self.counted) {
+            lock(tally).estimated += self.bytes as u64 / 4;
+        }
+    }
+}
+
+/// `None` if the model is silent for too long, which is soon once the agent has `hung_up`.
+async fn patiently<T>(answer: impl Future<Output = T>, hung_up: impl Future<Output = ()>) -> Option<T> {
+    tokio::select! {
+        answer = tokio::time::timeout(LONGEST_SILENCE, answer) => answer.ok(),
+        () = async { hung_up.await; tokio::time::sleep(LONGEST_UNHEARD_SILENCE).await } => None,
     }
 }
 

@@ -1,14 +1,11 @@
 //! Finding the token counts in a reply as it streams past, in flat memory. One scan serves all
 //! three providers, streamed or not: each reports running totals in an object under a known key,
-//! and inside a JSON string the key's quotes would be escaped.
+//! at the top of an event or just inside its `message` or `response`.
 
-use std::sync::LazyLock;
-
-use memchr::memmem::Finder;
 use serde_json::Value;
 
-static KEY_START: LazyLock<Finder> = LazyLock::new(|| Finder::new(b"\"usage"));
 const LONGEST_OBJECT_BYTES: usize = 8 << 10;
+const LONGEST_KEY_BYTES: usize = 16;
 const INPUT: [&str; 6] = [
     "input_tokens",
     "cache_creation_input_tokens",
@@ -27,53 +24,65 @@ pub struct Tokens {
 
 #[derive(Default)]
 pub struct UsageScanner {
-    /// The end of what has been fed, where a key or its object may have begun.
-    pending: Vec<u8>,
     /// The highest totals so far; `None` until there are any.
     pub tokens: Option<Tokens>,
-}
-
-enum Found {
-    Object(Value),
-    Unfinished,
-    Nothing,
+    /// False while the only totals are those that open one of Anthropic's streams.
+    pub settled: bool,
+    /// Objects that are open.
+    depth: usize,
+    in_string: bool,
+    escaped: bool,
+    /// The start of the last string, which is the key if an object opens next.
+    key: Vec<u8>,
+    /// The key of the open object at depth 2.
+    parent: Vec<u8>,
+    /// The usage object so far, and its depth.
+    object: Option<(Vec<u8>, usize)>,
 }
 
 impl UsageScanner {
     pub fn feed(&mut self, bytes: &[u8]) {
-        self.pending.extend_from_slice(bytes);
-        let mut keep_from = self.pending.len().saturating_sub(KEY_START.needle().len());
-        for start in KEY_START.find_iter(&self.pending) {
-            let window = &self.pending[start..self.pending.len().min(start + LONGEST_OBJECT_BYTES)];
-            match object_after_key(window) {
-                Found::Object(usage) => {
-                    let sum =
-                        |keys: &[&str]| keys.iter().filter_map(|key| usage[key].as_u64()).fold(0, u64::saturating_add);
-                    let tokens = self.tokens.get_or_insert_default();
-                    *tokens = Tokens { input: tokens.input.max(sum(&INPUT)), output: tokens.output.max(sum(&OUTPUT)) };
+        for &byte in bytes {
+            self.object.take_if(|(object, _)| {
+                object.push(byte);
+                object.len() > LONGEST_OBJECT_BYTES
+            });
+            match byte {
+                _ if std::mem::take(&mut self.escaped) => {}
+                b'\\' if self.in_string => self.escaped = true,
+                b'"' if self.in_string => self.in_string = false,
+                _ if self.in_string => self.key.extend((self.key.len() < LONGEST_KEY_BYTES).then_some(byte)),
+                b'"' | b',' => {
+                    self.in_string = byte == b'"';
+                    self.key.clear();
                 }
-                Found::Unfinished if window.len() < LONGEST_OBJECT_BYTES => keep_from = keep_from.min(start),
+                b'{' => self.open(),
+                b'}' => self.close(),
                 _ => {}
             }
         }
-        self.pending.drain(..keep_from);
     }
-}
 
-fn object_after_key(window: &[u8]) -> Found {
-    const KEYS: [&[u8]; 2] = [b"\"usage\"", b"\"usageMetadata\""];
-    let Some(rest) = KEYS.iter().find_map(|key| window.strip_prefix(*key)) else {
-        return if KEYS.iter().any(|key| key.starts_with(window)) { Found::Unfinished } else { Found::Nothing };
-    };
-    match rest.trim_ascii_start() {
-        [] => Found::Unfinished,
-        [b':', value @ ..] => match serde_json::Deserializer::from_slice(value).into_iter::<Value>().next() {
-            Some(Ok(usage)) if usage.is_object() => Found::Object(usage),
-            Some(Err(error)) if error.is_eof() => Found::Unfinished,
-            None => Found::Unfinished,
-            _ => Found::Nothing,
-        },
-        _ => Found::Nothing,
+    fn open(&mut self) {
+        self.depth += 1;
+        let in_place = self.depth == 2 || (self.depth == 3 && matches!(&self.parent[..], b"message" | b"response"));
+        if in_place && matches!(&self.key[..], b"usage" | b"usageMetadata") && self.object.is_none() {
+            self.object = Some((vec![b'{'], self.depth));
+        }
+        if self.depth == 2 {
+            self.parent.clone_from(&self.key);
+        }
+    }
+
+    fn close(&mut self) {
+        let closed = self.object.take_if(|(_, depth)| *depth == self.depth);
+        if let Some(usage) = closed.and_then(|(object, _)| serde_json::from_slice::<Value>(&object).ok()) {
+            let sum = |keys: &[&str]| keys.iter().filter_map(|key| usage[key].as_u64()).fold(0, u64::saturating_add);
+            let tokens = self.tokens.get_or_insert_default();
+            *tokens = Tokens { input: tokens.input.max(sum(&INPUT)), output: tokens.output.max(sum(&OUTPUT)) };
+            self.settled |= self.parent != b"message";
+        }
+        self.depth = self.depth.saturating_sub(1);
     }
 }
 
@@ -100,10 +109,19 @@ mod tests {
     }
 
     #[test]
+    fn neither_a_tools_input_nor_a_streams_opening_settles_the_count() {
+        let mut scanner = UsageScanner::default();
+        scanner.feed(
+            br#"{"message":{"usage":{"input_tokens":10}}} {"content":[{"input":{"usage":{"input_tokens":5000}}}]}"#,
+        );
+        assert_eq!((scanner.tokens, scanner.settled), (Some(Tokens { input: 10, output: 0 }), false));
+    }
+
+    #[test]
     fn an_object_that_never_ends_is_not_kept() {
         let mut scanner = UsageScanner::default();
-        scanner.feed(b"\"usage\":{\"a\":\"");
+        scanner.feed(b"{\"usage\":{\"a\":\"");
         (0..100).for_each(|_| scanner.feed(&[b'x'; 4096]));
-        assert!(scanner.pending.len() < LONGEST_OBJECT_BYTES && scanner.tokens.is_none());
+        assert!(scanner.object.is_none() && scanner.tokens.is_none());
     }
 }

@@ -238,8 +238,9 @@ impl LeftOut {
             }
             let path = files::join(path, &child.name);
             // A virtualenv may ignore all of itself from the inside.
-            let all_ignored =
-                child.excluded.is_none() && child.id == Some(object::empty_tree()) && !child.children.is_empty();
+            let all_ignored = child.excluded.is_none()
+                && child.id == Some(object::empty_tree())
+                && child.child(IGNORE_FILE).is_some_and(|file| file.excluded == Some(Exclusion::Ignored));
             if child.excluded == Some(Exclusion::Secret) {
                 self.secrets.push(path);
             } else if child.is_dir()

@@ -38,6 +38,8 @@ struct History {
 struct Cached {
     /// A hash of all that the tree was made from.
     key: Id,
+    /// A hash of what, besides HEAD, decides the history and the index.
+    shape: Id,
     tree: Id,
     history: History,
     time: i64,
@@ -53,7 +55,10 @@ pub fn prepare(store: &Store, repository: &Repository) -> Result<Id> {
     let project = repository.root.to_string_lossy();
     let head = repository.head.as_deref();
     let branch = branch(repository);
-    let key = Id::of([head.unwrap_or_default().as_bytes(), branch.as_bytes(), &repository.excludes].join(&0));
+    let shape = [repository.git_dir.join("info/sparse-checkout"), repository.common_dir.join("shallow")];
+    let shape = Id::of(shape.map(|path| std::fs::read(path).unwrap_or_default()).join(&0));
+    let key =
+        Id::of([&shape.0[..], head.unwrap_or_default().as_bytes(), branch.as_bytes(), &repository.excludes].join(&0));
     let lookup = || {
         Ok::<_, Error>(store.records::<Cached>("SELECT record FROM private_gits WHERE project = ?", [&project])?.pop())
     };
@@ -63,14 +68,14 @@ pub fn prepare(store: &Store, repository: &Repository) -> Result<Id> {
     // Turns that start together wait for one pack.
     let _lock = store.lock(&format!("private-git {project}"))?;
     let objects = store.objects();
-    let history = match (head, lookup()?.map(|cached| cached.history)) {
+    let history = match (head, lookup()?.filter(|cached| cached.shape == shape).map(|cached| cached.history)) {
         (None, _) => History::default(),
         (Some(head), Some(history)) if history.head == head => history,
         (Some(head), earlier) => pack(store, &objects, repository, head, earlier)?,
     };
     let tree = write_tree(&objects, repository, &branch, &history)?;
     objects.commit()?;
-    let cached = Cached { key, tree, history, time: unix_seconds() };
+    let cached = Cached { key, shape, tree, history, time: unix_seconds() };
     store.database().execute(
         "INSERT OR REPLACE INTO private_gits VALUES (?, ?, ?)",
         params![project, cached.time, to_record(&cached)],

@@ -48,11 +48,11 @@ impl Source<'_> {
     pub fn read(&self, sink: Sink, cache: Option<Cache>) -> Result<Node> {
         let (cache, (old_label, mut tree)) = cache.map(|cache| (Some(cache.path), cache.contents)).unwrap_or_default();
         let judge =
-            Judge { source: self, secrets: Rules::default().with(b"", SECRETS.into()), tracked: OnceLock::new() };
+            Judge { source: self, secrets: Rules::default().with(b"", SECRETS.into())?, tracked: OnceLock::new() };
         let excludes = self.repository.map_or(&[][..], |repository| &repository.excludes);
         let label = judge.label(&old_label, excludes)?;
         let context = Context {
-            rules: Rules::default().with(b"", excludes.into()),
+            rules: Rules::default().with(b"", excludes.into())?,
             rejudge: old_label.get(..64) != label.get(..64),
         };
 
@@ -92,7 +92,12 @@ impl Judge<'_> {
             self.source.repository.and_then(|repository| rustix::fs::stat(repository.git_dir.join("index")).ok());
         let stamp = format!("{:?}", index.as_ref().map(Stamp::of));
         let tracked = match old_label.split_at_checked(64) {
-            Some((hashes, old_stamp)) if old_stamp == stamp.as_bytes() => hashes[32..].to_vec(),
+            // A submodule has an index of its own.
+            Some((hashes, old_stamp))
+                if old_stamp == stamp.as_bytes() && !self.source.root.join(".gitmodules").exists() =>
+            {
+                hashes[32..].to_vec()
+            }
             _ => Id::of(self.tracked()?.join(&0)).0.to_vec(),
         };
         Ok([&settings.0[..], &tracked, stamp.as_bytes()].concat())
@@ -138,7 +143,7 @@ impl Filter for Judge<'_> {
         let rejudge = above.rejudge || ignore_file.map_or(folder.touched, |file| file.touched);
         let rules = match ignore_file {
             Some(_) => {
-                above.rules.with(path, read_ignore_file(dir).at("read the ignore file in", files::as_path(path))?)
+                above.rules.with(path, read_ignore_file(dir).at("read the ignore file in", files::as_path(path))?)?
             }
             None => above.rules.clone(),
         };

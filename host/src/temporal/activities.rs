@@ -90,7 +90,10 @@ impl Activities {
     #[activity(name = "rollback")]
     pub async fn rollback(self: Arc<Self>, context: ActivityContext, input: Value) -> Result<Value, ActivityError> {
         let shared = self.0.clone();
-        if let Some(queue) = input["taskQueue"].as_str().filter(|queue| Some(*queue) != shared.own_queue.as_deref()) {
+        if let Some(queue) = input["taskQueue"]
+            .as_str()
+            .filter(|queue| input["activityId"].is_null() && Some(*queue) != shared.own_queue.as_deref())
+        {
             return Err(ActivityError::application(ApplicationFailure::new(format!(
                 "the turn ran on another machine; use the task queue `{queue}`"
             ))));

@@ -75,7 +75,7 @@ fn read_node(input: &mut impl Read, depth: usize) -> Option<Node> {
     let (bits, count) = (u32::from_le_bytes(take(input)?), u32::from_le_bytes(take(input)?) as usize);
     let (flags, mode) = (bits >> 16, bits & 0xffff);
     let id = if flags & 1 == 0 { None } else { Some(Id(take(input)?)) };
-    if count > MAX_ENTRIES || depth > MAX_DEPTH + 1 {
+    if count > MAX_ENTRIES || depth > MAX_DEPTH + 4 {
         return None;
     }
     let mut children = Vec::with_capacity(count);

@@ -135,6 +135,11 @@ impl Node {
         &mut self.children[index]
     }
 
+    pub fn forget_ids(&mut self) {
+        self.id = None;
+        self.children.iter_mut().for_each(Self::forget_ids);
+    }
+
     /// Visits every node below, by its path, going into the folders for which `visit` is true.
     pub fn visit(&self, path: &[u8], visit: &mut impl FnMut(&[u8], &Node) -> bool) {
         for child in &self.children {
@@ -151,8 +156,12 @@ impl Node {
         self.find_unhashed(path, wanted, &mut found);
         let sizes = found.iter().map(|(_, node)| node.stamp.size);
         if sizes.fold(0, u64::saturating_add) > MAX_NEW_BYTES {
+            let largest = found
+                .iter()
+                .max_by_key(|(_, node)| node.stamp.size)
+                .map(|(path, _)| files::as_path(path).display().to_string());
             return Err(Error::PastLimit {
-                what: "The size of the new and changed files".into(),
+                what: format!("The size of the new and changed files, such as `{}`,", largest.unwrap_or_default()),
                 limit: "16 GiB".into(),
             });
         }
@@ -178,7 +187,7 @@ impl Node {
         let mut root = Self::folder(b"", Vec::new());
         for (path, node) in entries {
             let names: Vec<&[u8]> = path.split(|&byte| byte == b'/').collect();
-            if names.len() > MAX_DEPTH
+            if names.len() > MAX_DEPTH + 1
                 || names.iter().any(|name| matches!(*name, b"" | b"." | b"..") || name.contains(&0))
             {
                 return None;

@@ -3,9 +3,10 @@
 
 use super::ignore::{IGNORE_FILE, MAX_IGNORE_BYTES, Rules};
 use super::object::{self, Form, Sink};
+use super::patch::MAX_CHANGED_BYTES;
 use super::walk::always_excluded;
 use super::{Exclusion, Node, REGULAR, Unhashed};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::files;
 use crate::id::Id;
 use crate::store::Objects;
@@ -40,11 +41,18 @@ pub fn snapshot(
     store(project.unhashed(b"", &|node| node.is_dir() || is_rules(node))?)?;
     objects.commit()?;
 
-    let rules = Rules::default().with(b"", excludes.into());
+    let rules = Rules::default().with(b"", excludes.into())?;
     let mut selector = Selector { objects, snapshot: Snapshot::of(base) };
     selector.folder(b"", project, Some(base), [&rules, &rules], false)?;
 
-    store(project.unhashed(b"", &|node| node.excluded.is_none())?)?;
+    let unhashed = project.unhashed(b"", &|node| node.excluded.is_none())?;
+    if let Some((path, _)) = unhashed.iter().find(|(_, node)| node.stamp.size > MAX_CHANGED_BYTES) {
+        return Err(Error::PastLimit {
+            what: format!("The size of `{}`", files::as_path(path).display()),
+            limit: "4 GiB".into(),
+        });
+    }
+    store(unhashed)?;
     selector.snapshot.tree = object::write_tree(Sink::Store(objects), project, Form::Git)?;
     objects.commit()?;
     Ok(selector.snapshot)
@@ -103,6 +111,6 @@ impl Selector<'_> {
             return Ok(above.clone());
         };
         let text = object::open_blob(self.objects, id)?;
-        Ok(if text.remaining() > MAX_IGNORE_BYTES { above.clone() } else { above.with(path, text.into_bytes()?) })
+        Ok(if text.remaining() > MAX_IGNORE_BYTES { above.clone() } else { above.with(path, text.into_bytes()?)? })
     }
 }

@@ -45,6 +45,13 @@ impl Sync<'_> {
             altered = true;
         }
 
+        // First, or new entries would inherit a default ACL. A folder with no stamp is one just made.
+        if self.scrub && current.touched && current.stamp != Stamp::default() {
+            remove_attributes(dir)
+                .and_then(|()| fs::futimens(dir, &self.timestamps(target)))
+                .at("clean", as_path(&current.name))?;
+        }
+
         let mut folders = Vec::new();
         let mut children = Vec::with_capacity(wanted.len());
         for (old, new) in pair(std::mem::take(&mut current.children), wanted.iter(), |old, new| old.name.cmp(&new.name))
@@ -143,11 +150,6 @@ impl Sync<'_> {
     }
 
     fn finish_folder(&self, dir: BorrowedFd, current: &mut Node, target: &Node) -> rustix::io::Result<()> {
-        // A folder that `create` has just made has no stamp, and nothing to scrub.
-        if self.scrub && current.touched && current.stamp != Stamp::default() {
-            remove_attributes(dir)?;
-            fs::futimens(dir, &self.timestamps(target))?;
-        }
         fs::fchmod(dir, files::mode(target.mode & PERMISSIONS))?;
         (current.mode, current.stamp, current.touched) = (target.mode, Stamp::of(&fs::fstat(dir)?), false);
         Ok(())

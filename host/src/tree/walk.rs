@@ -13,10 +13,14 @@ use super::{DIRECTORY, Exclusion, KIND, LINK, MAX_DEPTH, MAX_ENTRIES, Node, REGU
 use crate::error::{Doing, Error, Result};
 use crate::files::{self, as_path};
 
+const SET_ID: u32 = 0o6000;
+
 /// Decides which paths a walk leaves out.
 pub trait Filter: Sync {
     /// What is known in a folder from those above it.
     type Context: Sync;
+    /// The folders between the walk's root and a project's.
+    const LEVELS_ABOVE_PROJECT: usize = 0;
 
     /// Called once a folder's entries have their stamps. Sets `excluded` on them, and clears the
     /// folder's id if that changes it. Returns the context for its subfolders.
@@ -28,15 +32,16 @@ pub struct Everything;
 
 impl Filter for Everything {
     type Context = ();
+    const LEVELS_ABOVE_PROJECT: usize = 2;
 
     fn judge(&self, dir: BorrowedFd, path: &[u8], folder: &mut Node, (): &()) -> Result<()> {
         for child in &mut folder.children {
             child.excluded = None;
             let needed = if child.is_dir() { 0o500 } else { 0o400 };
-            if [DIRECTORY, REGULAR].contains(&child.kind()) && child.mode & needed != needed {
-                files::change_mode(dir, &child.name, child.mode | needed)
-                    .at("open up", as_path(&files::join(path, &child.name)))?;
-                (child.mode, child.stamp.ctime) = (child.mode | needed, 0);
+            if [DIRECTORY, REGULAR].contains(&child.kind()) && child.mode & (needed | SET_ID) != needed {
+                let mode = (child.mode | needed) & !SET_ID;
+                files::change_mode(dir, &child.name, mode).at("open up", as_path(&files::join(path, &child.name)))?;
+                (child.mode, child.stamp.ctime) = (mode, 0);
             }
         }
         Ok(())
@@ -93,13 +98,15 @@ impl<'a, F: Filter> Walk<'a, F> {
     ) -> Result<bool> {
         if relist {
             let mut names = files::list(dir).at("list", as_path(path))?;
+            self.count(path, names.len(), depth)?;
             names.sort_unstable();
             let pairs = pair(names, std::mem::take(&mut node.children), |name, child| name.cmp(&child.name));
             node.children = pairs
                 .filter_map(|(name, child)| name.map(|name| child.unwrap_or(Node { name, ..Node::default() })))
                 .collect();
+        } else {
+            self.count(path, node.children.len(), depth)?;
         }
-        self.count(node.children.len(), depth)?;
 
         let mut changed = false;
         let mut stale_folders = Vec::new();
@@ -138,9 +145,12 @@ impl<'a, F: Filter> Walk<'a, F> {
         Ok(node.id.is_none())
     }
 
-    fn count(&self, entries: usize, depth: usize) -> Result<()> {
-        if depth > MAX_DEPTH {
-            return Err(Error::PastLimit { what: "The depth of the folders".into(), limit: MAX_DEPTH.to_string() });
+    fn count(&self, path: &[u8], entries: usize, depth: usize) -> Result<()> {
+        if depth > MAX_DEPTH + F::LEVELS_ABOVE_PROJECT {
+            return Err(Error::PastLimit {
+                what: format!("The depth of `{}`", as_path(path).display()),
+                limit: MAX_DEPTH.to_string(),
+            });
         }
         if self.entries.fetch_add(entries, Ordering::Relaxed) + entries > MAX_ENTRIES {
             return Err(Error::PastLimit { what: "The number of files".into(), limit: MAX_ENTRIES.to_string() });
@@ -149,11 +159,15 @@ impl<'a, F: Filter> Walk<'a, F> {
     }
 }
 
-/// The set-id bits are left out, so that no restore can bring them back.
+/// A folder's set-id bits are left out: it may only have inherited them.
 #[allow(clippy::unnecessary_cast, reason = "the field's type differs between platforms")]
 pub fn mode_of(stat: &Stat) -> u32 {
     let mode = stat.st_mode as u32;
-    if mode & KIND == LINK { LINK } else { mode & (KIND | 0o1777) }
+    match mode & KIND {
+        LINK => LINK,
+        REGULAR => mode,
+        _ => mode & !SET_ID,
+    }
 }
 
 /// What is left out of a project whatever its ignore rules say.

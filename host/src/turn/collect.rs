@@ -19,6 +19,7 @@ use crate::store::Objects;
 use crate::tree::diff::{self, Change};
 use crate::tree::{object, patch};
 
+const MANIFESTS: [&str; 5] = ["package.json", "pyproject.toml", "requirements.txt", "Cargo.toml", "Gemfile"];
 const SEARCHING: &str = "search the turn's work for secrets";
 
 fn parse_id(text: &str) -> Result<Id> {
@@ -117,7 +118,7 @@ impl Session {
     }
 
     pub fn observe(&self) -> Observations {
-        let mask = |text: &String| self.display.secrets.mask(text);
+        let mask = |text: &String| self.display.secrets.mask_name(text);
         let mut state = lock(&self.state);
         let seen = self.gate.as_ref().map(|gate| gate.seen());
         if let Some(refused) = seen.as_ref().map(|seen| &seen.refused).filter(|refused| !refused.is_empty()) {
@@ -176,7 +177,7 @@ impl Session {
                     .map(|name| format!("{name} is in {place}")),
             );
         }
-        let mut leaks: Vec<String> = state.leaks.iter().map(|leak| secrets.mask(leak)).collect();
+        let mut leaks: Vec<String> = state.leaks.iter().map(|leak| secrets.mask_name(leak)).collect();
         leaks.dedup();
         let mut notices: Vec<Notice> =
             state.notices.iter().cloned().chain(outcome.notices.into_iter().map(Into::into)).collect();
@@ -195,8 +196,19 @@ impl Session {
                 "The model's key was inside the sprite, where the agent could read it".into(),
             )
         }));
-        notices.iter_mut().for_each(|notice| notice.message = secrets.mask(&notice.message));
-        state.files.iter_mut().for_each(|file| file.path = secrets.mask(&file.path));
+        let adds_dependencies = state
+            .files
+            .iter()
+            .any(|file| MANIFESTS.iter().any(|name| std::path::Path::new(&file.path).ends_with(name)));
+        if adds_dependencies
+            && self.project.as_ref().is_some_and(|project| !project.lent.is_empty())
+            && outcome.check.as_ref().is_some_and(|check| check.exit_code != Some(0))
+        {
+            let message = "What the agent installed in lent folders was thrown away before the check. If the check needs it, have it install too, as in `--check 'npm ci && npm test' --allow-host npm`";
+            notices.push(Notice::new("check.lent_writes_dropped", message.into()));
+        }
+        notices.iter_mut().for_each(|notice| notice.message = secrets.mask_name(&notice.message));
+        state.files.iter_mut().for_each(|file| file.path = secrets.mask_name(&file.path));
 
         let sprite =
             state.sprite.as_mut().ok_or_else(|| Error::Component("it handed over an outcome with no sprite".into()))?;

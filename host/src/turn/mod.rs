@@ -25,9 +25,10 @@ use crate::error::{Aftermath, Error, Result};
 use crate::history::{Audience, Notice, Purpose, Turn, Unfinished};
 use crate::net::gate::Gate;
 use crate::net::gateway::{Budget, Gateway};
+use crate::net::provider;
 use crate::project::Project;
 use crate::runner::Runner;
-use crate::{id, lock};
+use crate::{environment, id, lock};
 use confine::Confinement;
 use imports::Services;
 use plan::Plan;
@@ -117,6 +118,14 @@ impl Runner {
             }
             (None, None) => None,
         };
+        if let (Some(asked), Some(kept)) = (&plan.location, project.as_ref().and_then(|project| project.root.as_ref()))
+            && asked.root != *kept
+        {
+            state.notices.push(Notice::new(
+                "sprite.keeps_project",
+                format!("The sprite has its own copy of `{}`, and the turn ran on that", kept.display()),
+            ));
+        }
         state.unfinished.project = project.as_ref().and_then(|project| project.root.clone());
         let mut confinement = Confinement::new(self, &mut plan.judge, options, &plan.programs, project.as_ref())?;
 
@@ -142,6 +151,8 @@ impl Runner {
             let invalid = |error: Error| {
                 let message =
                     format!("The Artifact tool is off, since `{}` cannot be used. {error}", declaration.display());
+                // Now, while the turn can still be stopped at no cost.
+                observer.progress(&Progress::Warning(message.clone()));
                 Notice { code: "config.artifact_host_invalid".into(), audience: Audience::Operator, message }
             };
             let approver = observer.clone();
@@ -151,6 +162,8 @@ impl Runner {
                 .map_err(|error| state.notices.push(invalid(error)))
                 .ok()
         });
+        let keys: Vec<String> = provider::key_variables().filter_map(|name| environment::variable(&[name])).collect();
+        let passes_key = options.env.iter().any(|variable| keys.iter().any(|key| variable.value.contains(key)));
         let tool = tool.map(|tool| Arc::new(Mutex::new(tool)));
         tool.iter().for_each(|tool| control.attach(tool));
 
@@ -163,7 +176,7 @@ impl Runner {
             timeout_ms: plan.settings.timeout_ms,
             rules: (network == Network::Policy)
                 .then(|| [plan.upstream.as_ref(), None].map(|model| plan::network_rules(&plan.egress, model))),
-            key_in_sprite: plan.upstream.is_some() && gate.is_none(),
+            key_in_sprite: (plan.upstream.is_some() && gate.is_none()) || passes_key,
             display: Arc::new(process::Display::new(secrets, observer)),
             control: control.clone(),
             state: Mutex::new(state),

@@ -149,6 +149,7 @@ impl Layout<'_> {
             let source = match mount.access {
                 Access::ReadOnly => Source::Bind { path: c_path(&mount.source)?, writable: false },
                 Access::CopyOnWrite => overlay(&mount.source)?,
+                Access::Hidden => Source::Device(c"/dev/null".into()),
                 Access::Empty => Source::tmpfs(SMALL_TMPFS_BYTES, c"755")?,
             };
             placed

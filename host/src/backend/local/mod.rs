@@ -17,7 +17,7 @@ use std::sync::{Arc, Mutex};
 use rustix::fs::{Mode, OFlags, ResolveFlags};
 use rustix::io::Errno;
 
-use super::workspace::Workspace;
+use super::workspace::{MAX_FILE_BYTES, Workspace};
 use super::{
     Backend, BackendError, BackendResult, Capabilities, Checkpoint, Command, Contents, File, Network, Process,
 };
@@ -233,7 +233,10 @@ impl Backend for Local {
 
 /// Opens for reading what an `O_PATH` descriptor names. With `ours`, whatever its permissions.
 fn reopen_regular(handle: &OwnedFd, ours: bool) -> BackendResult<Box<dyn Read + Send>> {
-    let mode = rustix::fs::fstat(handle).map_err(path_error)?.st_mode;
+    let rustix::fs::Stat { st_mode: mode, st_size: size, .. } = rustix::fs::fstat(handle).map_err(path_error)?;
+    if size as u64 > MAX_FILE_BYTES {
+        return Err(BackendError::failed("the file is past the limit of 16 GiB"));
+    }
     if !rustix::fs::FileType::from_raw_mode(mode).is_file() {
         return Err(BackendError::NotAFile);
     }

@@ -80,15 +80,27 @@ impl Sprite {
     }
 
     fn sync(&mut self, sync: &Sync, target: &Node) -> Result<()> {
-        self.current = false;
-        if let Err(error) = sync.folder(self.root.as_fd(), &mut self.tree, target) {
-            self.tree = Node::default();
-            return Err(error);
-        }
+        let synced = sync.folder(self.root.as_fd(), &mut self.tree, target);
+        self.or_forget(synced)?;
         self.mark_current()
     }
 
+    /// After an error the tree may not match the disk, or may name objects that were never stored.
+    fn or_forget<T>(&mut self, result: Result<T>) -> Result<T> {
+        result.inspect_err(|_| (self.tree, self.current) = (Node::default(), false))
+    }
+
     pub fn checkpoint(&mut self, objects: &Objects) -> Result<Id> {
+        let stored = self.store_all(objects);
+        self.or_forget(stored)
+    }
+
+    pub fn snapshot(&mut self, objects: &Objects, base: Id, excludes: &[u8]) -> Result<Snapshot> {
+        let stored = self.store_project(objects, base, excludes);
+        self.or_forget(stored)
+    }
+
+    fn store_all(&mut self, objects: &Objects) -> Result<Id> {
         self.refresh()?;
         Sink::Store(objects).put_paths(self.root.as_fd(), self.tree.unhashed(b"", &|_| true)?)?;
         let tree = object::write_tree(Sink::Store(objects), &mut self.tree, Form::Exact)?;
@@ -96,7 +108,7 @@ impl Sprite {
         Ok(tree)
     }
 
-    pub fn snapshot(&mut self, objects: &Objects, base: Id, excludes: &[u8]) -> Result<Snapshot> {
+    fn store_project(&mut self, objects: &Objects, base: Id, excludes: &[u8]) -> Result<Snapshot> {
         self.refresh()?;
         // Marking what is left out makes the folders above it other than plain.
         self.tree.id = None;
@@ -172,10 +184,12 @@ impl Sprite {
             return Ok(());
         }
         let live = self.live_sandbox().is_some();
-        if let Err(error) = Walk::new(&Everything, live).refresh(self.root.as_fd(), &mut self.tree, &()) {
-            self.tree = Node::default();
-            return Err(error);
+        // On tmpfs, a write through a memory map need not move any time.
+        if fs::fstatfs(&self.root).is_ok_and(|system| system.f_type == libc::TMPFS_MAGIC) {
+            self.tree.forget_ids();
         }
+        let walked = Walk::new(&Everything, live).refresh(self.root.as_fd(), &mut self.tree, &());
+        self.or_forget(walked)?;
         self.mark_current()?;
         self.current = !live;
         Ok(())

@@ -33,6 +33,11 @@ const TOOLS: [(&str, &str, &[&str]); 19] = [
 const PACKAGE_ROOTS: [&str; 3] = ["/nix/store", "/gnu/store", "/home/linuxbrew/.linuxbrew"];
 /// What a program in `PREFIX/bin` may need of its prefix.
 const PREFIX_PARTS: [&str; 9] = ["lib", "lib64", "libexec", "include", "share", "pkg", "src", "ssl", "pyvenv.cfg"];
+/// Settings in an installation that can hold a registry's token.
+const CREDENTIAL_FILES: [&str; 2] = ["etc/npmrc", "pip.conf"];
+/// The folders by which version managers lead to their installations. Each `*` is a version.
+const INSTALLATIONS: [&str; 7] =
+    ["", "node/*", "versions/*", "node-versions/*/installation", "tools/image/node/*", "installs/nodejs/*", "local"];
 /// Settings that choose among toolchains.
 const PASSED: [&str; 5] = ["RUSTUP_TOOLCHAIN", "PYENV_VERSION", "RBENV_VERSION", "GOROOT", "GOTOOLCHAIN"];
 /// Passed if they name the system's certificates.
@@ -71,6 +76,7 @@ impl Toolchains {
                 finder.show(&prefix.join(part), Access::ReadOnly);
             }
         }
+        finder.hide_credentials();
         let certificates = CERTIFICATES
             .iter()
             .filter(|name| environment::path(name).is_some_and(|path| path.starts_with("/etc/ssl/certs")));
@@ -138,6 +144,35 @@ impl Finder {
             drop_credentials(&mut table);
             self.found.files.push((config, table.to_string().into()));
         }
+    }
+
+    fn hide_credentials(&mut self) {
+        let shown = self
+            .found
+            .mounts
+            .iter()
+            .filter(|mount| mount.access == Access::ReadOnly)
+            .map(|mount| mount.target.as_path());
+        let mut hidden = Vec::new();
+        for folder in shown.chain([Path::new("/usr")]) {
+            let installations = INSTALLATIONS.iter().flat_map(|pattern| match pattern.split_once('*') {
+                Some((above, below)) => files::entries(&folder.join(above))
+                    .iter()
+                    .map(|version| version.join(below.trim_start_matches('/')))
+                    .collect(),
+                None => vec![folder.join(pattern)],
+            });
+            hidden.extend(
+                installations
+                    .flat_map(|installation| CREDENTIAL_FILES.map(|name| installation.join(name)))
+                    .filter(|path| path.symlink_metadata().is_ok_and(|found| found.is_file())),
+            );
+        }
+        self.found.mounts.extend(hidden.into_iter().map(|path| HostMount {
+            source: path.clone(),
+            target: path,
+            access: Access::Hidden,
+        }));
     }
 
     fn path(&mut self) {

@@ -15,7 +15,7 @@ use crate::store::Objects;
 
 /// A larger file gets a binary hunk, which needs no memory.
 const MAX_TEXT_BYTES: u64 = 128 << 20;
-const MAX_CHANGED_BYTES: u64 = 4 << 30;
+pub const MAX_CHANGED_BYTES: u64 = 4 << 30;
 const WRITING: &str = "write the patch";
 
 /// The hash of a repository's object ids, which a patch's index lines must use.
