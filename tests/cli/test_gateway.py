@@ -192,6 +192,15 @@ def test_replies_without_a_count_still_use_up_the_token_budget(world, upstream):
     assert world.observed(turn, "model-calls")["uncountedReplies"] == len(server.requests) == 2
 
 
+def test_a_stream_cut_before_its_last_count_still_uses_up_the_token_budget(world, upstream):
+    events = [{"type": "message_start", "message": {"usage": {"input_tokens": 1, "output_tokens": 1}}}]
+    events += [{"type": "content_block_delta", "delta": {"text": "x" * 4000}}]
+    stream = "".join(f"data: {json.dumps(event)}\n\n" for event in events)
+    server = upstream(lambda request: request.reply(stream, headers={"Content-Type": "text/event-stream"}))
+    turn = world.turn(f"for n in $(seq 20); do {ASK}; done", *ANTHROPIC, "--max-tokens", "1500", expect=124)
+    assert world.observed(turn, "model-calls")["uncountedReplies"] == len(server.requests) == 2
+
+
 @pytest.mark.parametrize("timeout, code, reason", [("3s", 124, "deadline"), ("60s", 130, "cancelled")])
 def test_an_agent_that_waits_on_the_model_can_be_stopped(world, upstream, timeout, code, reason):
     server, marker = upstream(lambda request: request.rfile.read(1)), secrets.token_hex(8)

@@ -1,9 +1,9 @@
 """What of a project goes into a sandbox, and what comes back."""
 
-import tempfile
 import json
 import os
 import shutil
+import tempfile
 import time
 
 import pytest

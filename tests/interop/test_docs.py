@@ -6,7 +6,9 @@ import pytest
 from support.world import BINARY, REPOSITORY, TOOLS
 
 PAGES = [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))]
-SCRIPTS = {page.name: "".join(re.findall(r"^```sh\n(.*?)^```", page.read_text(), re.M | re.S)) for page in PAGES}
+SCRIPTS = {
+    page.name: "".join(re.findall(r"^```sh\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)) for page in PAGES
+}
 
 
 @pytest.mark.parametrize("page", [name for name, script in SCRIPTS.items() if script])

@@ -26,6 +26,11 @@ pub const MAX_DEPTH: usize = 200;
 pub const MAX_ENTRIES: usize = 2_000_000;
 const MAX_NEW_BYTES: u64 = 16 << 30;
 
+/// For recursion on rayon's threads, whose stacks we do not size and which nest stolen work on them.
+fn one_level_down<T>(descend: impl FnOnce() -> T) -> T {
+    stacker::maybe_grow(512 << 10, 4 << 20, descend)
+}
+
 /// What tells that a file has not changed. The kernel moves `ctime` on every change.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Stamp {

@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use rayon::prelude::*;
 use rustix::fs::{self, AtFlags, Timespec, Timestamps};
 
-use super::{LINK, Node, Stamp, object, pair, walk};
+use super::{LINK, Node, Stamp, object, one_level_down, pair, walk};
 use crate::error::{Doing, Result};
 use crate::files::{self, as_path};
 use crate::store::Objects;
@@ -82,7 +82,7 @@ impl Sync<'_> {
         }
         folders.into_par_iter().try_for_each(|(child, new)| {
             let opened = files::open_dir(dir, &new.name).at("open", as_path(&new.name))?;
-            self.folder(opened.as_fd(), child, new)
+            one_level_down(|| self.folder(opened.as_fd(), child, new))
         })?;
 
         if altered {

@@ -9,7 +9,7 @@ use rayon::prelude::*;
 use rustix::fs::{AtFlags, Stat, statat};
 use rustix::io::Errno;
 
-use super::{DIRECTORY, Exclusion, KIND, LINK, MAX_DEPTH, MAX_ENTRIES, Node, REGULAR, Stamp, pair};
+use super::{DIRECTORY, Exclusion, KIND, LINK, MAX_DEPTH, MAX_ENTRIES, Node, REGULAR, Stamp, one_level_down, pair};
 use crate::error::{Doing, Error, Result};
 use crate::files::{self, as_path};
 
@@ -136,7 +136,7 @@ impl<'a, F: Filter> Walk<'a, F> {
             // An empty list may be that of a folder that was left out until now.
             let relist = child.children.is_empty() || stale_folders.binary_search(&child.name).is_ok();
             let opened = files::open_dir(dir, &child.name).at("open", as_path(&path))?;
-            self.folder(opened.as_fd(), &path, child, relist, &context, depth + 1)
+            one_level_down(|| self.folder(opened.as_fd(), &path, child, relist, &context, depth + 1))
         };
         changed |= folders.par_iter_mut().map(descend).try_reduce(|| false, |a, b| Ok::<_, Error>(a | b))?;
         if changed {
