@@ -135,10 +135,13 @@ pub fn signal_namespace(signal: i32) {
 
 /// Gives every signal its default action, and unblocks it.
 pub fn reset_signals() {
+    // The kernel's `sigaction`, which is the default action when it is all zeros.
+    let default = [0u64; 4];
     // SAFETY: default actions run no code of ours, and the set is initialized before use.
     unsafe {
         for signal in 1..=64 {
-            libc::signal(signal, libc::SIG_DFL);
+            // libc will not touch the signals that it reserves, and its `posix_spawn` leaves them ignored.
+            libc::syscall(libc::SYS_rt_sigaction, signal, &raw const default, ptr::null_mut::<u64>(), size_of::<u64>());
         }
         libc::sigprocmask(libc::SIG_UNBLOCK, &all_signals(), ptr::null_mut());
     }
