@@ -90,7 +90,7 @@ enum ProviderName {
 #[serde(try_from = "toml::Value")]
 pub struct Time(pub std::time::Duration);
 
-/// `512M` or `2G`, in powers of 1,024. A bare number is bytes.
+/// `512M` or `2G`, in powers of 1,024. A bare number is bytes, so one under 1M is taken for a forgotten unit.
 #[derive(Clone, Copy, Deserialize)]
 #[serde(try_from = "toml::Value")]
 struct Size(u64);
@@ -115,7 +115,8 @@ impl FromStr for Size {
             .position(|known| *known == unit.trim().trim_end_matches("IB").trim_end_matches('B'));
         let bytes =
             digits.parse::<u64>().ok().zip(power).and_then(|(count, power)| count.checked_mul(1 << (10 * power)));
-        bytes.filter(|bytes| *bytes > 0).map(Self).ok_or_else(|| format!("`{text}` is not a size such as 512M or 2G"))
+        let size = bytes.filter(|bytes| *bytes >= 1 << 20).map(Self);
+        size.ok_or_else(|| format!("`{text}` is not a size of at least 1M, such as 512M or 2G"))
     }
 }
 

@@ -160,6 +160,8 @@ def test_a_bad_request_names_its_field_and_starts_nothing(world, case):
         (["--sprite", "a/b"], "sprite"),
         (["--sprite", ""], "sprite"),
         (["--tmp-size", "0"], "tmp-size"),
+        (["--memory", "512"], "at least 1M"),
+        (["-"], "--prompt-file -"),
         (["--max-processes", "0"], "max-processes"),
         (["--jsno"], "--jsno"),
     ],

@@ -60,7 +60,10 @@ fn prompt_text(text: &str) -> Result<String, String> {
     let flag = text.split('=').next().unwrap_or(text);
     let is_flag = flag.starts_with('-') && flag.len() < 40 && flag.chars().all(|c| c.is_ascii_alphabetic() || c == '-');
     if is_flag && !std::env::args_os().any(|argument| argument == "--") {
-        return Err("there is no such flag; if it is the prompt, put `--` before it".into());
+        return Err(match text {
+            "-" => "to read the prompt from stdin, use `--prompt-file -`".into(),
+            _ => "there is no such flag; if it is the prompt, put `--` before it".into(),
+        });
     }
     Ok(text.into())
 }
