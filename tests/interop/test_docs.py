@@ -34,4 +34,5 @@ def test_links_and_flags_exist(world, page):
     foreign = {"--locked", "--path", "--features", "--offline", "--security-opt", "--open", "--type", "--bundle"}
     flags = set(re.findall(r"(?<![\w-])--[a-z][a-z-]+", text)) - foreign - {"--insecure-ignore-tlog"}
     known = set(re.findall(r"--[a-z][a-z-]+", world.cli("completions", "bash").stdout))
-    assert flags - known <= ({"--hard", "--cached", "--binary"} if page.name == "benchmarks.md" else set())
+    gits = {"--hard", "--cached", "--binary", "--stat", "--oneline"}
+    assert flags - known <= (gits if page.name == "benchmarks.md" else set())
