@@ -47,7 +47,7 @@ check-install:
 	tests/install/check
 
 fuzz:
-	FUZZ_SECONDS=$(or $(SECONDS),180) cargo test --locked --workspace --lib --test native
+	FUZZ_SECONDS=$(or $(SECONDS),180) cargo test --locked --workspace --lib --test native -- --test-threads 8
 
 conformance-live:
 	cargo test --locked --test library -- --ignored fly_live
