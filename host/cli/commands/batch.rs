@@ -232,11 +232,11 @@ impl Batch {
         let was_cancelled = |turn: &Turn| {
             [turn.stopped, turn.check.as_ref().and_then(|check| check.stopped)].contains(&Some(Stop::Cancelled))
         };
-        let earlier = self.runner.resumable(&job.key)?;
-        let resumed = earlier.as_ref().is_some_and(|turn| !was_cancelled(turn));
+        let earlier = self.runner.resumable(&job.key)?.filter(|turn| !was_cancelled(turn));
+        let resumed = earlier.is_some();
         let turn = match earlier {
-            Some(turn) if resumed => turn,
-            _ => {
+            Some(turn) => turn,
+            None => {
                 // The agent must not meet its own half-done work.
                 if let Some(sprite) = &job.request.sprite_name {
                     self.runner.undo_for_resume(sprite, &job.key)?;

@@ -46,8 +46,7 @@ pub async fn get(State(emulator): Shared, Path((name, id)): Path<(String, String
 
 pub async fn create(State(emulator): Shared, Path(name): Path<String>, body: Bytes) -> Reply {
     emulator.record(&name)?;
-    let comment =
-        serde_json::from_slice::<Value>(&body).unwrap_or_default()["comment"].as_str().unwrap_or_default().to_owned();
+    let comment = super::text_field(&body, "comment");
     let mut lines = vec![line("info", "Creating checkpoint...")];
     match blocking(&emulator, move |emulator| Ok(emulator.local.checkpoint(&name, &comment))).await? {
         Ok(id) => lines.extend([

@@ -159,6 +159,11 @@ async fn admit(State(emulator): Shared, request: Request, next: Next) -> Reply {
     Ok(response)
 }
 
+/// Empty if the body is not JSON, or has no such text.
+fn text_field(body: &[u8], name: &str) -> String {
+    serde_json::from_slice::<Value>(body).unwrap_or_default()[name].as_str().unwrap_or_default().to_owned()
+}
+
 fn timestamp(time: std::time::SystemTime) -> String {
     humantime::format_rfc3339_seconds(time).to_string()
 }

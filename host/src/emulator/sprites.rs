@@ -63,8 +63,7 @@ fn describe(sprite: &SpriteRecord) -> Value {
 }
 
 pub async fn create(State(emulator): Shared, body: Bytes) -> Reply<(StatusCode, Json<Value>)> {
-    let name =
-        serde_json::from_slice::<Value>(&body).unwrap_or_default()["name"].as_str().unwrap_or_default().to_owned();
+    let name = super::text_field(&body, "name");
     if name.len() > LONGEST_NAME
         || !name.starts_with(|c: char| c.is_ascii_alphanumeric())
         || !name.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
