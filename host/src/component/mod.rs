@@ -18,6 +18,7 @@
 mod config;
 mod errors;
 pub(crate) mod instance;
+mod precompiled;
 pub(crate) mod sprites;
 pub mod wit;
 
@@ -55,7 +56,6 @@ pub const WIT: [(&str, &str); 9] = [
     ("deps/random.wit", include_str!("../../../wit/deps/random.wit")),
 ];
 
-const PRECOMPILED: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/run-agent.cwasm"));
 const TICK: Duration = Duration::from_millis(50);
 const WASI_IMPORTS: [&str; 3] = ["wasi:clocks/wall-clock", "wasi:clocks/monotonic-clock", "wasi:random/random"];
 const OWN_IMPORTS: [&str; 8] =
@@ -99,11 +99,7 @@ impl Component {
         if let Some(component) = &*embedded {
             return Ok(component.clone());
         }
-        let engine = Engine::new(&config::engine_config())?;
-        #[expect(unsafe_code, reason = "wasmtime cannot check machine code")]
-        // SAFETY: the build script made these bytes with this wasmtime, and they are part of the program.
-        let compiled = unsafe { wasmtime::component::Component::deserialize(&engine, PRECOMPILED) }?;
-        let component = Self::new(compiled, concat!("sha256:", env!("COMPONENT_SHA256")).into())?;
+        let component = Self::new(precompiled::load()?, concat!("sha256:", env!("COMPONENT_SHA256")).into())?;
         Ok(embedded.insert(component).clone())
     }
 
@@ -170,6 +166,12 @@ impl Component {
     /// The digest of the component's file.
     pub fn digest(&self) -> &str {
         &self.compiled.digest
+    }
+
+    /// Does now the linking that the first pure call would.
+    pub(crate) fn warmed(self) -> Result<Self> {
+        self.linked::<()>()?;
+        Ok(self)
     }
 
     pub(crate) fn pure(&self) -> Result<Instance<()>> {
