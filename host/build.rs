@@ -13,7 +13,7 @@ const COMPONENT: &str = "host/component/run-agent.wasm";
 fn main() -> anyhow::Result<()> {
     println!("cargo::rerun-if-changed={COMPONENT}");
     let wasm = fs::read(COMPONENT)?;
-    println!("cargo::rustc-env=COMPONENT_SHA256={}", hex::encode(Sha256::digest(&wasm)));
+    println!("cargo::rustc-env=COMPONENT_SHA256={}", const_hex::encode(Sha256::digest(&wasm)));
 
     let mut config = config::engine_config();
     // Naming the target keeps this machine's processor features out of the code.

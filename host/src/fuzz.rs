@@ -11,7 +11,8 @@ use crate::backend::scripted::parse_listing;
 use crate::net::usage::UsageScanner;
 use crate::receipt::bundle::{self, Bundle};
 use crate::receipt::key::Signer;
-use crate::tree::{Node, manifest};
+use crate::tree::Node;
+use crate::tree::manifest::{self, Keep};
 
 fn assert_stays_inside(tree: &Node) {
     tree.visit(b"", &mut |_, node| {
@@ -43,9 +44,9 @@ fn manifests() {
     let sample = format!(
         r#"{{"version":1,"files":[{{"path":"a/b%FF","mode":"100644","id":"{id}"}},{{"path":"c","mode":"120000","id":"{id}"}}]}}"#
     );
-    let original = manifest::decode(sample.as_bytes()).unwrap().id;
+    let original = manifest::decode(sample.as_bytes(), Keep::Id).unwrap().id;
     fuzz(&[sample.as_bytes()], |bytes| {
-        if let Some(tree) = manifest::decode(bytes) {
+        if let Some(tree) = manifest::decode(bytes, Keep::Files) {
             assert_stays_inside(&tree);
             assert_eq!(tree.id == original, bytes == sample.as_bytes());
         }

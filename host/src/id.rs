@@ -29,15 +29,21 @@ impl Id {
         format!("sha256:{self}")
     }
 
+    pub(crate) fn hex(&self) -> const_hex::Buffer<32> {
+        let mut hex = const_hex::Buffer::new();
+        hex.format(&self.0);
+        hex
+    }
+
     /// Enough of the hash to name a file in a cache.
     pub(crate) fn short(&self) -> String {
-        hex::encode(&self.0[..12])
+        const_hex::encode(&self.0[..12])
     }
 }
 
 impl fmt::Display for Id {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str(&hex::encode(self.0))
+        formatter.write_str(self.hex().as_str())
     }
 }
 
@@ -48,22 +54,22 @@ impl fmt::Debug for Id {
 }
 
 impl FromStr for Id {
-    type Err = hex::FromHexError;
+    type Err = const_hex::FromHexError;
 
     /// Takes bare hex or a digest.
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        hex::FromHex::from_hex(text.strip_prefix("sha256:").unwrap_or(text)).map(Self)
+        const_hex::decode_to_array(text.strip_prefix("sha256:").unwrap_or(text)).map(Self)
     }
 }
 
 impl From<Id> for String {
     fn from(id: Id) -> Self {
-        id.to_string()
+        const_hex::encode(id.0)
     }
 }
 
 impl TryFrom<String> for Id {
-    type Error = hex::FromHexError;
+    type Error = const_hex::FromHexError;
 
     fn try_from(text: String) -> Result<Self, Self::Error> {
         text.parse()

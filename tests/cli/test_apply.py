@@ -3,7 +3,9 @@
 import json
 import os
 import shutil
+import sqlite3
 import stat
+from contextlib import closing
 
 import pytest
 from support.evidence import Key, contents, export, verify
@@ -342,6 +344,19 @@ def test_damaged_content_in_the_store_is_never_applied(world):
     before = contents(world.project)
     assert world.cli("apply", expect=None).returncode in (1, 3)
     assert contents(world.project) == before
+
+
+@pytest.mark.parametrize(("field", "named"), [("baseTree", "base"), ("resultTree", "tree.json")])
+def test_a_history_that_names_another_tree_than_the_statement_is_never_applied(world, field, named):
+    other = world.turn("echo other >README.md")["changes"]["resultTree"]
+    turn = world.turn("echo mine >README.md")
+    with closing(sqlite3.connect(world.store / "store.db")) as database, database:
+        edit = "UPDATE turns SET record = json_set(record, ?, ?) WHERE id = ?"
+        assert database.execute(edit, (f"$.changes.{field}", other, turn["id"])).rowcount == 1
+    assert verify(world, turn["id"]) == ("forged", {named})
+    for direction in ([], ["--reverse"]):
+        assert "does not verify" in world.cli("apply", turn["id"], *direction, expect=1).stderr
+    assert (world.project / "README.md").read_text() == "hello\n"
 
 
 def test_a_failed_turn_is_applied_with_a_warning(world):

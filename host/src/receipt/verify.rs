@@ -17,7 +17,7 @@ use crate::id::Id;
 use crate::project::{Location, compare, revision};
 use crate::runner::Runner;
 use crate::tree::Node;
-use crate::tree::manifest::{self, MAX_MANIFEST_BYTES};
+use crate::tree::manifest::{self, Keep, MAX_MANIFEST_BYTES};
 
 const MAX_FILES: usize = 2000;
 
@@ -93,6 +93,8 @@ struct Contents {
     transcript: Option<Vec<u8>>,
     files: Vec<ReceiptFile>,
     tree: Option<Node>,
+    /// What the history says that the turn started from.
+    recorded_base: Option<Id>,
 }
 
 /// Verifies an exported receipt. It needs no store and no network.
@@ -108,11 +110,14 @@ pub fn verify_folder(dir: &Path, options: &VerifyOptions) -> Result<Verification
         Err(rustix::io::Errno::NOENT) => Ok(None),
         Err(errno) => Err(problem(name, errno)),
     };
+    let keep = if options.tree.is_some() { Keep::Files } else { Keep::Id };
     // Nothing else is read until the signature holds.
-    let gathered = read(BUNDLE, MAX_BUNDLE_BYTES).and_then(|bundle| {
-        let statement = statement_of(&bundle.ok_or_else(|| problem(BUNDLE, "it is missing"))?, &options.keys)?;
-        let tree = read(MANIFEST, MAX_MANIFEST_BYTES)?
-            .map(|bytes| manifest::decode(&bytes).ok_or_else(|| problem(MANIFEST, "it is not a tree's manifest")));
+    let gather = || {
+        let bundle = read(BUNDLE, MAX_BUNDLE_BYTES)?.ok_or_else(|| problem(BUNDLE, "it is missing"))?;
+        let statement = statement_of(&bundle, &options.keys)?;
+        let tree = read(MANIFEST, MAX_MANIFEST_BYTES)?.map(|bytes| {
+            manifest::decode(&bytes, keep).ok_or_else(|| problem(MANIFEST, "it is not a tree's manifest"))
+        });
         let mut contents = Contents {
             transcript: read(TRANSCRIPT, MAX_BUNDLE_BYTES)?,
             tree: tree.transpose()?,
@@ -120,9 +125,14 @@ pub fn verify_folder(dir: &Path, options: &VerifyOptions) -> Result<Verification
         };
         hash_files(&folder, "", &String::from_utf8_lossy(&statement), &mut contents.files)?;
         Ok((statement, contents))
+    };
+    let (gathered, component) = std::thread::scope(|scope| {
+        let gathered = scope.spawn(gather);
+        let component = Component::embedded().and_then(Component::warmed);
+        (crate::join(gathered), component)
     });
     match gathered {
-        Ok((statement, contents)) => judge(&Component::embedded()?, statement, contents, options, Some(dir)),
+        Ok((statement, contents)) => judge(&component?, statement, contents, options, Some(dir)),
         Err(problem) => Ok(Verification::forged(vec![problem])),
     }
 }
@@ -175,7 +185,9 @@ impl Runner {
         } else {
             turn.changes.as_ref().map(|changes| Node::stored_folder(b"", changes.result_tree))
         };
-        let mut contents = Contents { transcript: Some(turn.transcript.clone().into()), tree, ..Contents::default() };
+        let recorded_base = turn.changes.as_ref().map(|changes| changes.base_tree);
+        let mut contents =
+            Contents { transcript: Some(turn.transcript.clone().into()), files: Vec::new(), tree, recorded_base };
         for (name, id) in turn.receipt_files() {
             // Reading an object checks it against its id.
             if let Err(error) = objects
@@ -186,19 +198,7 @@ impl Runner {
             }
             contents.files.push(ReceiptFile { name: name.into(), digest: id.digest() });
         }
-        let base_tree = turn.changes.as_ref().map(|changes| changes.base_tree.to_string());
-        let recorded = Receipt {
-            statement: statement.clone(),
-            transcript: contents.transcript.clone(),
-            files: contents.files.clone(),
-            tree: tree_id(&contents),
-        };
-        let lenient = Policy { base_tree, required_check: None, allow_failed: true, allow_fake: true };
-        let component = self.component()?;
-        if let receipts::Verdict::Rejected(_) = component.check_receipt(&recorded, &lenient)? {
-            return Ok(Verification::forged(vec![problem("base", "the history and the statement disagree on it")]));
-        }
-        judge(&component, statement, contents, options, None)
+        judge(&self.component()?, statement, contents, options, None)
     }
 
     pub(crate) fn refuse_unless_authentic(&self, turn: &Turn, keys: Vec<PublicKey>, action: &str) -> Result<()> {
@@ -211,10 +211,6 @@ impl Runner {
             hint: "Nothing was written. If another key signed the turn, set RUN_AGENT_SIGNING_KEY or give --key".into(),
         })
     }
-}
-
-fn tree_id(contents: &Contents) -> Option<String> {
-    contents.tree.as_ref().and_then(|tree| tree.id).map(|id| id.to_string())
 }
 
 /// `receipt_dir` may lie in the tree that is checked, and is then no part of it.
@@ -239,8 +235,8 @@ fn judge(
         allow_failed: options.allow_failed,
         allow_fake: options.allow_fake,
     };
-    let receipt =
-        Receipt { statement, tree: tree_id(&contents), transcript: contents.transcript, files: contents.files };
+    let tree = contents.tree.as_ref().and_then(|tree| tree.id).map(|id| id.to_string());
+    let receipt = Receipt { statement, tree, transcript: contents.transcript, files: contents.files };
     let ours = |problems: Vec<receipts::Problem>| {
         problems.into_iter().map(|found| Problem { subject: found.subject, message: found.message }).collect()
     };
@@ -249,6 +245,9 @@ fn judge(
         receipts::Verdict::Rejected(rejection) => (rejection.claims, ours(rejection.problems)),
         receipts::Verdict::Passed(claims) => (claims, Vec::new()),
     };
+    if contents.recorded_base.is_some_and(|recorded| Some(recorded.to_string()) != claims.base_tree) {
+        return Ok(Verification::forged(vec![problem("base", "the history and the statement disagree on it")]));
+    }
     let mut overlooked = Vec::new();
     match (tree_dir, &contents.tree) {
         (Some(dir), Some(tree)) => {

@@ -1,52 +1,188 @@
 //! `tree.json`: a result tree's files, so that a verifier can name the paths that differ.
+//!
+//! One tree has one manifest, byte for byte. It is most of what `verify` reads, so it is matched
+//! against that one spelling in a single pass, and not parsed as JSON in general.
+
+use std::borrow::Cow;
 
 use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, percent_encode};
-use serde::{Deserialize, Serialize};
 
+use super::builder::Builder;
 use super::object::{self, Form, Sink};
 use super::{LINK, Node, REGULAR};
 use crate::id::Id;
 
 pub const MAX_MANIFEST_BYTES: u64 = 512 << 20;
-const VERSION: u32 = 1;
+
+const START: &[u8] = br#"{"version":1,"files":["#;
+const END: &[u8] = b"]}";
+const BEFORE_PATH: &[u8] = br#"{"path":"#;
+/// With what stands between a path and its id. No JSON string can hold that.
+const MODES: [(u32, &[u8]); 3] = [
+    (REGULAR | 0o644, br#","mode":"100644","id":""#),
+    (REGULAR | 0o755, br#","mode":"100755","id":""#),
+    (LINK, br#","mode":"120000","id":""#),
+];
+const BEFORE_MODE: &[u8] = br#"","mode":""#;
+const AFTER_ID: &[u8] = br#""}"#;
+/// A name need not be UTF-8, so paths are percent-encoded.
 const ESCAPED: &AsciiSet = &CONTROLS.add(b'%');
 
-#[derive(Serialize, Deserialize)]
-struct Manifest {
-    version: u32,
-    files: Vec<File>,
+/// How much of a tree to keep in memory.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Keep {
+    Files,
+    /// Its folders are not loaded.
+    Id,
 }
 
-#[derive(Serialize, Deserialize)]
-struct File {
-    /// Percent-encoded, since a name need not be UTF-8.
-    path: String,
-    mode: String,
-    id: Id,
-}
-
-/// The tree must be loaded whole.
+/// The tree must be loaded whole, and have only git's modes.
 pub fn encode(tree: &Node) -> Vec<u8> {
-    let mut files = Vec::new();
+    let mut text = START.to_vec();
     tree.visit(b"", &mut |path, node| {
-        if let Some(id) = node.id.filter(|_| !node.is_dir()) {
-            files.push(File { path: percent_encode(path, ESCAPED).to_string(), mode: format!("{:o}", node.mode), id });
+        if let Some((id, (_, mode))) = node.id.zip(MODES.into_iter().find(|(bits, _)| *bits == node.mode)) {
+            let comma: &[u8] = if text.len() > START.len() { b"," } else { b"" };
+            for part in [comma, BEFORE_PATH, &quote(path), mode, id.hex().as_bytes(), AFTER_ID] {
+                text.extend_from_slice(part);
+            }
         }
         true
     });
-    serde_json::to_vec(&Manifest { version: VERSION, files }).expect("strings always serialize")
+    text.extend_from_slice(END);
+    text
 }
 
-/// The tree, with its id. One tree has one manifest: any other spelling is refused.
-pub fn decode(bytes: &[u8]) -> Option<Node> {
-    let manifest: Manifest = serde_json::from_slice(bytes).ok()?;
-    let entries = manifest.files.into_iter().map(|file| {
-        let mode = u32::from_str_radix(&file.mode, 8)
-            .ok()
-            .filter(|mode| [REGULAR | 0o644, REGULAR | 0o755, LINK].contains(mode))?;
-        Some((percent_decode_str(&file.path).collect(), Node { mode, id: Some(file.id), ..Node::default() }))
-    });
-    let mut tree = Node::from_paths(entries.collect::<Option<_>>()?)?;
-    object::write_tree(Sink::Nowhere, &mut tree, Form::Source).ok()?;
-    (encode(&tree) == bytes).then_some(tree)
+/// The tree, with its id. `None` for any text that `encode` would not write.
+pub fn decode(text: &[u8], keep: Keep) -> Option<Node> {
+    let hash = |folder: &mut Node| {
+        object::write_tree(Sink::Nowhere, folder, Form::Source).ok()?;
+        if keep == Keep::Id {
+            folder.children = Vec::new();
+        }
+        Some(())
+    };
+    let (mut builder, path_end) = (Builder::new(hash), memchr::memmem::Finder::new(BEFORE_MODE));
+    let mut rest = text.strip_prefix(START)?.strip_suffix(END)?;
+    while !rest.is_empty() {
+        rest = rest.strip_prefix(BEFORE_PATH)?;
+        let path = unquote(rest.split_off(..=path_end.find(rest)?)?)?;
+        let (mode, after_mode) = MODES.into_iter().find_map(|(bits, mode)| Some((bits, rest.strip_prefix(mode)?)))?;
+        let (hex, after_id) = after_mode.split_at_checked(64)?;
+        let id = const_hex::decode_to_array(hex).ok().map(Id).filter(|id| id.hex().as_bytes() == hex)?;
+        builder.add(&path, Node { mode, id: Some(id), ..Node::default() })?;
+        rest = match after_id.strip_prefix(AFTER_ID)? {
+            [] => &[],
+            [b',', more @ ..] if !more.is_empty() => more,
+            _ => return None,
+        };
+    }
+    let mut tree = builder.finish()?;
+    hash(&mut tree).map(|()| tree)
+}
+
+fn quote(path: &[u8]) -> Vec<u8> {
+    serde_json::to_vec(&Cow::from(percent_encode(path, ESCAPED))).expect("strings always serialize")
+}
+
+fn unquote(quoted: &[u8]) -> Option<Cow<'_, [u8]>> {
+    let inner = quoted.strip_prefix(b"\"")?.strip_suffix(b"\"")?;
+    let stands_for_itself = |byte| matches!(byte, b' '..=b'~') & !matches!(byte, b'%' | b'"' | b'\\');
+    // With no early exit, many bytes are tested at once.
+    if inner.iter().fold(true, |all, &byte| all & stands_for_itself(byte)) {
+        return Some(inner.into());
+    }
+    let path: Vec<u8> = percent_decode_str(&serde_json::from_slice::<String>(quoted).ok()?).collect();
+    (quote(&path) == quoted).then(|| path.into())
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn listing(files: &[(&str, &str)]) -> String {
+        let files: Vec<_> =
+            files.iter().map(|(path, mode)| json!({"path": path, "mode": mode, "id": "ab".repeat(32)})).collect();
+        json!({"version": 1, "files": files}).to_string()
+    }
+
+    #[test]
+    fn any_tree_comes_back_from_json_that_others_can_read() {
+        let names: [&[u8]; 10] = [b"a", b"a.b", b"a0", b"\"", b"\\", b"%41", b"\xff", b"\n\x7f", BEFORE_MODE, b"}, ]"];
+        for seed in 0..300 {
+            let mut random = fastrand::Rng::with_seed(seed);
+            let mut tree = Node::folder(b"", Vec::new());
+            for _ in 0..random.usize(..20) {
+                let path: Vec<_> = (0..random.usize(1..4)).map(|_| names[random.usize(..names.len())]).collect();
+                let last =
+                    path.iter().try_fold(&mut tree, |node, name| node.is_dir().then(|| node.child_or_folder(name)));
+                if let Some(file) = last.filter(|node| node.children.is_empty()) {
+                    (file.mode, file.id) = (MODES[random.usize(..3)].0, Some(Id::of(path.concat())));
+                }
+            }
+            let mut files = Vec::new();
+            tree.visit(b"", &mut |path, node| {
+                let (path, mode) = (percent_encode(path, ESCAPED).to_string(), format!("{:o}", node.mode));
+                files.extend((!node.is_dir()).then(|| json!({"path": path, "mode": mode, "id": node.id})));
+                true
+            });
+            let text = encode(&tree);
+            assert_eq!(String::from_utf8_lossy(&text), json!({"version": 1, "files": files}).to_string());
+            assert_eq!(encode(&decode(&text, Keep::Files).unwrap()), text, "seed {seed}");
+            let id = object::write_tree(Sink::Nowhere, &mut tree, Form::Source).ok();
+            assert_eq!([Keep::Files, Keep::Id].map(|keep| decode(&text, keep).unwrap().id), [id, id], "seed {seed}");
+        }
+    }
+
+    #[test]
+    fn another_spelling_of_the_same_tree_is_refused() {
+        let text = listing(&[("a/b", "100644"), ("c%FF", "120000")]);
+        assert!(decode(text.as_bytes(), Keep::Id).is_some());
+        for (from, to) in [
+            ("a/b", "a%2Fb"),
+            ("a/b", r"a\/b"),
+            ("a/b", r"\u0061/b"),
+            ("a/b", "/a/b"),
+            ("a/b", "a//b"),
+            ("a/b", "./a/b"),
+            ("c%FF", "/c%FF"),
+            ("%FF", "%ff"),
+            ("abab", "ABab"),
+            ("},{", "}, {"),
+            ("},{", "}{"),
+            ("}]", "},]"),
+            ("]}", "]}\n"),
+            ("100644", "0100644"),
+            (r#""mode""#, r#""more":1,"mode""#),
+        ] {
+            assert!(decode(text.replacen(from, to, 1).as_bytes(), Keep::Id).is_none(), "{to}");
+        }
+    }
+
+    #[test]
+    fn paths_that_are_out_of_order_or_of_no_tree_are_refused() {
+        let deep = |folders| "d/".repeat(folders) + "f";
+        let is_tree = |paths: &[&str]| {
+            let text = listing(&paths.iter().map(|path| (*path, "100644")).collect::<Vec<_>>());
+            decode(text.as_bytes(), Keep::Id).is_some()
+        };
+        assert!(is_tree(&[]) && is_tree(&["a/b", "a.b", &deep(crate::tree::MAX_DEPTH)]));
+        for paths in [
+            &["b", "a"][..],
+            &["a", "a"],
+            &["a", "a/b"],
+            &["a/b", "a"],
+            &["a/b", "c", "a/d"],
+            &["a/b/c", "a/d", "a/b/e"],
+            &["a/b", "a//c"],
+            &["a/"],
+            &["../a"],
+            &["a%00"],
+            &[""],
+            &[&deep(crate::tree::MAX_DEPTH + 1)],
+        ] {
+            assert!(!is_tree(paths), "{paths:?}");
+        }
+    }
 }

@@ -1,6 +1,7 @@
 //! One snapshot mechanism for checkpoint, restore, diff and tree identity: a tree of [`Node`]s that
 //! doubles as a stat cache, over git's SHA-256 objects in the store.
 
+mod builder;
 pub mod cache;
 pub mod diff;
 pub mod ignore;
@@ -183,28 +184,6 @@ impl Node {
                 found.push((path, child));
             }
         }
-    }
-
-    /// Builds a tree from paths. `None` if they are not those of one tree.
-    pub fn from_paths(mut entries: Vec<(Vec<u8>, Node)>) -> Option<Self> {
-        let names = |path: &[u8]| path.iter().map(|&byte| if byte == b'/' { 0 } else { byte }).collect::<Vec<u8>>();
-        entries.sort_by_cached_key(|(path, _)| names(path));
-        let mut root = Self::folder(b"", Vec::new());
-        for (path, node) in entries {
-            let names: Vec<&[u8]> = path.split(|&byte| byte == b'/').collect();
-            if names.len() > MAX_DEPTH + 1
-                || names.iter().any(|name| matches!(*name, b"" | b"." | b"..") || name.contains(&0))
-            {
-                return None;
-            }
-            let (name, folders) = names.split_last()?;
-            let parent = folders.iter().try_fold(&mut root, |parent, name| {
-                Some(parent.child_or_folder(name)).filter(|child| child.is_dir())
-            })?;
-            let index = parent.position(name).err()?;
-            parent.children.insert(index, Node { name: name.to_vec(), ..node });
-        }
-        Some(root)
     }
 }
 

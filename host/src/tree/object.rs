@@ -141,7 +141,7 @@ pub fn write_tree(sink: Sink, node: &mut Node, form: Form) -> Result<Id> {
     let mut body = Vec::with_capacity(entries.len() * 64);
     for (child, mode, id) in entries {
         write!(body, "{mode:o} ").expect("a Vec takes any write");
-        body.extend([&child.name[..], b"\0", &id.0].into_iter().flatten());
+        [&child.name[..], b"\0", &id.0].into_iter().for_each(|field| body.extend_from_slice(field));
     }
     let id = sink.put(&[format!("tree {}\0", body.len()).as_bytes(), &body].concat())?;
     node.id = (form == Form::Source || node.is_plain()).then_some(id);

@@ -161,7 +161,7 @@ impl<W: Write> Writer<'_, W> {
             }
         }
         let object_id =
-            if self.format == ObjectFormat::Sha1 { hex::encode(sha1.finalize()) } else { entry.id.to_string() };
+            if self.format == ObjectFormat::Sha1 { const_hex::encode(sha1.finalize()) } else { entry.id.to_string() };
         Ok(Side { object_id, text: text.and_then(|bytes| String::from_utf8(bytes).ok()) })
     }
 
