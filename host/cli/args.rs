@@ -27,6 +27,7 @@ pub struct Cli {
 }
 
 #[derive(Subcommand)]
+#[command(defer = true)]
 pub enum Command {
     /// Run an agent on a private copy of the project
     #[command(after_help = "Examples:
