@@ -121,10 +121,12 @@ impl Runner {
         // Of a checkpoint that was taken elsewhere, nothing is known.
         let head = sprite.heads.get(id).cloned().flatten();
         let (before, after) = (self.lineage(sprite.head.clone())?, self.lineage(head.clone())?);
-        rolled_back.undone = before.iter().filter(|id| !after.contains(id)).cloned().collect();
-        for id in rolled_back.undone.iter().chain(after.iter().filter(|id| !before.contains(id))) {
-            self.store.update_turn(id, |turn| turn.rolled_back = !after.contains(id))?;
+        let shared = before.iter().rev().zip(after.iter().rev()).take_while(|(was, is)| was == is).count();
+        let (undone, redone) = (&before[..before.len() - shared], &after[..after.len() - shared]);
+        for (ids, is_undone) in [(undone, true), (redone, false)] {
+            ids.iter().try_for_each(|id| self.store.update_turn(id, |turn| turn.rolled_back = is_undone))?;
         }
+        rolled_back.undone = undone.into();
         sprite.head = head;
         self.store.save_sprite(sprite)?;
         Ok(rolled_back)

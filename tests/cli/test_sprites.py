@@ -136,6 +136,15 @@ def test_rollback_names_later_turns_and_can_itself_be_undone(dev):
     assert not any(turn["rolledBack"] for turn in listed(dev))
 
 
+def test_rollback_to_another_line_of_turns_swaps_just_those_that_differ(dev):
+    turns = [append(dev, word)["id"] for word in ("one", "two", "three")]
+    saved_as = json.loads(dev.cli("rollback", turns[1], "--json").stdout)["savedAs"]
+    later = [append(dev, word)["id"] for word in ("four", "five")]
+    back = json.loads(dev.cli("rollback", "--sprite", "dev", "--checkpoint-comment", saved_as, "--json").stdout)
+    assert back["undone"] == later[::-1]
+    assert {turn["id"] for turn in listed(dev) if turn["rolledBack"]} == set(later)
+
+
 def test_rollback_restores_what_no_patch_holds(each_user):
     world = each_user
     world.commit({".gitignore": "*.log\n"})
