@@ -229,7 +229,11 @@ impl Journal {
                 plan::folders_above(&removed.path).all(|folder| remove_if_empty(root, folder));
             }
             if kept.is_none() {
-                files::remove(root, self.stage.as_bytes()).at("remove", self.project.join(&self.stage))?;
+                // Freeing a file's blocks is slow, and can be done for several at once.
+                let old = (0..self.moves.len()).into_par_iter().with_min_len(16).map(|index| staged("old", index));
+                old.try_for_each(|name| files::remove(stage.as_fd(), &name))
+                    .and_then(|()| files::remove(root, self.stage.as_bytes()))
+                    .at("remove", self.project.join(&self.stage))?;
             }
         }
         // With the stage gone, a journal that cannot be removed leads to nothing more than this.
@@ -297,13 +301,10 @@ fn write_stage(objects: &Objects, stage: BorrowedFd, steps: &[Step]) -> Result<(
         }
         Ok(Some(name))
     };
-    let written: Vec<Vec<u8>> = steps
-        .iter()
-        .enumerate()
-        .map(write)
-        .filter_map(Result::transpose)
-        .chain([Ok(Vec::new())])
-        .collect::<Result<_>>()?;
+    let written = steps.par_iter().enumerate().with_min_len(16).map(write).filter_map(Result::transpose);
+    let mut written: Vec<Vec<u8>> = written.collect::<Result<_>>()?;
+    // The stage itself.
+    written.push(Vec::new());
     sync_all(stage, &written)
 }
 
