@@ -17,7 +17,8 @@ use crate::backend::{BackendError, BackendResult, Door, Event, Process};
 use crate::files;
 
 const FIRST_READ_BYTES: usize = 16 << 10;
-const BULK_READ_BYTES: usize = 256 << 10;
+/// A pipe's usual size. More is slower, since a read keeps the writer out while it copies.
+const BULK_READ_BYTES: usize = 64 << 10;
 
 /// A sandbox and what it leaves behind. The fields are dropped in order.
 pub struct Running {
@@ -107,8 +108,7 @@ impl LocalProcess {
                 Ok(0) => self.outputs[stream] = None,
                 Ok(count) => {
                     if count == FIRST_READ_BYTES {
-                        // Only a command with much to say gets large buffers. They may be refused.
-                        let _ = rustix::pipe::fcntl_setpipe_size(pipe, 4 * BULK_READ_BYTES);
+                        // Only a command with much to say gets a large buffer.
                         self.buffer.resize(BULK_READ_BYTES, 0);
                     }
                     self.turn = 1 - stream;
