@@ -171,8 +171,7 @@ pub fn read_text(field: &str, path: &Path, max_bytes: u64) -> Result<String, Err
 }
 
 pub fn path() -> Option<PathBuf> {
-    let folder = std::env::var_os("XDG_CONFIG_HOME").map(PathBuf::from).filter(|folder| folder.is_absolute());
-    Some(folder.or_else(|| Some(std::env::home_dir()?.join(".config")))?.join("run-agent/config.toml"))
+    Some(run_agent::environment::xdg("XDG_CONFIG_HOME", ".config")?.join("run-agent/config.toml"))
 }
 
 impl TurnFlags {

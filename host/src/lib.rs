@@ -43,7 +43,8 @@ mod doctor;
 #[cfg(target_os = "linux")]
 #[doc(hidden)]
 pub mod emulator;
-mod environment;
+#[doc(hidden)]
+pub mod environment;
 mod error;
 mod files;
 mod gc;

@@ -42,8 +42,7 @@ pub struct WorkerArgs {
 
 #[cfg(target_os = "linux")]
 pub fn emulate(args: &EmulateArgs) -> Result<Exit> {
-    let token = std::env::var("SPRITES_API_TOKEN").ok().filter(|token| !token.trim().is_empty());
-    let token = token
+    let token = run_agent::environment::variable(&["SPRITES_API_TOKEN"])
         .ok_or(Error::MissingVariable { variable: "SPRITES_API_TOKEN", purpose: "the emulator, for its own token," })?;
     let address = args
         .listen
@@ -55,7 +54,7 @@ pub fn emulate(args: &EmulateArgs) -> Result<Exit> {
     let runner = super::open(None)?;
     super::allow_many_turns();
     crate::terminal::print_bytes(format!("http://{}\n", listener.local_addr()?).as_bytes())?;
-    run_agent::emulator::serve(&runner, listener, token.trim(), &args.misbehave)?;
+    run_agent::emulator::serve(&runner, listener, &token, &args.misbehave)?;
     Ok(Exit::Done)
 }
 
