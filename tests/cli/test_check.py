@@ -79,7 +79,8 @@ def test_a_check_whose_folder_was_removed_does_not_pass_in_another(world):
 
 
 @pytest.mark.parametrize("built", ["before", "meanwhile", "later"])
-def test_newer_build_cache_does_not_decide_the_check(world, built):
+def test_newer_build_cache_does_not_decide_the_check(each_user, built):
+    world = each_user
     makefile = "target/answer: answer\n\tmkdir -p target; cp answer $@\ntest: target/answer\n\tgrep right $<\n"
     world.commit({".gitignore": "target\n", "Makefile": makefile, "answer": "right\n"})
     world.call(["make", "test"])

@@ -135,7 +135,8 @@ def test_the_users_hooks_remotes_and_other_branches_stay_out(world):
     assert "hello" in seen and "decoy" not in seen
 
 
-def test_stashed_secret_is_in_no_git_object(world):
+def test_stashed_secret_is_in_no_git_object(each_user):
+    world = each_user
     world.write({".env": "decoy\n"})
     for command in (["stash", "-u"], ["stash", "pop"], ["gc", "-q"]):
         world.git(*command)

@@ -70,8 +70,15 @@ def test_npm_test_passes_with_the_users_node_modules(world):
 
 
 @pytest.mark.parametrize("ignore_file", [".gitignore", ".venv/.gitignore"])
-@pytest.mark.parametrize("python", ["python3", sys.executable], ids=["system python", "the tests' python"])
-def test_virtualenv_scripts_run_and_import_the_sandboxs_copy(world, python, ignore_file):
+def test_virtualenv_scripts_run_and_import_the_sandboxs_copy(each_user, ignore_file):
+    check_virtualenv(each_user, "python3", ignore_file)
+
+
+def test_a_virtualenv_can_be_of_a_python_outside_the_system_folders(world):
+    check_virtualenv(world, sys.executable, ".gitignore")
+
+
+def check_virtualenv(world, python, ignore_file):
     world.call([python, "-m", "venv", "--without-pip", ".venv"])
     [packages] = (world.project / ".venv").glob("lib/*/site-packages")
     # What `pip install -e .` writes: both hold the project's absolute path.
