@@ -4,6 +4,8 @@ import json
 from collections.abc import Iterator
 from pathlib import Path
 
+from support.world import World
+
 from ..edits import our_turn, three_files
 from ..fixtures import projects
 from ..report import Row, race
@@ -11,6 +13,8 @@ from ..scripts import kept_worktree
 from ..settings import Settings
 from ..timing import Medians, compare_warm, timed
 from ..workspace import new_world, receipt, tool
+
+COSIGN = "`cosign verify-blob-attestation`"
 
 
 def attest(settings: Settings) -> Iterator[Row]:
@@ -52,22 +56,25 @@ def _attest(settings: Settings, project: Path) -> Medians:
 
 def verify(settings: Settings) -> Iterator[Row]:
     with new_world() as world:
-        result = world.cli("run", "--json", "echo more >> README.md").stdout
-        key = world.root / "key.pub"
-        key.write_text(world.cli("key").stdout)
-        with receipt(world, result) as folder:
-            ours = [world.binary, "verify", folder, "--key", key]
-            cosign = [
-                tool("cosign"),
-                "verify-blob-attestation",
-                "--key",
-                key,
-                "--bundle",
-                folder / "turn.sigstore.json",
-            ]
-            cosign += ["--type", "slsaprovenance1", "--insecure-ignore-tlog", folder / "changes.patch"]
-            medians = compare_warm(settings, lambda: timed(world, ours).seconds, lambda: timed(world, cosign).seconds)
-            (folder / "changes.patch").write_text("another patch\n")
-            for argv in (ours, cosign):
-                world.call(argv, expect=1)
-        yield race("Verifying a receipt", medians, "`cosign verify-blob-attestation`", 10)
+        medians = _verify(settings, world, world.cli("run", "--json", "echo more >> README.md").stdout)
+        yield race("Verifying a receipt", medians, COSIGN, 10)
+    # Only we check `tree.json`, which lists every file of the project.
+    for project in projects(settings, most_files=20_000):
+        with new_world() as world:
+            agent = three_files(world, project.path)().command
+            medians = _verify(settings, world, world.cli("run", "--json", agent, cwd=project.path).stdout)
+            yield race(f"Verifying a receipt, {project.label}", medians, COSIGN, 10)
+
+
+def _verify(settings: Settings, world: World, result: str) -> Medians:
+    key = world.root / "key.pub"
+    key.write_text(world.cli("key").stdout)
+    with receipt(world, result) as folder:
+        ours = [world.binary, "verify", folder, "--key", key]
+        cosign = [tool("cosign"), "verify-blob-attestation", "--key", key, "--bundle", folder / "turn.sigstore.json"]
+        cosign += ["--type", "slsaprovenance1", "--insecure-ignore-tlog", folder / "changes.patch"]
+        medians = compare_warm(settings, lambda: timed(world, ours).seconds, lambda: timed(world, cosign).seconds)
+        (folder / "changes.patch").write_text("another patch\n")
+        for argv in (ours, cosign):
+            world.call(argv, expect=1)
+    return medians
