@@ -5,10 +5,11 @@ use std::path::{Path, PathBuf};
 
 use base64::prelude::{BASE64_STANDARD, BASE64_STANDARD_NO_PAD, Engine};
 use p256::SecretKey;
-use p256::ecdsa::signature::{Signer as _, Verifier};
+use p256::ecdsa::signature::Signer as _;
 use p256::ecdsa::{Signature, SigningKey, VerifyingKey};
 use p256::elliptic_curve::Generate;
 use p256::pkcs8::{DecodePublicKey, EncodePrivateKey, EncodePublicKey, LineEnding};
+use ring::signature::{ECDSA_P256_SHA256_FIXED, UnparsedPublicKey};
 
 use crate::error::{Doing, Error, Result};
 use crate::id::Id;
@@ -77,10 +78,12 @@ impl PublicKey {
         format!("SHA256:{}", BASE64_STANDARD_NO_PAD.encode(Id::of(wire).0))
     }
 
+    /// With ring's arithmetic, which is several times faster.
     pub(super) fn verifies(&self, message: &[u8], signature: &[u8]) -> bool {
+        let key = UnparsedPublicKey::new(&ECDSA_P256_SHA256_FIXED, self.0.to_sec1_point(false));
         Signature::from_der(signature)
             .or_else(|_| Signature::from_slice(signature))
-            .is_ok_and(|signature| self.0.verify(message, &signature).is_ok())
+            .is_ok_and(|signature| key.verify(message, &signature.to_bytes()).is_ok())
     }
 }
 
