@@ -46,7 +46,7 @@ fn manifests() {
     );
     let original = manifest::decode(sample.as_bytes(), Keep::Id).unwrap().id;
     fuzz(&[sample.as_bytes()], |bytes| {
-        if let Some(tree) = manifest::decode(bytes, Keep::Files) {
+        if let Ok(tree) = manifest::decode(bytes, Keep::Files) {
             assert_stays_inside(&tree);
             assert_eq!(tree.id == original, bytes == sample.as_bytes());
         }

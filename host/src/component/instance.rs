@@ -125,7 +125,7 @@ impl Component {
         Ok(Instance { store, exports })
     }
 
-    pub(super) fn linked<I: Imports>(&self) -> Result<LinkedExports<State<I>>> {
+    fn linked<I: Imports>(&self) -> Result<LinkedExports<State<I>>> {
         let mut known = lock(&self.compiled.linked);
         if let Some(linked) =
             known.get(&TypeId::of::<I>()).and_then(|linked| linked.downcast_ref::<LinkedExports<State<I>>>())

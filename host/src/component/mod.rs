@@ -168,12 +168,6 @@ impl Component {
         &self.compiled.digest
     }
 
-    /// Does now the linking that the first pure call would.
-    pub(crate) fn warmed(self) -> Result<Self> {
-        self.linked::<()>()?;
-        Ok(self)
-    }
-
     pub(crate) fn pure(&self) -> Result<Instance<()>> {
         self.instantiate(Sprites::new(None), ())
     }

@@ -1,5 +1,7 @@
 //! Verification. The host checks the signature and hashes the files; the component judges the rest.
 
+use std::fs::File;
+use std::io::{self, Read};
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
@@ -101,39 +103,39 @@ struct Contents {
 pub fn verify_folder(dir: &Path, options: &VerifyOptions) -> Result<Verification> {
     let folder =
         files::open_root(dir).map_err(|error| Error::invalid("DIR", format!("`{}`: {error}", dir.display())))?;
-    let read = |name: &str, max_bytes| match files::open_regular(&folder, name.as_bytes()) {
-        Ok(Some((file, size))) if size <= max_bytes => {
-            files::read_at_most(file, max_bytes).map(Some).map_err(|error| problem(name, error))
-        }
+    match gather(&folder, options) {
+        Ok((statement, contents)) => judge(&Component::embedded()?, statement, contents, options, Some(dir)),
+        Err(problem) => Ok(Verification::forged(vec![problem])),
+    }
+}
+
+/// The statement, and what lies beside it. Nothing else is read until the signature holds.
+fn gather(folder: &OwnedFd, options: &VerifyOptions) -> Result<(Vec<u8>, Contents), Problem> {
+    let whole = |name| read(folder, name, MAX_BUNDLE_BYTES, |file| files::read_at_most(file, MAX_BUNDLE_BYTES));
+    let statement = statement_of(&whole(BUNDLE)?.ok_or_else(|| problem(BUNDLE, "it is missing"))?, &options.keys)?;
+    let keep = if options.tree.is_some() { Keep::Files } else { Keep::Id };
+    let mut contents = Contents {
+        transcript: whole(TRANSCRIPT)?,
+        tree: read(folder, MANIFEST, MAX_MANIFEST_BYTES, |file| manifest::decode(file.take(MAX_MANIFEST_BYTES), keep))?,
+        ..Contents::default()
+    };
+    hash_files(folder, "", &String::from_utf8_lossy(&statement), &mut contents.files)?;
+    Ok((statement, contents))
+}
+
+/// `None` if there is no such file.
+fn read<T>(
+    folder: &OwnedFd,
+    name: &str,
+    max_bytes: u64,
+    reader: impl FnOnce(File) -> io::Result<T>,
+) -> Result<Option<T>, Problem> {
+    match files::open_regular(folder, name.as_bytes()) {
+        Ok(Some((file, size))) if size <= max_bytes => reader(file).map(Some).map_err(|error| problem(name, error)),
         Ok(Some(_)) => Err(problem(name, format!("it is larger than the limit of {} MiB", max_bytes >> 20))),
         Ok(None) => Err(problem(name, "it is not a regular file")),
         Err(rustix::io::Errno::NOENT) => Ok(None),
         Err(errno) => Err(problem(name, errno)),
-    };
-    let keep = if options.tree.is_some() { Keep::Files } else { Keep::Id };
-    // Nothing else is read until the signature holds.
-    let gather = || {
-        let bundle = read(BUNDLE, MAX_BUNDLE_BYTES)?.ok_or_else(|| problem(BUNDLE, "it is missing"))?;
-        let statement = statement_of(&bundle, &options.keys)?;
-        let tree = read(MANIFEST, MAX_MANIFEST_BYTES)?.map(|bytes| {
-            manifest::decode(&bytes, keep).ok_or_else(|| problem(MANIFEST, "it is not a tree's manifest"))
-        });
-        let mut contents = Contents {
-            transcript: read(TRANSCRIPT, MAX_BUNDLE_BYTES)?,
-            tree: tree.transpose()?,
-            ..Contents::default()
-        };
-        hash_files(&folder, "", &String::from_utf8_lossy(&statement), &mut contents.files)?;
-        Ok((statement, contents))
-    };
-    let (gathered, component) = std::thread::scope(|scope| {
-        let gathered = scope.spawn(gather);
-        let component = Component::embedded().and_then(Component::warmed);
-        (crate::join(gathered), component)
-    });
-    match gathered {
-        Ok((statement, contents)) => judge(&component?, statement, contents, options, Some(dir)),
-        Err(problem) => Ok(Verification::forged(vec![problem])),
     }
 }
 
@@ -190,9 +192,8 @@ impl Runner {
             Contents { transcript: Some(turn.transcript.clone().into()), files: Vec::new(), tree, recorded_base };
         for (name, id) in turn.receipt_files() {
             // Reading an object checks it against its id.
-            if let Err(error) = objects
-                .open(id)
-                .and_then(|mut object| crate::id::copy(&mut object, &mut std::io::sink()).doing("read it"))
+            if let Err(error) =
+                objects.open(id).and_then(|mut object| crate::id::copy(&mut object, &mut io::sink()).doing("read it"))
             {
                 return Ok(Verification::forged(vec![problem(name, error)]));
             }

@@ -4,7 +4,9 @@
 //! against that one spelling in a single pass, and not parsed as JSON in general.
 
 use std::borrow::Cow;
+use std::io::{self, Read};
 
+use memchr::memmem;
 use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, percent_encode};
 
 use super::builder::Builder;
@@ -25,6 +27,9 @@ const MODES: [(u32, &[u8]); 3] = [
 ];
 const BEFORE_MODE: &[u8] = br#"","mode":""#;
 const AFTER_ID: &[u8] = br#""}"#;
+/// No JSON string can hold this either.
+const NEXT_FILE: &[u8] = br#",{"path":""#;
+const PIECE_BYTES: usize = 16 << 10;
 /// A name need not be UTF-8, so paths are percent-encoded.
 const ESCAPED: &AsciiSet = &CONTROLS.add(b'%');
 
@@ -52,8 +57,9 @@ pub fn encode(tree: &Node) -> Vec<u8> {
     text
 }
 
-/// The tree, with its id. `None` for any text that `encode` would not write.
-pub fn decode(text: &[u8], keep: Keep) -> Option<Node> {
+/// The tree, with its id. Any text that `encode` would not write is refused.
+pub fn decode(mut text: impl Read, keep: Keep) -> io::Result<Node> {
+    let refusal = || io::Error::new(io::ErrorKind::InvalidData, "it is not a tree's manifest");
     let hash = |folder: &mut Node| {
         object::write_tree(Sink::Nowhere, folder, Form::Source).ok()?;
         if keep == Keep::Id {
@@ -61,23 +67,31 @@ pub fn decode(text: &[u8], keep: Keep) -> Option<Node> {
         }
         Some(())
     };
-    let (mut builder, path_end) = (Builder::new(hash), memchr::memmem::Finder::new(BEFORE_MODE));
-    let mut rest = text.strip_prefix(START)?.strip_suffix(END)?;
-    while !rest.is_empty() {
-        rest = rest.strip_prefix(BEFORE_PATH)?;
-        let path = unquote(rest.split_off(..=path_end.find(rest)?)?)?;
-        let (mode, after_mode) = MODES.into_iter().find_map(|(bits, mode)| Some((bits, rest.strip_prefix(mode)?)))?;
-        let (hex, after_id) = after_mode.split_at_checked(64)?;
-        let id = const_hex::decode_to_array(hex).ok().map(Id).filter(|id| id.hex().as_bytes() == hex)?;
-        builder.add(&path, Node { mode, id: Some(id), ..Node::default() })?;
-        rest = match after_id.strip_prefix(AFTER_ID)? {
-            [] => &[],
-            [b',', more @ ..] if !more.is_empty() => more,
-            _ => return None,
-        };
+    let mut unread = Vec::with_capacity(2 * PIECE_BYTES);
+    text.by_ref().take(START.len() as u64).read_to_end(&mut unread)?;
+    if unread.drain(..).as_slice() != START {
+        return Err(refusal());
     }
-    let mut tree = builder.finish()?;
-    hash(&mut tree).map(|()| tree)
+    let (mut builder, path_end, mut comma) = (Builder::new(hash), memmem::Finder::new(BEFORE_MODE), &b""[..]);
+    let mut add_files = |mut rest: &[u8]| {
+        while !rest.is_empty() {
+            rest = rest.strip_prefix(std::mem::replace(&mut comma, &b","[..]))?.strip_prefix(BEFORE_PATH)?;
+            let path = unquote(rest.split_off(..=path_end.find(rest)?)?)?;
+            let (mode, after) = MODES.into_iter().find_map(|(bits, mode)| Some((bits, rest.strip_prefix(mode)?)))?;
+            let (hex, after) = after.split_at_checked(64)?;
+            let id = const_hex::decode_to_array(hex).ok().map(Id).filter(|id| id.hex().as_bytes() == hex)?;
+            builder.add(&path, Node { mode, id: Some(id), ..Node::default() })?;
+            rest = after.strip_prefix(AFTER_ID)?;
+        }
+        Some(())
+    };
+    // The pieces double while no file ends in them, so that searching stays linear.
+    while text.by_ref().take(unread.len().max(PIECE_BYTES) as u64).read_to_end(&mut unread)? > 0 {
+        let whole_files = unread.drain(..memmem::rfind(&unread, NEXT_FILE).unwrap_or(0));
+        add_files(whole_files.as_slice()).ok_or_else(refusal)?;
+    }
+    unread.strip_suffix(END).and_then(add_files).ok_or_else(refusal)?;
+    builder.finish().and_then(|mut tree| hash(&mut tree).map(|()| tree)).ok_or_else(refusal)
 }
 
 fn quote(path: &[u8]) -> Vec<u8> {
@@ -109,7 +123,8 @@ mod tests {
 
     #[test]
     fn any_tree_comes_back_from_json_that_others_can_read() {
-        let names: [&[u8]; 10] = [b"a", b"a.b", b"a0", b"\"", b"\\", b"%41", b"\xff", b"\n\x7f", BEFORE_MODE, b"}, ]"];
+        let names: [&[u8]; 10] =
+            [b"a", b"a.b", b"a0", b"\"", b"\\", b"%41", b"\xff", b"\n\x7f", BEFORE_MODE, NEXT_FILE];
         for seed in 0..300 {
             let mut random = fastrand::Rng::with_seed(seed);
             let mut tree = Node::folder(b"", Vec::new());
@@ -129,16 +144,33 @@ mod tests {
             });
             let text = encode(&tree);
             assert_eq!(String::from_utf8_lossy(&text), json!({"version": 1, "files": files}).to_string());
-            assert_eq!(encode(&decode(&text, Keep::Files).unwrap()), text, "seed {seed}");
+            assert_eq!(encode(&decode(&text[..], Keep::Files).unwrap()), text, "seed {seed}");
             let id = object::write_tree(Sink::Nowhere, &mut tree, Form::Source).ok();
-            assert_eq!([Keep::Files, Keep::Id].map(|keep| decode(&text, keep).unwrap().id), [id, id], "seed {seed}");
+            assert_eq!(
+                [Keep::Files, Keep::Id].map(|keep| decode(&text[..], keep).unwrap().id),
+                [id, id],
+                "seed {seed}"
+            );
+        }
+    }
+
+    #[test]
+    fn a_manifest_is_read_whole_wherever_its_pieces_end() {
+        let later: Vec<_> = (0..400).map(|number| format!("b/{number:03}")).collect();
+        for length in (1..150).chain([5 * PIECE_BYTES]) {
+            let first = "a".repeat(length);
+            let files: Vec<_> = [&first].into_iter().chain(&later).map(|path| (path.as_str(), "100644")).collect();
+            let text = listing(&files).into_bytes();
+            assert!(text.len() > 2 * PIECE_BYTES);
+            assert_eq!(encode(&decode(&text[..], Keep::Files).unwrap()), text, "{length}");
+            assert!(decode(&text[..text.len() - length], Keep::Id).is_err(), "{length}");
         }
     }
 
     #[test]
     fn another_spelling_of_the_same_tree_is_refused() {
         let text = listing(&[("a/b", "100644"), ("c%FF", "120000")]);
-        assert!(decode(text.as_bytes(), Keep::Id).is_some());
+        assert!(decode(text.as_bytes(), Keep::Id).is_ok());
         for (from, to) in [
             ("a/b", "a%2Fb"),
             ("a/b", r"a\/b"),
@@ -151,12 +183,14 @@ mod tests {
             ("abab", "ABab"),
             ("},{", "}, {"),
             ("},{", "}{"),
+            ("[{", "[,{"),
             ("}]", "},]"),
+            (":1,", ":2,"),
             ("]}", "]}\n"),
             ("100644", "0100644"),
             (r#""mode""#, r#""more":1,"mode""#),
         ] {
-            assert!(decode(text.replacen(from, to, 1).as_bytes(), Keep::Id).is_none(), "{to}");
+            assert!(decode(text.replacen(from, to, 1).as_bytes(), Keep::Id).is_err(), "{to}");
         }
     }
 
@@ -165,7 +199,7 @@ mod tests {
         let deep = |folders| "d/".repeat(folders) + "f";
         let is_tree = |paths: &[&str]| {
             let text = listing(&paths.iter().map(|path| (*path, "100644")).collect::<Vec<_>>());
-            decode(text.as_bytes(), Keep::Id).is_some()
+            decode(text.as_bytes(), Keep::Id).is_ok()
         };
         assert!(is_tree(&[]) && is_tree(&["a/b", "a.b", &deep(crate::tree::MAX_DEPTH)]));
         for paths in [
