@@ -212,7 +212,8 @@ pub fn replace_cache(path: &Path, write: impl FnOnce(&mut File) -> io::Result<()
 
 /// Reads all of a stream, and refuses one that is longer than `max_bytes`.
 pub fn read_at_most(reader: impl Read, max_bytes: u64) -> io::Result<Vec<u8>> {
-    let mut bytes = Vec::new();
+    // Most files then take one read.
+    let mut bytes = Vec::with_capacity(8 << 10);
     if reader.take(max_bytes + 1).read_to_end(&mut bytes)? as u64 > max_bytes {
         return Err(io::Error::new(
             io::ErrorKind::FileTooLarge,

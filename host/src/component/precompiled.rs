@@ -3,7 +3,7 @@
 #![expect(unsafe_code, reason = "wasmtime cannot check machine code")]
 
 use wasmtime::component::Component;
-use wasmtime::{Engine, Result};
+use wasmtime::{Config, Engine, Result};
 
 use super::config::engine_config;
 
@@ -14,9 +14,16 @@ struct Aligned<T: ?Sized>(T);
 
 static CODE: &Aligned<[u8]> = &Aligned(*include_bytes!(concat!(env!("OUT_DIR"), "/run-agent.cwasm")));
 
+/// Setting up a compiler would cost every command time.
+fn config() -> Config {
+    let mut config = engine_config();
+    config.enable_compiler(false);
+    config
+}
+
 #[cfg(target_os = "linux")]
 pub fn load() -> Result<Component> {
-    let engine = Engine::new(engine_config().with_custom_code_memory(Some(std::sync::Arc::new(InPlace))))?;
+    let engine = Engine::new(config().with_custom_code_memory(Some(std::sync::Arc::new(InPlace))))?;
     // SAFETY: the build script made these bytes with this wasmtime, and they last and never change.
     unsafe { Component::deserialize_raw(&engine, std::ptr::NonNull::from(&CODE.0)) }
 }
@@ -24,7 +31,7 @@ pub fn load() -> Result<Component> {
 #[cfg(not(target_os = "linux"))]
 pub fn load() -> Result<Component> {
     // SAFETY: the build script made these bytes with this wasmtime.
-    unsafe { Component::deserialize(&Engine::new(&engine_config())?, &CODE.0) }
+    unsafe { Component::deserialize(&Engine::new(&config())?, &CODE.0) }
 }
 
 #[cfg(target_os = "linux")]
