@@ -58,13 +58,15 @@ impl FromStr for Id {
 
     /// Takes bare hex or a digest.
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        const_hex::decode_to_array(text.strip_prefix("sha256:").unwrap_or(text)).map(Self)
+        // With a fixed length there is no room for the `0x` that the decoder would pass over.
+        let hex = text.strip_prefix("sha256:").unwrap_or(text).as_bytes();
+        const_hex::decode_to_array(<[u8; 64]>::try_from(hex).map_err(|_| Self::Err::InvalidStringLength)?).map(Self)
     }
 }
 
 impl From<Id> for String {
     fn from(id: Id) -> Self {
-        const_hex::encode(id.0)
+        id.to_string()
     }
 }
 
@@ -128,4 +130,18 @@ pub(crate) fn random_u64() -> u64 {
 /// Twelve random hex digits.
 pub(crate) fn random_name() -> String {
     format!("{:012x}", random_u64() >> 16)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_id_is_bare_hex_or_a_digest() {
+        let id = Id::of("");
+        assert_eq!([id.to_string(), id.digest()].map(|text| text.parse()), [Ok(id), Ok(id)]);
+        for text in [format!("0x{id}"), format!("sha256:0x{id}"), format!("0x{}", &id.to_string()[2..])] {
+            assert!(text.parse::<Id>().is_err(), "{text}");
+        }
+    }
 }
