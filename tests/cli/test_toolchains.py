@@ -74,8 +74,9 @@ def test_virtualenv_scripts_run_and_import_the_sandboxs_copy(each_user, ignore_f
     check_virtualenv(each_user, "python3", ignore_file)
 
 
-def test_a_virtualenv_can_be_of_a_python_outside_the_system_folders(world):
-    check_virtualenv(world, sys.executable, ".gitignore")
+@pytest.mark.parametrize("ignore_file", [".gitignore", ".venv/.gitignore"])
+def test_a_virtualenv_can_be_of_a_python_outside_the_system_folders(world, ignore_file):
+    check_virtualenv(world, sys.executable, ignore_file)
 
 
 def check_virtualenv(world, python, ignore_file):
