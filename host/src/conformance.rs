@@ -64,7 +64,7 @@ pub fn scripted_fake() -> Fake {
     Fake::scripted(|command| {
         let writes = |path: &str, bytes: &[u8]| [(path.to_owned(), bytes.to_vec())].into();
         let nothing = Behaviour::default();
-        match command.argv.last().map_or("", String::as_str) {
+        match command.argv.last().map_or_default(String::as_str) {
             BOTH_STREAMS => Behaviour {
                 stdout: b"out\xff\n".into(),
                 stderr: b"err".into(),

@@ -114,13 +114,13 @@ pub fn list(dir: BorrowedFd) -> Result<Vec<Vec<u8>>, Errno> {
 
 /// Sets the permissions of what we own but may be unable to open.
 pub fn change_mode(dir: impl AsFd, name: &[u8], permissions: u32) -> Result<(), Errno> {
-    #[cfg(target_os = "linux")]
-    {
-        let handle = openat(dir, name, OFlags::PATH | NO_FOLLOW, Mode::empty())?;
-        rustix::fs::chmod(descriptor_path(&handle), mode(permissions))
+    cfg_select! {
+        target_os = "linux" => {
+            let handle = openat(dir, name, OFlags::PATH | NO_FOLLOW, Mode::empty())?;
+            rustix::fs::chmod(descriptor_path(&handle), mode(permissions))
+        }
+        _ => rustix::fs::chmodat(dir, name, mode(permissions), AtFlags::SYMLINK_NOFOLLOW),
     }
-    #[cfg(not(target_os = "linux"))]
-    rustix::fs::chmodat(dir, name, mode(permissions), AtFlags::SYMLINK_NOFOLLOW)
 }
 
 #[cfg_attr(not(target_os = "linux"), expect(dead_code))]

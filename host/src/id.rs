@@ -59,7 +59,7 @@ impl FromStr for Id {
     /// Takes bare hex or a digest.
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         // With a fixed length there is no room for the `0x` that the decoder would pass over.
-        let hex = text.strip_prefix("sha256:").unwrap_or(text).as_bytes();
+        let hex = text.trim_prefix("sha256:").as_bytes();
         const_hex::decode_to_array(<[u8; 64]>::try_from(hex).map_err(|_| Self::Err::InvalidStringLength)?).map(Self)
     }
 }

@@ -188,7 +188,7 @@ impl Runner {
         if let Some(changes) = turn.changes.as_ref().filter(|_| turn.leaks.is_empty()) {
             let patch = self.open_object(changes.patch)?;
             if patch.remaining() <= MAX_INLINE_DIFF_BYTES {
-                result["artifacts"]["diff"] = String::from_utf8_lossy(&patch.into_bytes()?).into();
+                result["artifacts"]["diff"] = String::from_utf8_lossy_owned(patch.into_bytes()?).into();
             }
         }
         for (key, value) in [

@@ -1,5 +1,6 @@
 //! What an embedding host has of the Artifact tool: the mount, grants in mid-run, and consent.
 
+use std::assert_matches;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
@@ -27,8 +28,8 @@ impl Observer for Embedder {
 
     fn progress(&self, step: &Progress) {
         if matches!(step, Progress::AgentStarted { .. }) {
-            assert!(matches!(self.control.grant_read_root(self.storage.parent().unwrap()), Err(Error::Overlap { .. })));
-            assert!(matches!(self.control.grant_read_root(&self.storage.join("blobs")), Err(Error::Overlap { .. })));
+            assert_matches!(self.control.grant_read_root(self.storage.parent().unwrap()), Err(Error::Overlap { .. }));
+            assert_matches!(self.control.grant_read_root(&self.storage.join("blobs")), Err(Error::Overlap { .. }));
             self.control.grant_read_root("/home/sprite/granted".as_ref()).unwrap();
         }
     }

@@ -44,6 +44,11 @@ fn one_that_allocates_without_end() {
 }
 
 #[test]
+fn the_real_one_imports_only_its_world() {
+    assert_eq!(Component::compile(WASM).unwrap().digest(), Component::embedded().unwrap().digest());
+}
+
+#[test]
 fn one_that_imports_more_than_the_world_allows() {
     let greedy = wat::parse_str(r#"(component (import "wasi:filesystem/preopens@0.2.0" (instance)))"#).unwrap();
     assert_stopped(Component::compile(&greedy), "wasi:filesystem/preopens");

@@ -1,5 +1,7 @@
 //! The store's format version, and damage to it.
 
+use std::assert_matches;
+
 use run_agent::receipt::{Verdict, VerifyOptions};
 use run_agent::{ApplyOptions, Error, Options, Request, Runner};
 
@@ -11,7 +13,7 @@ fn a_newer_format_is_refused_and_left_alone() {
     drop(runner);
     let database = rusqlite::Connection::open(home.path().join("store.db")).unwrap();
     database.pragma_update(None, "user_version", 99).unwrap();
-    assert!(matches!(Runner::open(home.path()), Err(Error::NewerFormat { found: 99, .. })));
+    assert_matches!(Runner::open(home.path()).err(), Some(Error::NewerFormat { found: 99, .. }));
     assert_eq!(database.pragma_query_value(None, "user_version", |row| row.get(0)), Ok(99));
 }
 

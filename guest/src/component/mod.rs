@@ -1,6 +1,8 @@
 //! The component's boundary: WIT exports that call the logic, over WIT imports.
 
 mod imports;
+#[cfg(target_arch = "wasm32")]
+mod libc;
 
 use std::cell::RefCell;
 

@@ -1,3 +1,5 @@
+use std::assert_matches;
+
 use run_agent_guest::artifact::declaration;
 use run_agent_guest::artifact::fence::{Fence, Refusal, admit_root};
 
@@ -24,7 +26,7 @@ fn overlap_is_by_whole_names_and_in_both_directions() {
 fn an_open_face_lifts_containment_and_nothing_else() {
     let (contained, open) = (fence("roots", Some("/work/project")), fence("open", Some("/work/project")));
     assert_eq!(contained.admit("/data/a", "/data/a"), Ok(()));
-    assert!(matches!(contained.admit("/work/project/link", "/work/project2/a"), Err(Refusal::Outside(_))));
+    assert_matches!(contained.admit("/work/project/link", "/work/project2/a"), Err(Refusal::Outside(_)));
     assert_eq!(open.admit("/tmp/a", "/tmp/a"), Ok(()));
     for denied in [
         "/work/project/.env",

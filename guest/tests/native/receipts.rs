@@ -1,3 +1,5 @@
+use std::assert_matches;
+
 use run_agent_guest::wit::receipts::{Policy, Receipt, ReceiptFile, Verdict};
 use run_agent_guest::{digest, receipt, turn};
 
@@ -15,8 +17,8 @@ fn receipt_of(code: i32) -> Receipt {
 
 #[test]
 fn a_failed_turn_is_rejected_and_not_forged() {
-    assert!(matches!(receipt::check(&receipt_of(0), &STRICT), Verdict::Passed(_)));
-    assert!(matches!(receipt::check(&receipt_of(1), &STRICT), Verdict::Rejected(_)));
+    assert_matches!(receipt::check(&receipt_of(0), &STRICT), Verdict::Passed(_));
+    assert_matches!(receipt::check(&receipt_of(1), &STRICT), Verdict::Rejected(_));
 }
 
 #[test]

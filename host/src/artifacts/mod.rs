@@ -67,10 +67,8 @@ fn read_declaration(component: &Component, path: &Path) -> Result<Declaration> {
         Error::invalid(if invalid.field.is_empty() { "artifact-host" } else { &invalid.field }, &invalid.problem)
     })?;
     let resolved = files::resolve(Path::new(&declaration.storage_dir)).at("resolve", &declaration.storage_dir)?;
-    let storage_dir = resolved
-        .into_os_string()
-        .into_string()
-        .map_err(|_| Error::invalid("storageDir", "it leads to a path that is not UTF-8"))?;
+    let storage_dir =
+        resolved.into_string().map_err(|_| Error::invalid("storageDir", "it leads to a path that is not UTF-8"))?;
     Ok(Declaration { storage_dir, ..declaration })
 }
 

@@ -3,7 +3,7 @@
 
 use std::any::TypeId;
 use std::sync::Arc;
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 use wasmtime::component::types::ComponentItem;
 use wasmtime::component::{HasSelf, Linker, ResourceTable};
@@ -13,9 +13,9 @@ use wasmtime_wasi::p2::bindings::{clocks, random};
 use wasmtime_wasi::random::{WasiRandom, WasiRandomView};
 use wasmtime_wasi::{HostWallClock, WasiCtx, WasiCtxView, WasiView};
 
+use super::Component;
 use super::sprites::Sprites;
 use super::wit::{self, Exports, LinkedExports};
-use super::{Component, TICK};
 use crate::error::Result;
 use crate::lock;
 
@@ -38,6 +38,7 @@ pub struct State<I> {
     wasi: WasiCtx,
     table: ResourceTable,
     memory: MemoryCap,
+    stopwatch: Stopwatch,
 }
 
 impl<I: Send> WasiView for State<I> {
@@ -65,6 +66,24 @@ impl ResourceLimiter for MemoryCap {
 
     fn tables(&self) -> usize {
         16
+    }
+}
+
+/// Runs only while the component's own code does, so the hours that it may wait for an agent cost it nothing.
+#[derive(Default)]
+struct Stopwatch {
+    earlier: Duration,
+    running_since: Option<Instant>,
+}
+
+impl Stopwatch {
+    fn note(&mut self, transition: CallHook) {
+        self.earlier = self.elapsed();
+        self.running_since = transition.exiting_host().then(Instant::now);
+    }
+
+    fn elapsed(&self) -> Duration {
+        self.earlier + self.running_since.map_or_default(|start| start.elapsed())
     }
 }
 
@@ -97,23 +116,25 @@ impl Component {
         let memory = MemoryCap { left: self.limits.memory_bytes, limit: self.limits.memory_bytes };
         let mut store = Store::new(
             linked.engine(),
-            State { imports, sprites, wasi: wasi.build(), table: ResourceTable::new(), memory },
+            State {
+                imports,
+                sprites,
+                wasi: wasi.build(),
+                table: ResourceTable::new(),
+                memory,
+                stopwatch: Stopwatch::default(),
+            },
         );
         store.limiter(|state| &mut state.memory);
 
-        // Only ticks that fall while the component's own code runs are counted, so the hours that
-        // it may wait for an agent cost it nothing.
-        let (cpu_time, mut used) = (self.limits.cpu_time, Duration::ZERO);
+        let cpu_time = self.limits.cpu_time;
         store.set_epoch_deadline(1);
         store.call_hook(|mut store, transition| {
-            if let CallHook::CallingWasm | CallHook::ReturningFromHost = transition {
-                store.set_epoch_deadline(1);
-            }
+            store.data_mut().stopwatch.note(transition);
             Ok(())
         });
-        store.epoch_deadline_callback(move |_| {
-            used += TICK;
-            if used > cpu_time {
+        store.epoch_deadline_callback(move |store| {
+            if store.data().stopwatch.elapsed() > cpu_time {
                 return Err(wasmtime::Error::msg(format!(
                     "it used more than its {} of CPU time",
                     humantime::format_duration(cpu_time)

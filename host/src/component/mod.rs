@@ -56,6 +56,7 @@ pub const WIT: [(&str, &str); 9] = [
     ("deps/random.wit", include_str!("../../../wit/deps/random.wit")),
 ];
 
+/// How often a running instance is checked against its CPU time.
 const TICK: Duration = Duration::from_millis(50);
 const WASI_IMPORTS: [&str; 3] = ["wasi:clocks/wall-clock", "wasi:clocks/monotonic-clock", "wasi:random/random"];
 const OWN_IMPORTS: [&str; 8] =
@@ -195,7 +196,7 @@ impl Component {
         let Instance { store, exports } = self.instantiate(Sprites::new(Some(backend)), ())?;
         let sprite = request.saved.as_ref().map(|saved| &saved.sprite_id).or(request.sprite_name.as_ref());
         let rolled_back = exports.run_agent_turn_turns().call_rollback(store, request)?;
-        rolled_back.map_err(|cause| Error::sprite("restore", sprite.map_or("", String::as_str))(cause.into()))
+        rolled_back.map_err(|cause| Error::sprite("restore", sprite.map_or_default(String::as_str))(cause.into()))
     }
 
     /// Reads and checks chant's request JSON.

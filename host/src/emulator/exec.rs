@@ -171,10 +171,7 @@ pub async fn over_http(
     for bytes in [input.to_vec(), Vec::new()] {
         let _ = session.input.send(bytes).await;
     }
-    Ok(Body::from_stream(
-        stream::poll_fn(move |context| frames.poll_recv(context)).map(Ok::<_, std::convert::Infallible>),
-    )
-    .into_response())
+    Ok(Body::from_stream(stream::poll_fn(move |context| frames.poll_recv(context)).map(Ok::<_, !>)).into_response())
 }
 
 pub async fn kill(

@@ -176,7 +176,7 @@ fn timestamp_of(unix_seconds: i64) -> String {
 fn events(lines: impl futures_util::Stream<Item = Value> + Send + 'static) -> Response {
     let stamped = futures_util::StreamExt::map(lines, |mut line| {
         line["time"] = timestamp(std::time::SystemTime::now()).into();
-        Ok::<_, std::convert::Infallible>(format!("{line}\n"))
+        Ok::<_, !>(format!("{line}\n"))
     });
     ([("content-type", "application/x-ndjson")], axum::body::Body::from_stream(stamped)).into_response()
 }

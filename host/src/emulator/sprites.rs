@@ -89,7 +89,7 @@ pub async fn get(State(emulator): Shared, Path(name): Path<String>) -> Reply<Jso
 }
 
 pub async fn list(State(emulator): Shared, Query(query): Query<HashMap<String, String>>) -> Reply<Json<Value>> {
-    let text = |name: &str| query.get(name).map_or("", String::as_str);
+    let text = |name: &str| query.get(name).map_or_default(String::as_str);
     let size = text("max_results").parse().unwrap_or(LARGEST_PAGE).clamp(1, LARGEST_PAGE);
     let mut sprites = emulator.store.sprites()?;
     sprites

@@ -46,10 +46,8 @@ pub enum Refusal {
 
 /// Lower case and ASCII with no final dot, or an address in its one usual spelling.
 pub fn normalize(host: &str) -> Option<String> {
-    let parsed = host
-        .parse::<std::net::Ipv6Addr>()
-        .map(url::Host::Ipv6)
-        .or_else(|_| url::Host::parse(host.strip_suffix('.').unwrap_or(host)));
+    let parsed =
+        host.parse::<std::net::Ipv6Addr>().map(url::Host::Ipv6).or_else(|_| url::Host::parse(host.trim_suffix('.')));
     match parsed.ok()? {
         url::Host::Domain(name) => {
             (name.len() <= 253 && name.chars().all(|c| c.is_ascii_alphanumeric() || "-._".contains(c))).then_some(name)

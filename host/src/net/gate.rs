@@ -1,7 +1,6 @@
 //! A sandbox's one way out: a socket in its network namespace, served by the host. A request for
 //! another host goes to the proxy, and any other to the model gateway.
 
-use std::convert::Infallible;
 use std::sync::{Arc, Mutex};
 
 use hyper::header::HeaderMap;
@@ -106,7 +105,7 @@ async fn accept(door: Door, proxy: Arc<Proxy>, gateway: Option<Arc<Gateway>>, ta
                     Some(gateway) => gateway.handle(request, &tasks).await,
                     None => Err(gateway::refusal(StatusCode::FORBIDDEN, "this command has no model gateway")),
                 };
-                Ok::<_, Infallible>(response.unwrap_or_else(|refusal| refusal))
+                Ok::<_, !>(response.unwrap_or_else(|refusal| refusal))
             }
         });
         // The place is the socket's, so that a tunnel keeps it.

@@ -33,7 +33,7 @@ pub(crate) fn supplied_path() -> Option<PathBuf> {
 }
 
 fn read_pem(path: &Path) -> std::io::Result<String> {
-    Ok(String::from_utf8_lossy(&files::read_at_most(std::fs::File::open(path)?, MAX_PEM_BYTES)?).into())
+    Ok(String::from_utf8_lossy_owned(files::read_at_most(std::fs::File::open(path)?, MAX_PEM_BYTES)?))
 }
 
 /// The last block, since `openssl ecparam` writes the curve's name in a block before the key.

@@ -25,7 +25,7 @@ impl Turn {
     pub fn statement(&self) -> Result<String> {
         let payload = bundle::Bundle::parse(self.bundle.as_bytes()).and_then(|bundle| bundle.payload());
         payload
-            .map(|bytes| String::from_utf8_lossy(&bytes).into())
+            .map(String::from_utf8_lossy_owned)
             .map_err(|problem| Error::Damaged(format!("turn {}'s bundle: {problem}", self.id)))
     }
 

@@ -99,7 +99,7 @@ fn quote(path: &[u8]) -> Vec<u8> {
 }
 
 fn unquote(quoted: &[u8]) -> Option<Cow<'_, [u8]>> {
-    let inner = quoted.strip_prefix(b"\"")?.strip_suffix(b"\"")?;
+    let inner = quoted.strip_circumfix(b"\"", b"\"")?;
     let stands_for_itself = |byte| matches!(byte, b' '..=b'~') & !matches!(byte, b'%' | b'"' | b'\\');
     // With no early exit, many bytes are tested at once.
     if inner.iter().fold(true, |all, &byte| all & stands_for_itself(byte)) {

@@ -141,7 +141,7 @@ pub fn write_tree(sink: Sink, node: &mut Node, form: Form) -> Result<Id> {
     let mut body = Vec::with_capacity(entries.len() * 64);
     for (child, mode, id) in entries {
         let octal = [15, 12, 9, 6, 3, 0].map(|shift| b'0' + (mode >> shift & 7) as u8);
-        let mode = octal.strip_prefix(b"0").unwrap_or(&octal);
+        let mode = octal.trim_prefix(b"0");
         [mode, b" ", &child.name, b"\0", &id.0].into_iter().for_each(|field| body.extend_from_slice(field));
     }
     let id = sink.put(&[format!("tree {}\0", body.len()).as_bytes(), &body].concat())?;

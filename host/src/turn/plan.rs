@@ -140,11 +140,11 @@ fn find_upstream(capabilities: &Capabilities, options: &Options, needs: &Needs) 
 fn refuse_unenforceable(capabilities: &Capabilities, options: &Options, egress: &Policy) -> Result<()> {
     let network = capabilities.network;
     let remote = matches!(network, Network::Policy | Network::Unmanaged);
-    #[cfg(target_os = "linux")]
-    let local = crate::backend::local::sandbox::limits::unenforceable(options.resources)
-        .filter(|_| network == Network::Gateway);
-    #[cfg(not(target_os = "linux"))]
-    let local: Option<&str> = None;
+    let local: Option<&str> = cfg_select! {
+        target_os = "linux" => crate::backend::local::sandbox::limits::unenforceable(options.resources),
+        _ => None,
+    };
+    let local = local.filter(|_| network == Network::Gateway);
     let refused = [
         (remote && options.max_requests.is_some(), "--max-requests"),
         (remote && options.max_tokens.is_some(), "--max-tokens"),

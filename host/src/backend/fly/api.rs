@@ -188,7 +188,7 @@ impl Api {
             let query = [
                 ("max_results", "50"),
                 ("prefix", prefix),
-                ("continuation_token", tokens.last().map_or("", String::as_str)),
+                ("continuation_token", tokens.last().map_or_default(String::as_str)),
             ];
             let query: Vec<_> = query.into_iter().filter(|(_, value)| !value.is_empty()).collect();
             let page: Page = self.get(&[], &query).await?;

@@ -73,7 +73,7 @@ impl RemoteProcess {
             return Err(BackendError::failed("variables would travel in a URL; put them in a file in the sprite"));
         }
         let mut query: Vec<(&str, &str)> = command.argv.iter().map(|argument| ("cmd", argument.as_str())).collect();
-        query.extend([("path", command.argv.first().map_or("", String::as_str)), ("dir", &command.dir)]);
+        query.extend([("path", command.argv.first().map_or_default(String::as_str)), ("dir", &command.dir)]);
         query.extend(if command.repeatable {
             [("stdin", "false"), ("max_run_after_disconnect", "0"), ("detachable", "true")]
         } else {

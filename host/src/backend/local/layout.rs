@@ -79,7 +79,7 @@ impl Layout<'_> {
         ];
         let env: BTreeMap<&str, &str> =
             defaults.into_iter().chain(self.command.env.iter().map(|(name, value)| (&**name, &**value))).collect();
-        let program = self.command.argv.first().map_or("", String::as_str);
+        let program = self.command.argv.first().map_or_default(String::as_str);
         let folders = if program.contains('/') { "" } else { env["PATH"] };
         let fallbacks = SYSTEM_PATH.split(':').filter(|_| !folders.is_empty());
         Ok(Plan {

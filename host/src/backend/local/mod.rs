@@ -258,10 +258,7 @@ impl Workspace for Local {
     fn resolve(&self, sprite: &str, path: &str) -> BackendResult<String> {
         let handle = self.open_inside(sprite, path, OFlags::PATH, ResolveFlags::empty())?;
         // For a file in another mount namespace, the kernel gives the path from that one's root.
-        std::fs::read_link(files::descriptor_path(&handle))?
-            .into_os_string()
-            .into_string()
-            .map_err(|_| BackendError::NoSuchFile)
+        std::fs::read_link(files::descriptor_path(&handle))?.into_string().map_err(|_| BackendError::NoSuchFile)
     }
 
     fn open_resolved(&self, sprite: &str, path: &str) -> BackendResult<Box<dyn Read + Send>> {
