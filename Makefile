@@ -1,8 +1,10 @@
 VENV := target/tools/venv
 PYTEST := $(VENV)/bin/pytest -q -n 2
+INTEROP_TOOLS := target/tools/.installed
+NODE_EXAMPLE := examples/node/node_modules/.installed
 COMPONENT := host/component/run-agent.wasm
 # What the committed component was built from, so that a stale one is noticed without a wasm toolchain.
-SOURCES_DIGEST := find guest/Cargo.toml guest/src wit -type f | LC_ALL=C sort | xargs sha256sum | sha256sum
+SOURCES_DIGEST := find guest/Cargo.toml guest/build-component guest/src wit -type f | LC_ALL=C sort | xargs sha256sum | sha256sum
 
 .PHONY: build demo test interop bench lint component check-component check-install fuzz conformance-live
 
@@ -17,23 +19,24 @@ test: build $(VENV)/.installed
 	cargo test --locked --workspace
 	$(PYTEST) tests/cli
 
-interop: target/tools/.installed
+interop: $(INTEROP_TOOLS) $(NODE_EXAMPLE)
 	cargo build --locked --features temporal
 	$(PYTEST) tests/interop
 
-bench: target/tools/.installed
+bench: $(INTEROP_TOOLS)
 	cargo build --locked --release
 	cargo bench --locked --bench library
 	cd tests && RUN_AGENT_BIN=$(CURDIR)/target/release/run-agent ../$(VENV)/bin/python -m bench $(CASES)
 
-lint: target/tools/.installed
+lint: $(VENV)/.linters $(NODE_EXAMPLE)
+	cargo fmt --version && cargo clippy --version || rustup component add rustfmt clippy
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets -- -D warnings
 	cargo clippy --locked --workspace --all-targets --all-features -- -D warnings
 	$(VENV)/bin/ruff format --check
 	$(VENV)/bin/ruff check
 	$(VENV)/bin/mypy --strict --cache-dir target/mypy examples/python
-	PATH="$(CURDIR)/target/tools/conda/bin:$$PATH" npm --prefix examples/node run check
+	npm --prefix examples/node run check
 
 component:
 	guest/build-component $(COMPONENT)
@@ -57,6 +60,15 @@ $(VENV)/.installed: tests/requirements.txt
 	$(VENV)/bin/pip install --quiet -r $<
 	touch $@
 
-target/tools/.installed: tests/interop/install tests/interop/requirements.txt examples/python/requirements.txt examples/node/package.json $(VENV)/.installed
+# mypy needs the example's libraries.
+$(VENV)/.linters: tests/requirements-lint.txt examples/python/requirements.txt $(VENV)/.installed
+	$(VENV)/bin/pip install --quiet -r $<
+	touch $@
+
+$(NODE_EXAMPLE): examples/node/package.json
+	npm install --prefix examples/node --no-fund --no-audit
+	touch $@
+
+$(INTEROP_TOOLS): tests/interop/install tests/interop/requirements.txt examples/python/requirements.txt $(VENV)/.installed
 	$<
 	touch $@

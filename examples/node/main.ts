@@ -39,7 +39,7 @@ if (folder) {
     .filter((name) => !["turn.sigstore.json", "transcript.json", "tree.json"].includes(name))
     .filter((name) => statSync(resolve(root, name)).isFile())
     .map((name) => ({ name, digest: `sha256:${hash("sha256", read(name))}` }));
-  const statement = Buffer.from(JSON.parse(String(read("turn.sigstore.json"))).dsseEnvelope.payload, "base64");
+  const statement = Uint8Array.fromBase64(JSON.parse(String(read("turn.sigstore.json"))).dsseEnvelope.payload);
   const receipt = { statement, transcript: read("transcript.json"), files, tree };
   const verdict = receipts.check(receipt, { allowFailed: false, allowFake: false });
   console.log(`receipt: ${verdict.tag} (signature not checked)`);

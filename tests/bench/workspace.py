@@ -11,10 +11,12 @@ from contextlib import closing, contextmanager
 from functools import cache
 from pathlib import Path
 
-from support.world import REPOSITORY, TOOLS, World
+from support.world import NODE, REPOSITORY, TOOLS, World
 
 ROOT = REPOSITORY / "target/bench"
-TOOL_PATH = f"{TOOLS}/conda/bin:{TOOLS}/npm/node_modules/.bin:{TOOLS}/venv/bin:/usr/local/bin:/usr/bin:/bin"
+TOOL_PATH = (
+    f"{TOOLS}/conda/bin:{TOOLS}/npm/node_modules/.bin:{TOOLS}/venv/bin:{NODE.parent}:/usr/local/bin:/usr/bin:/bin"
+)
 
 
 @cache

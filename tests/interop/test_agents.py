@@ -6,7 +6,7 @@ import json
 import secrets
 
 import pytest
-from support.world import REPOSITORY, TOOLS
+from support.world import NODE, REPOSITORY, TOOLS
 
 PNG = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mP8z8BQDwAEhQGAhKmMIQAAAABJRU5ErkJggg=="
 KEY = f"dummy-{secrets.token_hex(12)}"
@@ -30,7 +30,7 @@ each_agent = pytest.mark.parametrize("agent", MODELS)
 def pinned_clis(world):
     for agent in MODELS:
         assert (TOOLS / "npm/node_modules/.bin" / agent).exists(), "run tests/interop/install"
-    world.env["PATH"] = f"{TOOLS}/npm/node_modules/.bin:{TOOLS}/conda/bin:{world.env['PATH']}"
+    world.env["PATH"] = f"{TOOLS}/npm/node_modules/.bin:{TOOLS}/conda/bin:{NODE.parent}:{world.env['PATH']}"
     world.write({".config/run-agent/config.toml": 'timeout = "150s"'}, world.home)
     (world.root / "image.png").write_bytes(base64.b64decode(PNG))
     (world.root / "host.json").write_text(json.dumps({"storageDir": str(world.root / "artifacts")}))

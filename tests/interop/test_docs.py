@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from support.world import BINARY, REPOSITORY, TOOLS
+from support.world import BINARY, NODE, REPOSITORY, TOOLS
 
 PAGES = [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))]
 SCRIPTS = {
@@ -17,7 +17,7 @@ def test_the_examples_run(world, page):
     world.model([{"shell": "echo steady >> README.md"}, {"text": "Fixed."}])
     (world.root / "bin").mkdir()
     (world.root / "bin/run-agent").symlink_to(BINARY)
-    folders = [world.root / "bin", TOOLS / "npm/node_modules/.bin", TOOLS / "conda/bin", world.env["PATH"]]
+    folders = [world.root / "bin", TOOLS / "npm/node_modules/.bin", TOOLS / "conda/bin", NODE.parent, world.env["PATH"]]
     # `set -e` does not see a failure to the left of `&&`.
     script = SCRIPTS[page].replace(" && ", "\n")
     world.call(["bash", "-euxc", script], env={"PATH": ":".join(map(str, folders))})

@@ -10,14 +10,13 @@ from types import SimpleNamespace
 
 import pytest
 from sprites import SpritesClient
-from support.world import REPOSITORY, SPRITES_TOKEN, TOOLS
+from support.world import NODE, REPOSITORY, SPRITES_TOKEN
 from wasmtime.component import Variant
 
 EXAMPLES, DRIVERS = REPOSITORY / "examples", Path(__file__).with_name("node")
 VECTORS_FILE = REPOSITORY / "tests/vectors/chant-0.51.json"
 VECTORS = json.loads(VECTORS_FILE.read_text())
-NODE = [TOOLS / "conda/bin/node", "--experimental-wasm-jspi"]
-NODE_ENV = {"PATH": f"{TOOLS}/conda/bin:/usr/bin:/bin", "npm_config_update_notifier": "false"}
+NODE_ENV = {"PATH": f"{NODE.parent}:/usr/bin:/bin", "npm_config_update_notifier": "false"}
 HOSTS = ["node", "python"]
 
 
@@ -101,7 +100,7 @@ def test_host_tells_its_errors_apart(world, request, host, misbehave):
     if host == "node":
         folder = request.getfixturevalue("node_example")
         sdk = folder / "node_modules/@fly/sprites/dist/index.js"
-        got = json.loads(world.call([*NODE, DRIVERS / "errors.mjs", folder / "fly.ts", sdk, json.dumps(calls)]).stdout)
+        got = json.loads(world.call([NODE, DRIVERS / "errors.mjs", folder / "fly.ts", sdk, json.dumps(calls)]).stdout)
     else:
         with SpritesClient(SPRITES_TOKEN, base_url=url) as client:
             got = [python_outcome(request.getfixturevalue("python_example"), client, *call) for call in calls]
@@ -181,7 +180,7 @@ def computed(request):
     """What one host gives for every vector, in the vectors' order."""
     host = request.getfixturevalue(f"{request.param}_example")
     if request.param == "node":
-        argv = [*NODE, DRIVERS / "vectors.mjs", host / "component.ts", VECTORS_FILE]
+        argv = [NODE, DRIVERS / "vectors.mjs", host / "component.ts", VECTORS_FILE]
         return json.loads(subprocess.check_output(argv, env={}))
     call = host.load(None)
     transcripts = [python_transcript(host.record, vector["params"]) for vector in VECTORS["transcripts"]]

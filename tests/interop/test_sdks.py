@@ -7,7 +7,7 @@ import pytest
 from sprites import SpritesClient
 from sprites.exceptions import AuthenticationError, FileNotFoundError_, NotFoundError, SpriteError
 from sprites.types import ListOptions, NetworkPolicy, PolicyRule
-from support.world import SPRITES_TOKEN, TOOLS
+from support.world import NODE, SPRITES_TOKEN, TOOLS
 
 EVERY_BYTE = bytes(range(256)) * 1000
 
@@ -26,7 +26,7 @@ EVERY_BYTE = bytes(range(256)) * 1000
 def test_node_sdk(world, case):
     world.emulator()
     sdk = TOOLS / "npm/node_modules/@fly/sprites/dist/index.js"
-    world.call([TOOLS / "conda/bin/node", Path(__file__).with_name("node") / "sdk.mjs", sdk, case])
+    world.call([NODE, Path(__file__).with_name("node") / "sdk.mjs", sdk, case])
 
 
 @pytest.fixture

@@ -12,6 +12,7 @@ from pathlib import Path
 REPOSITORY = Path(__file__).resolve().parents[2]
 TOOLS = REPOSITORY / "target/tools"
 BINARY = Path(os.environ.get("RUN_AGENT_BIN", REPOSITORY / "target/debug/run-agent"))
+NODE = Path(shutil.which("node") or sys.exit("The tests need Node 26 on PATH"))
 NOBODY = 65534
 SPRITES_TOKEN = "dummy/sprites-token"
 
