@@ -1,4 +1,4 @@
-// Runs a turn and rolls it back, then checks a receipt: npm start -- [RECEIPT [RESULT_TREE_ID]]
+// Runs a turn, writes its receipt and rolls it back, then checks another receipt: npm start -- [RECEIPT [RESULT_TREE_ID]]
 
 import { hash, randomUUID } from "node:crypto";
 import { readdirSync, readFileSync, statSync } from "node:fs";
@@ -6,10 +6,11 @@ import { resolve } from "node:path";
 import { SpritesClient } from "@fly/sprites";
 import { load } from "./component.ts";
 import { fly } from "./fly.ts";
+import { writeReceipt } from "./receipt.ts";
+import { findService } from "./service.ts";
 
-const { SPRITES_API_TOKEN: token, SPRITES_BASE_URL: baseURL, INIT_CWD: here = "." } = process.env;
-if (!token || !baseURL) throw new Error("Set SPRITES_API_TOKEN and SPRITES_BASE_URL");
-const sprites = fly(new SpritesClient(token, { baseURL }));
+using service = await findService();
+const sprites = fly(new SpritesClient(service.token, { baseURL: service.baseURL }));
 const { turns, records, receipts } = await load(sprites);
 
 const spriteName = `example-${randomUUID()}`;
@@ -21,9 +22,13 @@ const output = () =>
 await sprites.create(spriteName, undefined);
 try {
   const request = { agent: "tr a-z A-Z | tee /work/output", prompt: "hello", images: [], spriteName };
-  const { result } = await turns.run(request, { ...turns.defaultSettings("example", "urn:example:node"), lossy: true });
+  const outcome = await turns.run(request, { ...turns.defaultSettings("example", "urn:example:node"), lossy: true });
+  const { result } = outcome;
   console.log("result:", records.resultJson(result));
-  console.log("after the turn:", await output());
+  const left = await output();
+  console.log("after the turn:", left);
+  const { receipt, key } = writeReceipt(resolve(import.meta.dirname, "out"), outcome, Buffer.from(left));
+  console.error(`Wrote its receipt. Check it with: run-agent verify ${receipt} --key ${key}`);
   await turns.rollback({ saved: result });
   console.log("after the rollback:", await output());
 } finally {
@@ -33,7 +38,7 @@ try {
 // This compares the statement with the files. It does not check the signature: `run-agent verify` does.
 const [folder, tree] = process.argv.slice(2);
 if (folder) {
-  const root = resolve(here, folder);
+  const root = resolve(process.env.INIT_CWD ?? ".", folder);
   const read = (name: string) => readFileSync(resolve(root, name));
   const files = readdirSync(root, { recursive: true, encoding: "utf8" })
     .filter((name) => !["turn.sigstore.json", "transcript.json", "tree.json"].includes(name))

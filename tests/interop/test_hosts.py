@@ -25,7 +25,7 @@ def node_example(tmp_path_factory):
     """A copy, since `npm start` rewrites the generated code."""
     root = tmp_path_factory.mktemp("hosts")
     copy = root / "examples/node"
-    shutil.copytree(EXAMPLES / "node", copy, ignore=shutil.ignore_patterns("node_modules", "generated"))
+    shutil.copytree(EXAMPLES / "node", copy, ignore=shutil.ignore_patterns("node_modules", "generated", "out"))
     (copy / "node_modules").symlink_to(EXAMPLES / "node/node_modules")
     (root / "host").symlink_to(REPOSITORY / "host")
     subprocess.run(["npm", "run", "generate"], cwd=copy, env={**NODE_ENV, "HOME": str(root)}, check=True)
@@ -66,6 +66,19 @@ def test_example_gives_the_same_digest_as_the_command_and_rolls_back(world, exam
     }
     with SpritesClient(SPRITES_TOKEN, base_url=url) as client:
         assert client.list_all_sprites() == []
+
+
+@pytest.mark.parametrize("own_key", [False, True], ids=["throwaway-key", "given-key"])
+def test_the_node_example_starts_an_emulator_and_writes_a_receipt_that_verifies(world, node_example, own_key):
+    env = {**NODE_ENV, "PATH": f"{world.root}/bin:{NODE_ENV['PATH']}"}
+    (world.root / "bin").mkdir()
+    (world.root / "bin/run-agent").symlink_to(world.binary)
+    if own_key:
+        world.cli("key")
+        env["RUN_AGENT_SIGNING_KEY"] = str(world.store / "signing-key.pem")
+    world.call(["npm", "start", "--prefix", node_example], env=env)
+    trusted = [] if own_key else ["--key", node_example / "out/key.pub"]
+    assert world.cli("verify", node_example / "out/receipt", *trusted).stdout.startswith("Verified: example/")
 
 
 def test_example_checks_a_projects_receipt_and_refuses_a_changed_patch(world, example):
