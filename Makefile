@@ -1,5 +1,6 @@
 VENV := target/tools/venv
 PYTEST := $(VENV)/bin/pytest -q -n 2
+GIT_TOOLS := target/tools/git/.installed
 INTEROP_TOOLS := target/tools/.installed
 NODE_EXAMPLE := examples/node/node_modules/.installed
 COMPONENT := host/component/run-agent.wasm
@@ -14,7 +15,7 @@ build:
 demo: build
 	examples/demo target/debug/run-agent
 
-test: build $(VENV)/.installed
+test: build $(VENV)/.installed $(GIT_TOOLS)
 	@$(SOURCES_DIGEST) | cmp -s - host/component/sources.sha256 || { echo "The component is stale: run \`make component\`"; exit 1; }
 	cargo test --locked --workspace
 	$(PYTEST) tests/cli
@@ -63,6 +64,10 @@ $(VENV)/.installed: tests/requirements.txt
 # mypy needs the example's libraries.
 $(VENV)/.linters: tests/requirements-lint.txt examples/python/requirements.txt $(VENV)/.installed
 	$(VENV)/bin/pip install --quiet -r $<
+	touch $@
+
+$(GIT_TOOLS): tests/install-git-tools
+	$<
 	touch $@
 
 $(NODE_EXAMPLE): examples/node/package.json

@@ -7,16 +7,21 @@ use crate::statement::{Evidence, Resource};
 use crate::transcript::Record;
 use crate::wit::artifact_types::Version;
 use crate::wit::observer::Observations;
+use crate::wit::projects::{Findings, TreeNames};
 use crate::wit::turns::Settings;
 use crate::wit::types::{Changes, CheckResult, Request, StopReason, TurnResult};
 use crate::{digest, names};
 
 pub const PATCH: &str = "changes.patch";
-pub const RESULT_TREE: &str = "tree";
+pub const MANIFEST: &str = "tree.json";
+pub const RESULT_TREE: &str = "result-tree";
+pub const LEFT_OUT: &str = "left-out";
 pub const BASE_TREE: &str = "base-tree";
 pub const BASE_COMMIT: &str = "base-commit";
 pub const CHECK: &str = "check";
 pub const GIT_TREE: &str = "gitTree";
+/// The annotation with a tree's `tree-id`.
+pub const TREE_ID: &str = "treeId";
 
 /// All that is known once the agent and the check have ended.
 pub struct Facts<'a> {
@@ -25,7 +30,7 @@ pub struct Facts<'a> {
     pub record: &'a Record,
     pub result: &'a TurnResult,
     pub stopped: Option<StopReason>,
-    pub changes: Option<&'a Changes>,
+    pub project: Option<(&'a Changes, &'a Findings)>,
     pub base_commit: Option<&'a str>,
     pub check: Option<&'a CheckResult>,
     pub artifacts_read: &'a [Version],
@@ -53,9 +58,13 @@ pub fn gather(facts: &Facts) -> Evidence {
     }
 }
 
+/// Each has a SHA-256 alone, since in-toto's and Sigstore's libraries refuse other digests here.
 fn subjects(facts: &Facts) -> Vec<Resource> {
-    let project = facts.changes.into_iter().flat_map(|changes| {
-        [Resource::named(PATCH, "sha256", &changes.patch), Resource::named(RESULT_TREE, GIT_TREE, &changes.result_tree)]
+    let project = facts.project.into_iter().flat_map(|(changes, findings)| {
+        [
+            Resource::named(PATCH, "sha256", &changes.patch),
+            Resource::named(MANIFEST, "sha256", &findings.result.manifest),
+        ]
     });
     let artifacts =
         facts.result.files.iter().map(|file| Resource::named(receipt_name(&file.path), "sha256", &file.digest));
@@ -98,9 +107,17 @@ fn present<const N: usize>(fields: [(&str, Value); N]) -> Map<String, Value> {
     fields.into_iter().filter(|(_, value)| !value.is_null()).map(|(key, value)| (key.into(), value)).collect()
 }
 
+/// A tree by all of its names.
+fn tree(name: &str, id: &str, names: &TreeNames) -> Resource {
+    let mut resource = Resource::named(name, "sha256", &names.manifest);
+    resource.digest.extend(names.git_tree.iter().map(|id| (GIT_TREE.into(), id.clone())));
+    resource.annotations = present([(TREE_ID, json!(id)), ("noGitTree", json!(names.git_tree.as_ref().err()))]).into();
+    resource
+}
+
 fn dependencies(facts: &Facts) -> Vec<Resource> {
     let mut all = Vec::new();
-    all.extend(facts.changes.map(|changes| Resource::named(BASE_TREE, GIT_TREE, &changes.base_tree)));
+    all.extend(facts.project.map(|(changes, findings)| tree(BASE_TREE, &changes.base_tree, &findings.base)));
     all.extend(facts.base_commit.map(|commit| Resource::named(BASE_COMMIT, "gitCommit", commit)));
     if let Some(seen) = facts.observations {
         all.extend(seen.previous_turn.iter().map(|digest| Resource::named("previous-turn", "sha256", digest)));
@@ -119,6 +136,7 @@ fn dependencies(facts: &Facts) -> Vec<Resource> {
 
 fn byproducts(facts: &Facts) -> Vec<Resource> {
     let mut all = Vec::new();
+    all.extend(facts.project.map(|(changes, findings)| tree(RESULT_TREE, &changes.result_tree, &findings.result)));
     let mut add = |name: &str, annotations: Value| {
         all.push(Resource {
             name: name.into(),
@@ -127,6 +145,9 @@ fn byproducts(facts: &Facts) -> Vec<Resource> {
             ..Resource::default()
         });
     };
+    if let Some((_, findings)) = facts.project.filter(|(_, findings)| !findings.left_out.is_empty()) {
+        add(LEFT_OUT, json!({ "pathDigests": findings.left_out }));
+    }
     if let Some(reason) = facts.stopped {
         add("interruption", json!({ "reason": reason_name(reason) }));
     }

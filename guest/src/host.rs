@@ -3,7 +3,7 @@
 use crate::wit::artifact_types::Ledger;
 use crate::wit::fountain::Response;
 use crate::wit::observer::{Observations, OutputStream, Progress};
-use crate::wit::projects::{Project, Seed};
+use crate::wit::projects::{Findings, Project, Seed};
 use crate::wit::sprites::{CheckpointRef, Command, Content, Event, File, Purpose, SpriteError};
 use crate::wit::types::{Changes, Outcome, StopReason};
 
@@ -39,6 +39,7 @@ pub trait Host {
     fn create_with_project(&self, name: &str, image: Option<&str>, seed: &Seed) -> SpriteResult<()>;
     fn open_project(&self, sprite: &str) -> SpriteResult<Option<Project>>;
     fn collect(&self, sprite: &str, base: &str) -> SpriteResult<Changes>;
+    fn examine(&self, sprite: &str, changes: &Changes) -> SpriteResult<Findings>;
 
     fn fountain_get(&self, path: &str, query: &[(String, String)]) -> Result<Response, String>;
 

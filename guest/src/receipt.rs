@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde_json::Value;
 
-use crate::evidence::{self, BASE_COMMIT, BASE_TREE, CHECK, GIT_TREE, PATCH, RESULT_TREE};
+use crate::evidence::{self, BASE_COMMIT, BASE_TREE, CHECK, GIT_TREE, LEFT_OUT, MANIFEST, PATCH, RESULT_TREE, TREE_ID};
 use crate::statement::{BUILD_TYPE, PREDICATE_TYPE, Resource, STATEMENT_TYPE, Statement};
 use crate::transcript::Record;
 use crate::wit::receipts::{Claims, Policy, Problem, Receipt, Rejection, Verdict};
@@ -15,7 +15,8 @@ const FAKE_BUILDER: &str = "urn:run-agent:builder:fake";
 const MAX_DOCUMENT_BYTES: usize = 4 << 20;
 const STATEMENT: &str = "statement";
 const TRANSCRIPT: &str = "transcript.json";
-const MANIFEST: &str = "tree.json";
+/// The first receipts name the result by this subject, and both trees by a `tree-id` under `gitTree`.
+const FIRST_FORMAT_TREE: &str = "tree";
 
 pub fn check(receipt: &Receipt, policy: &Policy) -> Verdict {
     let statement = match parse(&receipt.statement) {
@@ -63,19 +64,59 @@ fn find<'a>(resources: &'a [Resource], name: &str, algorithm: &str) -> Option<&'
 fn check_files(statement: &Statement, receipt: &Receipt) -> Vec<Problem> {
     let mut found: BTreeMap<&str, &str> =
         receipt.files.iter().map(|file| (&*file.name, digest::bare(&file.digest))).collect();
-    found.extend(receipt.tree.as_deref().map(|tree| (MANIFEST, tree)));
-    let mut problems = Vec::new();
-    for subject in statement.subject.iter().skip(1) {
-        let (name, algorithm) =
-            if subject.name == RESULT_TREE { (MANIFEST, GIT_TREE) } else { (&*subject.name, "sha256") };
+    let mut problems: Vec<Problem> =
+        check_manifest(statement, found.remove(MANIFEST), receipt.tree.as_deref()).into_iter().collect();
+    for subject in statement.subject.iter().skip(1).filter(|subject| !is_tree(subject)) {
+        let name = subject.name.as_str();
         match found.remove(name) {
             None => problems.push(problem(name, "it is attested, but missing")),
-            Some(actual) if subject.digest.get(algorithm).is_some_and(|attested| attested == actual) => {}
+            Some(actual) if subject.digest.get("sha256").is_some_and(|attested| attested == actual) => {}
             Some(_) => problems.push(problem(name, "it is not what was attested")),
         }
     }
     problems.extend(found.keys().map(|name| problem(name, "it is in the receipt, but not attested")));
     problems
+}
+
+fn is_tree(subject: &Resource) -> bool {
+    [MANIFEST, FIRST_FORMAT_TREE].contains(&subject.name.as_str())
+}
+
+/// A tree has one manifest, so its digest or the id of the tree that it lists will each do. A host
+/// may give either, and whatever it gives must agree.
+fn check_manifest(statement: &Statement, digest: Option<&str>, id: Option<&str>) -> Option<Problem> {
+    let attested = [find(&statement.subject, MANIFEST, "sha256").cloned(), trees(statement)[1].id.clone()];
+    let agreements = [digest, id].into_iter().zip(attested).filter_map(|(found, attested)| Some(found? == attested?));
+    let agreements: Vec<bool> = agreements.collect();
+    let message = match (statement.subject.iter().skip(1).any(is_tree), digest.or(id)) {
+        (false, None) => return None,
+        (false, Some(_)) => "it is in the receipt, but not attested",
+        (true, None) => "it is attested, but missing",
+        (true, Some(_)) if agreements.is_empty() || agreements.contains(&false) => "it is not what was attested",
+        (true, Some(_)) => return None,
+    };
+    Some(problem(MANIFEST, message))
+}
+
+#[derive(Default)]
+struct Tree {
+    id: Option<String>,
+    git_id: Option<String>,
+}
+
+/// The base and the result.
+fn trees(statement: &Statement) -> [Tree; 2] {
+    let dependencies = &statement.predicate.build_definition.resolved_dependencies;
+    if let Some(result) = find(&statement.subject, FIRST_FORMAT_TREE, GIT_TREE) {
+        return [find(dependencies, BASE_TREE, GIT_TREE), Some(result)]
+            .map(|id| Tree { id: id.cloned(), git_id: None });
+    }
+    [(dependencies, BASE_TREE), (&statement.predicate.run_details.byproducts, RESULT_TREE)].map(|(resources, name)| {
+        resources.iter().find(|resource| resource.name == name).map_or_default(|tree| Tree {
+            id: tree.annotations[TREE_ID].as_str().map(Into::into),
+            git_id: tree.digest.get(GIT_TREE).cloned(),
+        })
+    })
 }
 
 fn check_transcript(statement: &Statement, bytes: Option<&[u8]>) -> Result<(), Problem> {
@@ -91,8 +132,7 @@ fn check_transcript(statement: &Statement, bytes: Option<&[u8]>) -> Result<(), P
     let definition = &statement.predicate.build_definition;
     let (external, internal) = (&definition.external_parameters, &definition.internal_parameters);
     let attested = |name: &str| find(&statement.subject, name, "sha256").map(|hex| digest::from_hex(hex));
-    let attested_artifacts =
-        statement.subject[1..].iter().filter(|subject| ![PATCH, RESULT_TREE].contains(&&*subject.name));
+    let attested_artifacts = statement.subject[1..].iter().filter(|subject| subject.name != PATCH && !is_tree(subject));
     let artifacts_agree = attested_artifacts.count() == record.artifacts.len()
         && record
             .artifacts
@@ -114,22 +154,27 @@ fn check_transcript(statement: &Statement, bytes: Option<&[u8]>) -> Result<(), P
     }
 }
 
-fn observed_check(statement: &Statement) -> Option<&Value> {
+fn observed<'a>(statement: &'a Statement, name: &str) -> Option<&'a Value> {
     let byproducts = &statement.predicate.run_details.byproducts;
-    byproducts.iter().find(|byproduct| byproduct.name == CHECK).map(|byproduct| &byproduct.annotations)
+    byproducts.iter().find(|byproduct| byproduct.name == name).map(|byproduct| &byproduct.annotations)
 }
 
 fn claims(statement: &Statement) -> Claims {
     let definition = &statement.predicate.build_definition;
+    let [base, result] = trees(statement);
+    let left_out = observed(statement, LEFT_OUT).and_then(|paths| paths["pathDigests"].as_array());
     Claims {
         attestation_ref: statement.subject[0].name.clone(),
         agent: definition.external_parameters.agent.clone(),
         status: definition.internal_parameters.turn_status,
         builder_id: statement.predicate.run_details.builder.id.clone(),
-        base_tree: find(&definition.resolved_dependencies, BASE_TREE, GIT_TREE).cloned(),
+        base_tree: base.id,
+        base_git_tree: base.git_id,
         base_commit: find(&definition.resolved_dependencies, BASE_COMMIT, "gitCommit").cloned(),
-        result_tree: find(&statement.subject, RESULT_TREE, GIT_TREE).cloned(),
-        check: observed_check(statement).and_then(|check| check["command"].as_str()).map(Into::into),
+        result_tree: result.id,
+        result_git_tree: result.git_id,
+        left_out: left_out.into_iter().flatten().filter_map(Value::as_str).map(Into::into).collect(),
+        check: observed(statement, CHECK).and_then(|check| check["command"].as_str()).map(Into::into),
     }
 }
 
@@ -141,7 +186,7 @@ fn apply_policy(statement: &Statement, claims: &Claims, policy: &Policy) -> Vec<
     if claims.builder_id == FAKE_BUILDER && !policy.allow_fake {
         problems.push(problem("builder", "the turn was on the fake backend, which runs nothing"));
     }
-    if let Some(check) = observed_check(statement)
+    if let Some(check) = observed(statement, CHECK)
         && (!policy.allow_failed || policy.required_check.is_some())
     {
         match check["exitCode"].as_i64() {
@@ -157,7 +202,7 @@ fn apply_policy(statement: &Statement, claims: &Claims, policy: &Policy) -> Vec<
             None => problems.push(problem(CHECK, format!("the turn ran none, and `{required}` is required"))),
         }
     }
-    if policy.base_tree.is_some() && policy.base_tree != claims.base_tree {
+    if policy.base_tree.is_some() && ![&claims.base_tree, &claims.base_git_tree].contains(&&policy.base_tree) {
         problems.push(problem("base", "the turn did not start from exactly that revision's files"));
     }
     problems

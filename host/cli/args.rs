@@ -1,8 +1,10 @@
-//! The commands. Each one's flags are beside its code.
+//! The commands, and reading the command line. Each command's flags are beside its code.
 
 use std::path::PathBuf;
 
-use clap::{Parser, Subcommand};
+use clap::error::{ContextKind, ErrorKind};
+use clap::{ArgMatches, CommandFactory, FromArgMatches, Parser, Subcommand};
+use serde_json::json;
 
 use crate::commands::{apply, artifact, batch, history, maintain, receipt, rollback, run, serve, sprite};
 
@@ -45,9 +47,11 @@ pub enum Command {
     #[command(after_help = "Example:\n  run-agent show --html > turn.html")]
     Show(history::ShowArgs),
     /// Print a turn's patch
-    Diff(history::TurnArg),
+    Diff(history::DiffArgs),
     /// Write a turn's changes to your files, all or nothing
-    #[command(after_help = "Examples:\n  run-agent apply --commit\n  run-agent apply 7f3a --reverse")]
+    #[command(
+        after_help = "Examples:\n  run-agent apply --commit\n  run-agent apply 7f3a --branch fix -m 'Fix the flaky test'\n  run-agent apply 7f3a --reverse"
+    )]
     Apply(apply::Args),
     /// Restore a turn's sprite to its state before the turn
     #[command(after_help = "Examples:\n  run-agent rollback 7f3a\n  run-agent rollback --result saved.json")]
@@ -83,4 +87,49 @@ pub enum Command {
     Component { dir: PathBuf },
     /// Print a shell's completion script
     Completions { shell: clap_complete::Shell },
+}
+
+pub struct Parsed {
+    pub command: Command,
+    /// Whether `--json` was given, so that an error must be JSON too.
+    pub wants_json: bool,
+}
+
+/// Exits if the command line is bad, or only asks for help.
+pub fn parse() -> Parsed {
+    let parsed = Cli::command().try_get_matches().and_then(|matches| {
+        Ok(Parsed { command: Cli::from_arg_matches(&matches)?.command, wants_json: wants_json(&matches) })
+    });
+    parsed.unwrap_or_else(|error| {
+        let error = mistyped_flag().unwrap_or(error);
+        if error.use_stderr() && words().take_while(|word| word != "--").any(|word| word == "--json") {
+            let text = error.to_string();
+            let (message, rest) = text.trim_prefix("error: ").split_once("\n\n").unwrap_or((&text, ""));
+            let hint = rest.lines().find_map(|line| line.trim().strip_prefix("tip: "));
+            let kind = run_agent::ErrorKind::Usage;
+            let _ =
+                crate::terminal::print_json(&json!({ "error": { "kind": kind, "message": message, "hint": hint } }));
+        }
+        error.exit()
+    })
+}
+
+fn words() -> impl Iterator<Item = String> {
+    std::env::args_os().map(|word| word.to_string_lossy().into_owned())
+}
+
+fn wants_json(matches: &ArgMatches) -> bool {
+    matches!(matches.try_get_one("json"), Ok(Some(true)))
+        || matches.subcommand().is_some_and(|(_, inner)| wants_json(inner))
+}
+
+/// Since a prompt may start with `-`, an unknown flag takes the prompt's place, and the error then
+/// names the word after it. Read again with no such prompts, the line gives the right error.
+fn mistyped_flag() -> Option<clap::Error> {
+    let mut strict = Cli::command();
+    strict.build();
+    let strict = strict.mut_subcommand("run", |run| run.mut_arg("prompt", |prompt| prompt.allow_hyphen_values(false)));
+    let error = strict.try_get_matches().err().filter(|error| error.kind() == ErrorKind::UnknownArgument)?;
+    let named = error.get(ContextKind::InvalidArg)?.to_string();
+    words().any(|word| word.starts_with(&named) && run::looks_like_flag(&word)).then_some(error)
 }

@@ -27,10 +27,14 @@ impl Exit {
     }
 
     pub fn of_error(error: &anyhow::Error) -> Self {
-        match error.downcast_ref().map(run_agent::Error::kind) {
-            Some(ErrorKind::Usage) => Self::Usage,
-            Some(ErrorKind::Refused) => Self::Failed,
-            Some(ErrorKind::Machine) | None => Self::Machine,
+        match kind_of(error) {
+            ErrorKind::Usage => Self::Usage,
+            ErrorKind::Refused => Self::Failed,
+            ErrorKind::Machine => Self::Machine,
         }
     }
+}
+
+pub fn kind_of(error: &anyhow::Error) -> ErrorKind {
+    error.downcast_ref().map_or(ErrorKind::Machine, run_agent::Error::kind)
 }

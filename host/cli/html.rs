@@ -130,7 +130,7 @@ pub fn page(runner: &Runner, turn: &Turn, verification: &Verification) -> Result
             section("Changes", "<p>Left out, since the turn wrote down a secret.</p>".into())?
         }
         Some(changes) if changes.files.is_empty() => section("No files changed", String::new())?,
-        Some(changes) => section(&report::change_summary(changes), diff(runner.patch(turn)?)?)?,
+        Some(changes) => section(&report::change_summary(changes), diff(runner.readable_patch(turn)?)?)?,
         None => {}
     }
     section("Limits asked for", table(fields(&definition["externalParameters"]["limits"])))?;

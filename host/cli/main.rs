@@ -10,13 +10,12 @@ mod terminal;
 
 use std::process::ExitCode;
 
-use clap::Parser;
-
-use args::{Cli, Command};
+use args::Command;
 use exit::Exit;
 
 fn main() -> ExitCode {
-    let exit = dispatch(Cli::parse().command).unwrap_or_else(|error| {
+    let args::Parsed { command, wants_json } = args::parse();
+    let exit = dispatch(command).unwrap_or_else(|error| {
         // Whoever was reading has all that they want.
         let closed = |cause: &(dyn std::error::Error + 'static)| {
             cause.downcast_ref::<std::io::Error>().is_some_and(|error| error.kind() == std::io::ErrorKind::BrokenPipe)
@@ -25,6 +24,10 @@ fn main() -> ExitCode {
             return Exit::Done;
         }
         terminal::error(&error);
+        if wants_json {
+            // The exit code says as much, whether or not anybody reads this.
+            let _ = terminal::print_json(&serde_json::json!({ "error": terminal::error_json(&error) }));
+        }
         Exit::of_error(&error)
     });
     ExitCode::from(exit as u8)

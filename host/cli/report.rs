@@ -106,29 +106,31 @@ pub fn change_summary(changes: &Changes) -> String {
     }
 }
 
+/// A line for each of the first files, and then the totals.
+pub fn diffstat(changes: &Changes, most_files: usize) -> String {
+    let (stdout, mut text) = (io::stdout(), String::new());
+    let shown: Vec<_> = changes.files.iter().take(most_files).map(|file| (one_line(&file.path, 100), file)).collect();
+    let width = shown.iter().map(|(path, _)| path.chars().count()).max().unwrap_or(0);
+    for (path, file) in shown {
+        let lines = format!(
+            "{} {}",
+            paint(&stdout, Style::Green, format_args!("+{}", file.added)),
+            paint(&stdout, Style::Red, format_args!("-{}", file.removed))
+        );
+        let status = format!("{:?}", file.status).to_lowercase();
+        let has_no_lines = file.binary && file.added + file.removed == 0;
+        text += &format!(" {status:8} {path:width$} | {}\n", if has_no_lines { "binary" } else { &lines });
+    }
+    if changes.files.len() > most_files {
+        text += &format!(" and {} more\n", changes.files.len() - most_files);
+    }
+    text + &change_summary(changes) + "\n"
+}
+
 /// The answer and the diffstat, on stdout.
 pub fn print_work(turn: &Turn) -> io::Result<()> {
-    let stdout = io::stdout();
-    let mut text =
-        turn.answer.as_ref().map(|answer| format!("{}\n\n", terminal::plain(answer.trim_end()))).unwrap_or_default();
-    if let Some(changes) = &turn.changes {
-        let shown: Vec<_> =
-            changes.files.iter().take(MOST_FILES_SHOWN).map(|file| (one_line(&file.path, 100), file)).collect();
-        let width = shown.iter().map(|(path, _)| path.chars().count()).max().unwrap_or(0);
-        for (path, file) in shown {
-            let lines = format!(
-                "{} {}",
-                paint(&stdout, Style::Green, format_args!("+{}", file.added)),
-                paint(&stdout, Style::Red, format_args!("-{}", file.removed))
-            );
-            let status = format!("{:?}", file.status).to_lowercase();
-            text += &format!(" {status:8} {path:width$} | {}\n", if file.binary { "binary" } else { &lines });
-        }
-        if changes.files.len() > MOST_FILES_SHOWN {
-            text += &format!(" and {} more\n", changes.files.len() - MOST_FILES_SHOWN);
-        }
-        text += &format!("{}\n", change_summary(changes));
-    }
+    let mut text = turn.answer.as_ref().map_or_default(|answer| format!("{}\n\n", terminal::plain(answer.trim_end())));
+    text.extend(turn.changes.iter().map(|changes| diffstat(changes, MOST_FILES_SHOWN)));
     for file in turn.result["artifacts"]["files"].as_array().into_iter().flatten() {
         text += &format!(
             "Artifact {} {}\n",
@@ -136,7 +138,7 @@ pub fn print_work(turn: &Turn) -> io::Result<()> {
             file["digest"].as_str().unwrap_or_default()
         );
     }
-    stdout.lock().write_all(text.as_bytes())
+    io::stdout().write_all(text.as_bytes())
 }
 
 /// The verdict, and the next command to type, on stderr.
@@ -155,15 +157,21 @@ pub fn conclude(turn: &Turn) {
         );
     }
     if turn.changes.as_ref().is_some_and(|changes| !changes.files.is_empty()) {
-        let take = if turn.succeeded() { "and take it" } else { "and if you want it all the same, take it" };
-        terminal::hint(&format!("Review it with `run-agent diff {id}`, {take} with `run-agent apply {id}`"));
+        let (take, flag) = if turn.succeeded() {
+            ("and take it", "")
+        } else {
+            ("and if you want it all the same, take it", " --force")
+        };
+        terminal::hint(&format!("Review it with `run-agent diff {id}`, {take} with `run-agent apply {id}{flag}`"));
     } else if turn.succeeded() {
         terminal::hint(&format!(
             "`run-agent show {id}` has the details, and `run-agent export DIR {id}` writes the receipt"
         ));
     }
-    if turn.sprite_kept && turn.status != Status::Completed {
+    let has_other_work = turn.notices.iter().any(|notice| notice.code == "sprite.other_work");
+    if turn.sprite_kept && (turn.status != Status::Completed || has_other_work) {
         let backend = if turn.backend == "local" { String::new() } else { format!(" --backend {}", turn.backend) };
-        terminal::hint(&format!("Look inside with `run-agent sprite exec {}{backend} -- ls -la`", turn.sprite()));
+        let command = if has_other_work { "git log --all --oneline --decorate" } else { "ls -la" };
+        terminal::hint(&format!("Look inside with `run-agent sprite exec {}{backend} -- {command}`", turn.sprite()));
     }
 }

@@ -72,6 +72,12 @@ pub fn describe(error: &anyhow::Error) -> (String, Option<String>) {
     }
 }
 
+/// What `--json` prints under `error`.
+pub fn error_json(error: &anyhow::Error) -> serde_json::Value {
+    let (message, hint) = describe(error);
+    serde_json::json!({ "kind": crate::exit::kind_of(error), "message": message, "hint": hint })
+}
+
 pub fn error(error: &anyhow::Error) {
     let (message, advice) = describe(error);
     labelled(Style::Red, "error:", &message);

@@ -92,7 +92,8 @@ pub struct BrokenTurn {
 }
 
 /// Who is at fault. The command's exit code follows from this.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, serde::Serialize)]
+#[serde(rename_all = "lowercase")]
 pub enum ErrorKind {
     /// Bad usage or input. Nothing was started.
     Usage,

@@ -96,6 +96,12 @@ pub fn open_regular(root: impl AsFd, path: &[u8]) -> Result<Option<(File, u64)>,
     }
 }
 
+/// The target of the link at a relative path.
+pub fn read_link(root: impl AsFd, path: &[u8]) -> Result<Vec<u8>, Errno> {
+    let (folder, name) = split(path);
+    Ok(rustix::fs::readlinkat(open_beneath(root, folder, OFlags::DIRECTORY)?, name, Vec::new())?.into_bytes())
+}
+
 /// Fails if anything has the name.
 pub fn create_new(dir: impl AsFd, name: &[u8], permissions: u32) -> Result<File, Errno> {
     openat(dir, name, OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | NO_FOLLOW, mode(permissions)).map(File::from)

@@ -8,6 +8,7 @@ use mutate::fuzz;
 
 use crate::backend::fly::exec::Frame;
 use crate::backend::scripted::parse_listing;
+use crate::git::survey::{Survey, Surveyed};
 use crate::net::usage::UsageScanner;
 use crate::receipt::bundle::{self, Bundle};
 use crate::receipt::key::Signer;
@@ -18,6 +19,18 @@ fn assert_stays_inside(tree: &Node) {
     tree.visit(b"", &mut |_, node| {
         assert!(!matches!(&node.name[..], b"" | b"." | b"..") && !node.name.contains(&b'/') && !node.name.contains(&0));
         true
+    });
+}
+
+#[test]
+fn git_surveys() {
+    let repositories = [Surveyed { path: Vec::new(), base: String::new(), known: Vec::new(), lent: Vec::new() }];
+    let sample = format!("{}\0t1\0\0mOne\0\0b\0a\0\0lent\0\0t2 refs/heads/fix\0\0/work/other\0\0", "a".repeat(40));
+    fuzz(&[sample.as_bytes()], |bytes| {
+        if let Some(survey) = Survey::parse(&repositories, bytes) {
+            // The head goes into the next turn's script.
+            assert!(survey.head.is_none_or(|head| head.bytes().all(|byte| byte.is_ascii_hexdigit())));
+        }
     });
 }
 

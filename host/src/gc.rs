@@ -6,12 +6,12 @@ use std::time::Duration;
 
 use crate::environment::unix_seconds;
 use crate::error::{BackendError, Doing, Error, Result};
-use crate::history::{Notice, Purpose, SpriteRecord};
+use crate::history::{Notice, Purpose, SpriteRecord, a_few};
 use crate::id::Id;
 use crate::runner::Runner;
 use crate::store::Store;
 use crate::tree::object;
-use crate::{files, project};
+use crate::{files, git};
 
 const DAY: Duration = Duration::from_secs(24 * 60 * 60);
 const MOST_KEPT_SPRITES: usize = 20;
@@ -70,6 +70,17 @@ impl Runner {
         let mut collected = Collected::default();
         let old = cutoff(options.older_than);
         self.collect_sprites(&mut collected, |sprite, _| sprite.purpose == Purpose::Turn || sprite.used <= old)?;
+        let is_uncollected =
+            |sprite: &SpriteRecord| sprite.scope == self.capabilities.scope && sprite.purpose == Purpose::Uncollected;
+        let kept: Vec<String> =
+            self.store.sprites()?.into_iter().filter(is_uncollected).map(|sprite| sprite.name).collect();
+        if !kept.is_empty() {
+            let message = format!(
+                "These sprites have the only copy of some work, so only `run-agent sprite destroy` removes them: {}",
+                a_few(&kept)
+            );
+            collected.notices.push(Notice::new("gc.only_copy", message));
+        }
         if let Some(age) = options.turns_older_than {
             collected.turns = self.store.forget_turns_until(cutoff(age))?;
             #[cfg(target_os = "linux")]
@@ -87,12 +98,16 @@ impl Runner {
     }
 
     /// Keeps disk use bounded without being asked: of the sprites that turns left it keeps the
-    /// newest 20, for a week, and once a day it sweeps the store. It forgets no turn. The command
+    /// newest 20, for a week, and once a day it sweeps the store. It forgets no turn, and
+    /// leaves any sprite that has the only copy of some work. The command
     /// calls this after each run; a program that runs many turns should too.
     pub fn tidy(&self) -> Result<()> {
         let old = cutoff(GcOptions::default().older_than);
+        // A killed runner's sprite has the only copy of what its agent had done.
+        let begun = self.store.abandoned()?.into_iter().filter(|turn| turn.checkpoint.is_some());
+        let spared: HashSet<String> = begun.filter_map(|turn| turn.sprite).collect();
         self.collect_sprites(&mut Collected::default(), |sprite, newer| {
-            sprite.used <= old || newer >= MOST_KEPT_SPRITES
+            (sprite.used <= old || newer >= MOST_KEPT_SPRITES) && !spared.contains(&sprite.name)
         })?;
         self.store.keep_reserve();
         let marker = self.store.path(MARKER);
@@ -183,13 +198,13 @@ pub(crate) fn collect_content(store: &Store, old: i64, patience: Duration) -> Re
 }
 
 fn live_objects(store: &Store, old: i64) -> Result<HashSet<Id>> {
-    let mut trees = project::private_git_trees(store, old)?;
+    let mut trees = git::cache::live_trees(store, old)?;
     trees.extend(
         store
             .sprites()?
             .into_iter()
             .filter_map(|sprite| sprite.project)
-            .flat_map(|project| [Some(project.tree), project.git])
+            .flat_map(|project| [Some(project.tree), project.git, project.checkout])
             .flatten(),
     );
     #[cfg(target_os = "linux")]

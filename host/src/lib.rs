@@ -48,6 +48,7 @@ pub mod environment;
 mod error;
 mod files;
 mod gc;
+mod git;
 mod history;
 mod id;
 mod net;

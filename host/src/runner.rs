@@ -1,6 +1,6 @@
 //! The entry point: a store, a backend and the component.
 
-use std::io::Read;
+use std::io::{BufWriter, Read, Seek};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
@@ -12,12 +12,14 @@ use crate::backend::scripted::Scripted;
 use crate::backend::workspace::{Inert, Workspace};
 use crate::backend::{Backend, Capabilities, Network};
 use crate::component::Component;
-use crate::error::{Error, Result};
+use crate::error::{Doing, Error, Result};
 use crate::history::{Turn, Unfinished};
 use crate::id::Id;
 use crate::project::Location;
 use crate::receipt::key::Signer;
 use crate::store::Store;
+use crate::tree::diff;
+use crate::tree::patch::{self, FileChange, OtherEncodings};
 
 /// The result JSON leaves out a larger patch.
 const MAX_INLINE_DIFF_BYTES: u64 = 1 << 20;
@@ -56,7 +58,8 @@ impl Runner {
     pub fn open(home: &Path) -> Result<Self> {
         let store = Arc::new(Store::open(home)?);
         let backend = Arc::new(Fake::default());
-        let (workspace, capabilities) = (Arc::new(Inert(backend.clone())), backend.capabilities());
+        let workspace = Arc::new(Inert { backend: backend.clone(), store: store.clone() });
+        let capabilities = backend.capabilities();
         let runner = Self { store, backend, workspace, capabilities, component: None, signer: Arc::default() };
         if cfg!(target_os = "linux") { runner.with_kind(BackendKind::Local) } else { Ok(runner) }
     }
@@ -83,7 +86,7 @@ impl Runner {
     pub fn with_backend(self, backend: Arc<dyn Backend>) -> Self {
         let capabilities = backend.capabilities();
         let workspace: Arc<dyn Workspace> = match capabilities.network {
-            Network::Absent => Arc::new(Inert(backend.clone())),
+            Network::Absent => Arc::new(Inert { backend: backend.clone(), store: self.store.clone() }),
             _ => Arc::new(Scripted { backend: backend.clone(), store: self.store.clone() }),
         };
         Self { backend, workspace, capabilities, ..self }
@@ -141,7 +144,15 @@ impl Runner {
 
     /// The latest turn on the project at `dir`.
     pub fn latest_turn_of(&self, dir: &Path) -> Result<Option<Turn>> {
-        self.store.latest_turn_of(&Location::find(dir)?.root)
+        Ok(self.store.turns_of(&Location::find(dir)?.root, 1)?.pop())
+    }
+
+    /// What `list` shows in a folder, newest first: the turns of the project there. In a folder that
+    /// is no git repository and has had none, those that had no project.
+    pub fn turns_here(&self, dir: &Path, limit: usize) -> Result<Vec<Turn>> {
+        let location = Location::find(dir)?;
+        let own = self.store.turns_of(&location.root, limit)?;
+        if own.is_empty() && !location.is_git { self.store.turns(Some(&location.root), limit) } else { Ok(own) }
     }
 
     /// The latest turn that was run with this [`Options::resume_key`](crate::Options::resume_key).
@@ -174,6 +185,24 @@ impl Runner {
     /// A turn's patch, for `git apply`. It is valid UTF-8.
     pub fn patch(&self, turn: &Turn) -> Result<impl Read + use<>> {
         self.open_object(turn.changes.as_ref().ok_or_else(|| Error::NoProject(turn.id.clone()))?.patch)
+    }
+
+    /// A turn's patch for people, which `git apply` takes too. It is [`Runner::patch`], except that
+    /// text in another encoding than UTF-8 is shown as its own bytes, and not as a binary hunk.
+    pub fn readable_patch(&self, turn: &Turn) -> Result<Box<dyn Read>> {
+        let is_other_encoding = |file: &FileChange| file.binary && file.added + file.removed > 0;
+        let Some(trees) = turn.changes.as_ref().filter(|changes| changes.files.iter().any(is_other_encoding)) else {
+            return Ok(Box::new(self.patch(turn)?));
+        };
+        const WRITING: &str = "write the patch";
+        let _hold = self.store.hold()?;
+        let objects = self.store.objects();
+        let changes = diff::between_stored(&objects, trees.base_tree, trees.result_tree)?;
+        let mut file = BufWriter::new(tempfile::tempfile_in(self.store.path("cache")).doing(WRITING)?);
+        patch::write(&objects, &changes, turn.object_format, OtherEncodings::Lines, &mut file)?;
+        let mut file = file.into_inner().map_err(|error| error.into_error()).doing(WRITING)?;
+        file.rewind().doing(WRITING)?;
+        Ok(Box::new(file))
     }
 
     /// A turn's stdout and stderr, if it was run with `keep_transcript`.

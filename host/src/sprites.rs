@@ -15,8 +15,8 @@ use crate::turn::confine;
 pub struct SpriteInfo {
     /// Its name.
     pub name: String,
-    /// `named`, `turn` (running or left over), `inspection` (left by a turn that did not complete)
-    /// or `foreign` (made elsewhere).
+    /// `named`, `turn` (running or left over), `inspection` (left by a turn that did not complete),
+    /// `uncollected` (it has the only copy of some work) or `foreign` (made elsewhere).
     pub purpose: String,
     /// Where its project came from.
     pub project: Option<PathBuf>,

@@ -8,36 +8,15 @@ import stat
 from contextlib import closing
 
 import pytest
-from support.evidence import Key, contents, export, verify
+from support.applying import LINES, PATHS, WORK, refused, sample_turn
+from support.evidence import Key, contents, verify
+from support.repositories import shell
 from support.world import NOBODY
-
-LINES = "".join(f"{number}\n" for number in range(1, 21))
-WORK = "sed -i 's/^2$/two/' lines; rm -r old; mkdir -p new/deep; echo new >new/deep/file; echo b >>dir/file"
-PATHS = ["dir/file", "lines", "new/deep/file", "old/file"]
-STAND_IN_LFS = "ln -s $(command -v rev) ~/git-lfs; git config filter.lfs.clean ~/git-lfs"
-WILL_NOT_VERIFY = "commit.will_not_verify"
 
 
 @pytest.fixture
 def turn(world):
-    world.commit({"lines": LINES, "old/file": "old\n", "dir/file": "a\n"})
-    return world.turn(WORK, "Spell out two\n\nAnd more.")
-
-
-def shell(world, script, **options):
-    world.call(["sh", "-ec", script], **options)
-
-
-def refused(world, *args, **options):
-    """The message of an apply that must write nothing."""
-    before = contents(world.project)
-    message = world.cli("apply", *args, expect=1, **options).stderr
-    assert contents(world.project) == before
-    return message
-
-
-def committed_paths(world):
-    return world.git("show", "--format=", "--name-only", "--no-renames").splitlines()
+    return sample_turn(world)
 
 
 @pytest.mark.parametrize("in_git", [True, False], ids=["git", "plain"])
@@ -219,70 +198,6 @@ def test_merge_refuses_what_it_cannot_merge(world, turn, edit):
     assert "cannot be merged" in refused(world, "--merge")
 
 
-def test_commit_takes_only_the_turns_paths(world, turn):
-    world.write({"staged": "staged\n", "README.md": "staged\n"})
-    world.git("add", "-A")
-    world.write({"README.md": "unstaged\n", "untracked": ""})
-    status = world.git("status", "--short")
-    assert WILL_NOT_VERIFY not in world.cli("apply", "--commit").stderr
-    assert committed_paths(world) == PATHS
-    assert (world.git("status", "--short"), world.git("show", ":README.md")) == (status, "staged\n")
-    message = world.git("log", "-1", "--format=%s|%(trailers:key=Attestation-Ref,valueonly)")
-    assert message.strip() == f"Spell out two|{turn['attestationRef']}"
-
-
-def test_commit_after_apply_commits_once_and_can_be_reversed(world, turn):
-    base = world.git("rev-parse", "HEAD").strip()
-    world.cli("apply")
-    for _ in range(2):
-        assert WILL_NOT_VERIFY not in world.cli("apply", "--commit").stderr
-        assert (world.git("rev-list", "--count", f"{base}.."), world.git("status", "--short")) == ("1\n", "")
-    world.cli("apply", "--commit", "--reverse")
-    assert world.git("diff", base, "HEAD") == world.git("status", "--short") == ""
-    assert f"Reverts-Attestation-Ref: {turn['attestationRef']}" in world.git("log", "-1")
-
-
-@pytest.mark.parametrize(
-    ("setup", "verifies"),
-    [
-        ("true", True),
-        ("echo '* text=auto' >.gitattributes; git add -A; git commit -qm a", False),
-        ("echo '* eol=crlf' >.gitattributes; git add -A; git commit -qm a", False),
-        ("git config core.autocrlf input", False),
-        ("git config core.fileMode false", False),
-        (f"{STAND_IN_LFS}; echo 'new filter=lfs' >.git/info/attributes", False),
-        ("echo mine >untracked", False),
-        ("echo mine >README.md", False),
-        ("rm -rf .git README.md; git init -q", True),
-        ("git checkout -q --detach", True),
-    ],
-    ids=["clean", "text", "crlf", "autocrlf", "no modes", "lfs", "untracked", "dirty", "no commit", "detached"],
-)
-def test_commit_says_when_a_clone_will_not_verify(world, setup, verifies):
-    shell(world, setup)
-    world.turn("printf 'ab\\r\\n' >new; chmod +x new")
-    warned = WILL_NOT_VERIFY in world.cli("apply", "--commit").stderr
-    world.git("clone", "-q", ".", world.root / "clone")
-    verdict, _ = verify(world, export(world), "--tree", world.root / "clone")
-    assert (warned, verdict == "passed") == (not verifies, verifies)
-
-
-def test_commit_takes_paths_literally(world):
-    world.commit({"a.txt": "", "was-file": "", "was-folder/a": ""})
-    world.turn("touch '*.txt' ':(top)x' ./-n; rm -r was-*; mkdir was-file; touch was-file/a was-folder")
-    world.write({"a.txt": "mine\n"})
-    world.cli("apply", "--commit")
-    assert world.git("status", "--short") == " M a.txt\n"
-
-
-@pytest.mark.parametrize(
-    "setup", ["rm -rf .git", "touch .git/index.lock", "git rev-parse HEAD >.git/MERGE_HEAD", "git config user.name ''"]
-)
-def test_a_commit_that_cannot_be_made_writes_nothing(world, turn, setup):
-    shell(world, setup)
-    assert "Nothing was written" in refused(world, turn["id"], "--commit")
-
-
 def test_the_users_permissions_are_kept(each_user):
     world = each_user
     modes = {"private": (0o600, 0o600), "shared": (0o664, 0o664), "fixed": (0o444, 0o444), "script": (0o640, 0o750)}
@@ -298,6 +213,19 @@ def test_the_users_permissions_are_kept(each_user):
             name: pair[side] for name, pair in modes.items()
         }
         world.cli("apply", "--reverse")
+
+
+@pytest.mark.parametrize("backend", ["local", "fly"])
+def test_a_private_file_stays_private(world, backend):
+    if backend == "fly":
+        world.emulator()
+    shell(world, "echo 1 | tee edited renamed removed; git add -A; git commit -qm a; chmod 600 edited renamed removed")
+    agent = "echo 2 >>edited; mv renamed moved; rm removed; touch open; umask 077; touch new; install -m 700 open run"
+    world.turn(agent, "--backend", backend)
+    world.cli("apply", umask=0o022)
+    assert shell(world, "stat -c %a edited moved new run open").split() == ["600", "600", "600", "700", "644"]
+    world.cli("apply", "--reverse", umask=0o022)
+    assert shell(world, "stat -c %a edited renamed removed").split() == ["600"] * 3
 
 
 def test_a_file_keeps_its_owner(world):
@@ -359,10 +287,66 @@ def test_a_history_that_names_another_tree_than_the_statement_is_never_applied(w
     assert (world.project / "README.md").read_text() == "hello\n"
 
 
-def test_a_failed_turn_is_applied_with_a_warning(world):
-    world.turn("touch half; exit 1", expect=1)
-    done = world.cli("apply")
-    assert done.stdout == "half\n" and "failed" in done.stderr
+@pytest.mark.parametrize(
+    ("args", "code", "reason"),
+    [
+        (["touch half; exit 1"], 1, "agent failed"),
+        (["touch half", "--check", "false"], 1, "check did not pass"),
+        (["touch half; sleep 300", "--timeout", "1s"], 124, "interrupted"),
+    ],
+    ids=["failed", "check", "interrupted"],
+)
+def test_a_turn_that_did_not_pass_needs_force(world, args, code, reason):
+    turn = world.turn(*args, expect=code)
+    for how in ([], [turn["id"]], ["--commit"], ["--branch", "half"], ["--dry-run"]):
+        message = refused(world, *how)
+        assert reason in message and "--force" in message
+    assert world.cli("apply", "--force").stdout == world.cli("apply", "--reverse").stdout == "half\n"
+
+
+def test_a_turn_that_was_rolled_back_needs_force(world):
+    world.cli("sprite", "create", "dev")
+    turn = world.turn("touch undone", "--sprite", "dev")
+    world.cli("rollback")
+    assert "rolled back" in refused(world)
+    assert world.cli("apply", turn["id"], "--force").stdout == "undone\n"
+
+
+def test_a_second_turn_is_never_applied_without_the_first(world):
+    world.cli("sprite", "create", "dev")
+    first, _, second = (world.turn(agent, "--sprite", "dev") for agent in ("touch lib", "true", "touch main"))
+    for how in ([], ["--force"], ["--commit"], ["--branch", "main-only"]):
+        assert first["id"] in refused(world, second["id"], *how)
+    world.cli("apply", first["id"])
+    assert first["id"] in refused(world, second["id"], "--commit")
+    world.write({"lib": "mine\n"})
+    assert world.cli("apply", second["id"]).stdout == "main\n"
+
+
+@pytest.mark.parametrize("reading", [["diff"], ["diff", "--stat"]], ids=" ".join)
+def test_a_bare_apply_never_takes_another_turn_than_the_one_just_read(world, reading):
+    read = world.turn("touch reviewed")
+    world.cli(*reading)
+    world.turn("touch unseen")
+    assert read["id"] in refused(world)
+    assert world.cli("apply", read["id"]).stdout == "reviewed\n"
+    assert world.cli("apply").stdout == "unseen\n"
+
+
+def test_json_says_what_was_done_or_why_not(world, turn):
+    world.write({"lines": LINES.replace("19", "nineteen")})
+    error = json.loads(world.cli("apply", "--json", expect=1).stdout)["error"]
+    assert error["kind"] == "refused" and "`lines`" in error["message"] and "--merge" in error["hint"]
+    done = json.loads(world.cli("apply", "--json", "--merge", "--commit").stdout)
+    assert done == {
+        "id": turn["id"],
+        "project": str(world.project),
+        "paths": PATHS,
+        "merged": ["lines"],
+        "commit": world.git("rev-parse", "HEAD").strip(),
+        "branch": None,
+        "notices": [],
+    }
 
 
 def test_a_moved_project_is_reached_with_dir(world, turn):

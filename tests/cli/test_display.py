@@ -110,11 +110,11 @@ def test_a_large_binary_file_does_not_push_text_off_the_page(world):
 def test_no_control_sequence_reaches_a_terminal(world, failed):
     shown = {"run": on_terminal(world, *saying_everywhere(world, CONTROLS, failed), expect=int(failed))}
     forms = [f"show --{form}" for form in ("json", "html", "transcript")]
-    for command in ["show", *forms, "diff", "list", "list --json", "apply --dry-run"]:
+    for command in ["show", *forms, "diff", "list", "list --json", "apply --dry-run --force"]:
         shown[command] = on_terminal(world, *command.split())
     shown["verify"] = on_terminal(world, "verify", export(world), "--tree", ".", expect=1)
     world.write({CONTROLS: "in the way"})
-    shown["refusal"] = on_terminal(world, "apply", expect=1)
+    shown["refusal"] = on_terminal(world, "apply", "--force", expect=1)
     for command, text in shown.items():
         assert "title" in text and not UNSAFE.search(OWN_COLOURS.sub("", text)), command
 

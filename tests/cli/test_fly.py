@@ -80,7 +80,7 @@ ODD_NAMES += [os.fsdecode(b"latin-\xe9"), "deep/" * 30 + "file", "a+b%20&c=#"]
         pytest.param("rm link README.md; echo x >link; mkdir README.md; echo x >README.md/x", 3, id="kinds"),
         pytest.param("cp -p README.md /tmp/t; echo HELLO >README.md; touch -r /tmp/t README.md", 1, id="same stat"),
         pytest.param("mkfifo pipe; mkdir hollow; echo x >x.log; echo x >>tracked.log; echo x >kept", 2, id="left out"),
-        pytest.param("echo '*.tmp' >.gitignore; echo x | tee x.log x.tmp >kept", 2, id="ignore rules changed"),
+        pytest.param("echo '*.tmp' >.gitignore; echo x | tee x.log x.tmp >kept", 3, id="ignore rules changed"),
         pytest.param("git mv run.sh go.sh && git -c user.name=a -c user.email=a@b commit -qm x", 2, id="git"),
         pytest.param("cat; seq 200000; seq 9 >&2; cat data.bin | tee /work/output", 0, id="streams"),
     ],

@@ -84,11 +84,11 @@ def test_a_tracked_file_goes_in_and_comes_back_though_it_is_ignored(world):
 
 
 @pytest.mark.parametrize("rules", [":", "echo '*.tmp' >.gitignore"], ids=["kept", "replaced"])
-def test_new_files_that_either_sides_rules_ignore_are_left_behind_with_a_notice(world, rules):
+def test_new_files_that_the_results_rules_ignore_are_left_behind_with_a_notice(world, rules):
     world.commit({".gitignore": "*.log\n"})
     turn = world.turn(f"{rules}; touch a.log b.tmp c")
-    assert set(changed(turn)) == ({"b.tmp", "c"} if rules == ":" else {".gitignore", "c"})
-    assert "a.log" in notices(turn)["project.ignored_left_behind"]
+    assert set(changed(turn)) == ({"b.tmp", "c"} if rules == ":" else {".gitignore", "a.log", "c"})
+    assert ("a.log" if rules == ":" else "b.tmp") in notices(turn)["project.ignored_left_behind"]
 
 
 def test_an_agent_cannot_hide_an_edit_by_ignoring_it(world):

@@ -56,11 +56,16 @@ def test_the_statement_binds_inputs_and_outputs(world):
     assert by_name(statement["subject"]) == {
         turn["attestationRef"]: {"sha256": sha256((receipt / "transcript.json").read_bytes())},
         "changes.patch": {"sha256": sha256(world.cli("diff").stdout)},
-        "tree": {"gitTree": turn["changes"]["resultTree"]},
+        "tree.json": {"sha256": sha256((receipt / "tree.json").read_bytes())},
         "output": {"sha256": sha256("result\n")},
     }
+    assert world.observed(turn, "result-tree") == {"treeId": turn["changes"]["resultTree"]}
+    base_manifest = export(world, world.turn("true")["id"], name="base") / "tree.json"
     assert by_name(definition["resolvedDependencies"]) == {
-        "base-tree": {"gitTree": turn["changes"]["baseTree"]},
+        "base-tree": {
+            "sha256": sha256(base_manifest.read_bytes()),
+            "gitTree": world.git("rev-parse", "HEAD^{tree}").strip(),
+        },
         "base-commit": {"gitCommit": world.git("rev-parse", "HEAD").strip()},
         "node_modules": None,
     }
@@ -389,18 +394,6 @@ def test_tree_overlooks_ignored_files_and_the_receipt_but_nothing_committed(worl
     assert verify(world, "./receipt", "--tree", ".") == PASSED
     world.git("add", "-f", "build/out")
     assert verify(world, "./receipt", "--tree", ".") == ("rejected", {"build/out"})
-
-
-@pytest.mark.parametrize(
-    "files", [{".env": "x"}, {"hidden/.gitignore": "*", "hidden/conftest.py": "x"}], ids=["secret", "ignores itself"]
-)
-def test_tree_names_what_it_overlooks_for_reasons_that_were_not_attested(world, receipt, files):
-    world.cli("apply")
-    world.write(files)
-    untracked = world.cli("verify", receipt, "--tree", ".", expect=None)
-    world.git("add", "-f", ".")
-    assert verify(world, receipt, "--tree", ".") == ("rejected", set(files))
-    assert min(files).split("/")[0] in untracked.stdout + untracked.stderr
 
 
 def test_tree_names_an_added_submodule_that_is_not_checked_out(world, receipt):

@@ -22,7 +22,9 @@ def image(size=8, **fields):
 
 def refusal(world, *args, **options):
     result = world.cli("run", "--json", *args, expect=2, **options)
-    assert (result.stdout, listed(world, "--all"), sprites(world)) == ("", [], [])
+    error = json.loads(result.stdout)["error"]
+    assert (error["kind"], listed(world, "--all"), sprites(world)) == ("usage", [], [])
+    assert error["message"] in result.stderr and (error["hint"] or "") in result.stderr
     return result.stderr
 
 
@@ -283,3 +285,28 @@ def test_the_store_is_in_the_xdg_data_folder_by_default(world):
 def test_a_store_that_cannot_be_made_is_the_machines_failure(world):
     world.store.write_text("a file")
     assert str(world.store) in world.cli("run", "true", expect=3).stderr
+
+
+@pytest.mark.parametrize(
+    "args", [["--chek", "make", "prompt"], ["--chek=make", "prompt"], ["prompt", "--chek", "make"]]
+)
+def test_an_unknown_flag_is_not_taken_for_the_prompt(world, args):
+    message = refusal(world, "true", *args)
+    assert "'--chek'" in message and "'--check'" in message
+
+
+def test_list_shows_turns_with_no_project_only_outside_one(world):
+    own, other = world.turn("true")["id"], world.turn("true", "--no-dir")["id"]
+    for args, cwd, expected in [([], world.project, [own]), ([], world.home, [other]), (["--all"], None, [other, own])]:
+        assert [turn["id"] for turn in listed(world, *args, cwd=cwd)] == expected
+
+
+def test_diff_shows_latin_1_as_text_and_stat_counts_as_git_does(world):
+    world.commit({"app.properties": b"caf\xe9=1\n", "gone": "1\n2\n"})
+    world.turn(r"echo visible=2 >>app.properties; rm gone; printf '\0' >data")
+    assert b" caf\xe9=1\n+visible=2\n" in world.cli("diff", text=False).stdout
+    assert [line.split() for line in world.cli("diff", "--stat").stdout.splitlines()[:3]] == [
+        ["modified", "app.properties", "|", "+1", "-0"],
+        ["added", "data", "|", "binary"],
+        ["deleted", "gone", "|", "+0", "-2"],
+    ]

@@ -144,8 +144,11 @@ def test_huge_output_is_hashed_whole_in_flat_memory(world):
     # A child of this process would start with its peak.
     measure = "import resource as r, subprocess as s, sys; s.run(sys.argv[2:], check=True, stderr=s.DEVNULL)\n"
     measure += "open(sys.argv[1], 'w').write(str(r.getrusage(r.RUSAGE_CHILDREN).ru_maxrss))"
-    turn = json.loads(world.call(["python3", "-c", measure, peak, world.binary, "run", "--json", agent]).stdout)
-    assert int(peak.read_text()) < 64 << 10
+    peaks = []
+    for command in ("true", agent):
+        turn = json.loads(world.call(["python3", "-c", measure, peak, world.binary, "run", "--json", command]).stdout)
+        peaks.append(int(peak.read_text()))
+    assert peaks[1] - peaks[0] < 16 << 10
     record = transcript(world, turn)
     for stream, unit in [("stdoutDigest", b"\0"), ("stderrDigest", b"a line of output\n")]:
         block, digest = unit * (1 << 16), hashlib.sha256()

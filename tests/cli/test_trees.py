@@ -109,7 +109,11 @@ def assert_exact(world, base, result, script=None, object_format="sha256"):
     world.cli("apply", "--reverse")
     assert files_in(world.project) == base
 
-    world.git("apply", input=world.cli("diff", text=False).stdout.decode("utf-8"))
+    world.git("apply", input=world.cli("diff", text=False).stdout)
+    assert files_in(world.project) == result
+    world.cli("apply", "--reverse")
+    world.cli("export", world.root / turn["id"])
+    world.git("apply", input=(world.root / turn["id"] / "changes.patch").read_bytes().decode("utf-8"))
     assert files_in(world.project) == result
     if object_format == "sha256":
         assert (turn["changes"]["baseTree"], turn["changes"]["resultTree"]) == (base_id, tree_id(world))

@@ -9,7 +9,7 @@ use crate::wit::artifact_store::{self, Appended, CallRecord};
 use crate::wit::artifact_types::{Blob, Caller, Ledger, Owner, Version};
 use crate::wit::fountain::{self, Response};
 use crate::wit::observer::{self, Observations, OutputStream, Progress};
-use crate::wit::projects::{self, Project, Seed};
+use crate::wit::projects::{self, Findings, Project, Seed};
 use crate::wit::sprites::{self, CheckpointRef, Command, Content, Event, File, Purpose};
 use crate::wit::types::{Changes, Outcome, StopReason};
 use crate::wit::wasi::clocks::{monotonic_clock, wall_clock};
@@ -107,6 +107,10 @@ impl Host for Imports {
 
     fn collect(&self, sprite: &str, base: &str) -> SpriteResult<Changes> {
         projects::collect(sprite, base)
+    }
+
+    fn examine(&self, sprite: &str, changes: &Changes) -> SpriteResult<Findings> {
+        projects::examine(sprite, changes)
     }
 
     fn fountain_get(&self, path: &str, query: &[(String, String)]) -> Result<Response, String> {

@@ -6,6 +6,7 @@ use crate::exec::Finished;
 use crate::host::Host;
 use crate::transcript::{self, Record};
 use crate::wit::artifact_types::Version;
+use crate::wit::projects::Findings;
 use crate::wit::records::StatementOptions;
 use crate::wit::types::{Artifact, Changes, CheckResult, Outcome, Status, Turn, TurnResult};
 use crate::{digest, result, statement};
@@ -16,6 +17,7 @@ pub struct Work {
     pub finished: Finished,
     pub files: Vec<Artifact>,
     pub changes: Option<Changes>,
+    pub findings: Option<Findings>,
     pub base_commit: Option<String>,
     pub check: Option<CheckResult>,
     pub artifacts_read: Vec<Version>,
@@ -54,7 +56,7 @@ impl<H: Host> Transaction<'_, H> {
             record: &record,
             result: &result,
             stopped: end.stopped(),
-            changes: work.changes.as_ref(),
+            project: work.changes.as_ref().zip(work.findings.as_ref()),
             base_commit: work.base_commit.as_deref(),
             check: work.check.as_ref(),
             artifacts_read: &work.artifacts_read,

@@ -20,6 +20,8 @@ use crate::wit::sprites::{CheckpointRef, Content, Purpose, SpriteError};
 use crate::wit::turns::{Aftermath, Failure, Settings, Step, TurnError};
 use crate::wit::types::{Artifact, Audience, Notice, Outcome, Request, Status, Turn};
 
+const MOST_PIECES_NAMED: usize = 8;
+
 pub fn run(host: &impl Host, request: &Request, settings: &Settings) -> Result<Outcome, TurnError> {
     let choice = plan::choose(request, settings).map_err(TurnError::Invalid)?;
     let sprite = request.sprite_name.clone().unwrap_or_else(|| names::fresh_sprite(&settings.component, host.random()));
@@ -28,8 +30,9 @@ pub fn run(host: &impl Host, request: &Request, settings: &Settings) -> Result<O
     let (turn, finished) = transaction.run_agent(&choice, project.as_ref())?;
     let work =
         transaction.collect(turn, finished, project).map_err(|cause| transaction.keep_after(Step::Collect, cause))?;
+    let has_other_work = transaction.note_other_work(&work);
     let outcome = transaction.attest(work);
-    transaction.conclude(outcome)
+    transaction.conclude(outcome, has_other_work)
 }
 
 struct Transaction<'a, H> {
@@ -133,6 +136,7 @@ impl<H: Host> Transaction<'_, H> {
         let mut files: Vec<Artifact> = self.read_output(finished.output_problem.take())?.into_iter().collect();
         files.extend(ledger.iter().flat_map(|ledger| crate::artifact::as_files(&ledger.published)));
         let changes = project.as_ref().map(|project| host.collect(&self.sprite, &project.tree)).transpose()?;
+        let findings = changes.as_ref().map(|changes| host.examine(&self.sprite, changes)).transpose()?;
         let check = match (&settings.check, &project, &changes) {
             (Some(command), Some(project), Some(changes)) if turn.status != Status::Interrupted => {
                 Some(self.check(command, &project.dir, &changes.result_tree))
@@ -145,6 +149,7 @@ impl<H: Host> Transaction<'_, H> {
             finished,
             files,
             changes,
+            findings,
             base_commit: project.and_then(|project| project.commit),
             check,
             artifacts_read,
@@ -173,12 +178,29 @@ impl<H: Host> Transaction<'_, H> {
         Ok(Some(Artifact { path: OUTPUT.into(), digest }))
     }
 
+    /// Returns whether the sprite has work that the result does not hold.
+    fn note_other_work(&mut self, work: &attest::Work) -> bool {
+        let pieces = work.findings.as_ref().map_or_default(|findings| &findings.other_work[..]);
+        if pieces.is_empty() {
+            return false;
+        }
+        let (named, others) = pieces.split_at(pieces.len().min(MOST_PIECES_NAMED));
+        let more = if others.is_empty() { String::new() } else { format!(", and {} more", others.len()) };
+        let message = format!(
+            "The sprite `{}` is kept, since it has work that is not in the patch: {}{more}",
+            self.sprite,
+            named.join(", ")
+        );
+        self.notice("sprite.other_work", message);
+        true
+    }
+
     /// Has the outcome stored, and only then lets go of the sprite.
-    fn conclude(mut self, mut outcome: Outcome) -> Result<Outcome, TurnError> {
+    fn conclude(mut self, mut outcome: Outcome, has_other_work: bool) -> Result<Outcome, TurnError> {
         if self.settings.observed {
             self.host.keep(&outcome).map_err(|message| self.keep_after(Step::Keep, SpriteError::Failed(message)))?;
         }
-        if self.is_fresh() && outcome.result.turn.status == Status::Completed {
+        if self.is_fresh() && outcome.result.turn.status == Status::Completed && !has_other_work {
             outcome.sprite_kept = !self.destroy_or_say(&self.sprite.clone());
         }
         if outcome.sprite_kept

@@ -7,7 +7,7 @@ use run_agent_guest::plan::default_settings;
 use run_agent_guest::wit::artifact_types::Ledger;
 use run_agent_guest::wit::fountain::Response;
 use run_agent_guest::wit::observer::{Observations, OutputStream, Progress};
-use run_agent_guest::wit::projects::{Project, Seed};
+use run_agent_guest::wit::projects::{Findings, Project, Seed};
 use run_agent_guest::wit::sprites::{CheckpointRef, Command, Content, Event, Exit, File, Purpose, SpriteError};
 use run_agent_guest::wit::turns::Settings;
 use run_agent_guest::wit::types::{Changes, Outcome, Request, StopReason};
@@ -153,6 +153,10 @@ impl Host for PlainHost {
     }
 
     fn collect(&self, _: &str, _: &str) -> SpriteResult<Changes> {
+        unreachable!()
+    }
+
+    fn examine(&self, _: &str, _: &Changes) -> SpriteResult<Findings> {
         unreachable!()
     }
 

@@ -1,11 +1,11 @@
 //! `apply`.
 
 use std::io::{self, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use run_agent::ApplyOptions;
 use run_agent::receipt::PublicKey;
+use run_agent::{Applied, ApplyOptions, Turn};
 
 use super::history::TurnArg;
 use crate::exit::Exit;
@@ -18,9 +18,18 @@ pub struct Args {
     /// Say what would be written, and write nothing
     #[arg(long)]
     dry_run: bool,
-    /// Commit the turn's paths, with its attestation ref in a trailer. No hook runs
+    /// Commit the turn's change alone, with its attestation ref in a trailer. No hook runs
     #[arg(long)]
     commit: bool,
+    /// Commit it on the turn's base commit as a new branch, and leave your files alone
+    #[arg(long, value_name = "NAME")]
+    branch: Option<String>,
+    /// The commit's message [default: the agent's own, or else the prompt's first line]
+    #[arg(long, short, value_name = "TEXT", allow_hyphen_values = true)]
+    message: Option<String>,
+    /// Take a turn that did not pass, or was rolled back
+    #[arg(long)]
+    force: bool,
     /// Merge text files that you have changed since, where the edits do not overlap
     #[arg(long)]
     merge: bool,
@@ -36,43 +45,58 @@ pub struct Args {
     /// Apply a turn that wrote down a known secret
     #[arg(long)]
     allow_secrets: bool,
+    /// Print what was done as JSON
+    #[arg(long)]
+    json: bool,
 }
 
 pub fn apply(args: Args) -> Result<Exit> {
     let runner = super::open(None)?;
     let turn = super::find_turn_with_patch(&runner, args.turn.turn.as_deref())?;
+    if args.turn.turn.is_none() && !args.reverse {
+        runner.refuse_unless_shown(&turn, Path::new("."))?;
+    }
     let mut options = ApplyOptions::default();
     options.keys = args.key.iter().map(|path| PublicKey::read(path)).collect::<Result<_, _>>()?;
-    (options.dir, options.allow_secrets) = (args.dir, args.allow_secrets);
-    (options.dry_run, options.commit, options.merge, options.reverse) =
-        (args.dry_run, args.commit, args.merge, args.reverse);
+    (options.dir, options.allow_secrets, options.force) = (args.dir, args.allow_secrets, args.force);
+    (options.commit, options.branch, options.message) = (args.commit, args.branch, args.message);
+    (options.dry_run, options.merge, options.reverse) = (args.dry_run, args.merge, args.reverse);
     // An apply is short, and a signal must not leave it for the next command to undo.
     super::cancel_on_signals()?;
     let applied = runner.apply(&turn, &options)?;
 
-    let paths: String = applied
-        .paths
-        .iter()
-        .map(|path| {
+    if args.json {
+        let mut json = serde_json::to_value(&applied)?;
+        json["id"] = turn.id.clone().into();
+        json["branch"] = options.branch.clone().filter(|_| applied.commit.is_some()).into();
+        terminal::print_json(&json)?;
+    } else {
+        let line = |path: &String| {
             format!("{}{}\n", one_line(path, 4096), if applied.merged.contains(path) { " (merged)" } else { "" })
-        })
-        .collect();
-    io::stdout().write_all(paths.as_bytes())?;
-    if !turn.succeeded() && !args.reverse {
+        };
+        io::stdout().write_all(applied.paths.iter().map(line).collect::<String>().as_bytes())?;
+    }
+    if !turn.succeeded() && !options.reverse {
         terminal::warning(&format!("This turn {}", crate::report::verdict(&turn)));
     }
-    let verb = match (args.dry_run, args.reverse) {
-        (true, _) => "Would change",
-        (false, true) => "Reversed",
-        (false, false) => "Applied",
-    };
-    let project = terminal::plain(&applied.project.to_string_lossy());
-    if applied.paths.is_empty() {
-        terminal::say(format_args!("Nothing to write: `{project}` is already as wanted"));
-    } else {
-        terminal::say(format_args!("{verb} {} of turn {} in `{project}`", count(applied.paths.len(), "path"), turn.id));
-    }
+    terminal::say(terminal::plain(&summary(&turn, &options, &applied)));
     applied.commit.iter().for_each(|commit| terminal::say(format_args!("Committed as {commit}")));
     terminal::notices(&applied.notices);
     Ok(Exit::Done)
+}
+
+fn summary(turn: &Turn, options: &ApplyOptions, applied: &Applied) -> String {
+    let (project, paths) =
+        (applied.project.display(), format!("{} of turn {}", count(applied.paths.len(), "path"), turn.id));
+    match &options.branch {
+        Some(_) if applied.paths.is_empty() => {
+            "No branch is needed: the turn changes nothing in its base commit".into()
+        }
+        Some(name) if options.dry_run => format!("Would make the branch `{name}` with {paths}"),
+        Some(name) => format!("Made the branch `{name}` with {paths}. Your files are untouched"),
+        None if applied.paths.is_empty() => format!("Nothing to write: `{project}` is already as wanted"),
+        None if options.dry_run => format!("Would change {paths} in `{project}`"),
+        None if options.reverse => format!("Reversed {paths} in `{project}`"),
+        None => format!("Applied {paths} in `{project}`"),
+    }
 }

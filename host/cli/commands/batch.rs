@@ -262,13 +262,9 @@ impl Batch {
                 (Exit::of_turn(&turn), format!("turn {} {}", turn.id, report::verdict(&turn)), result)
             }
             Err(error) => {
-                let (message, hint) = terminal::describe(&error);
+                let (message, _) = terminal::describe(&error);
                 // Exit code 2 would say that nothing was started.
-                (
-                    Exit::Machine,
-                    message.clone(),
-                    json!({ "line": job.line, "error": { "message": message, "hint": hint } }),
-                )
+                (Exit::Machine, message, json!({ "line": job.line, "error": terminal::error_json(&error) }))
             }
         };
         if terminal::print_json(&result).is_err() {

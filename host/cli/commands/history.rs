@@ -19,8 +19,17 @@ pub struct TurnArg {
 }
 
 #[derive(clap::Args)]
+pub struct DiffArgs {
+    #[command(flatten)]
+    turn: TurnArg,
+    /// List each changed path, with the lines added and removed
+    #[arg(long)]
+    stat: bool,
+}
+
+#[derive(clap::Args)]
 pub struct ListArgs {
-    /// Every project's turns
+    /// Every project's turns, and those that had none
     #[arg(long, short)]
     all: bool,
     /// How many of the newest to list; 0 is all [default: 50; with --json or --all, 0]
@@ -58,7 +67,7 @@ fn state(turn: &Turn) -> String {
 pub fn list(args: &ListArgs) -> Result<Exit> {
     let runner = super::open(None)?;
     let limit = args.limit.or((!args.json && !args.all).then_some(50)).filter(|limit| *limit > 0).unwrap_or(usize::MAX);
-    let turns = runner.turns((!args.all).then_some(Path::new(".")), limit)?;
+    let turns = if args.all { runner.turns(None, limit)? } else { runner.turns_here(Path::new("."), limit)? };
     let unfinished = runner.unfinished()?;
     if args.json {
         let unfinished = unfinished.iter().rev().map(|turn| {
@@ -89,7 +98,7 @@ pub fn list(args: &ListArgs) -> Result<Exit> {
     });
     let rows: Vec<_> = unfinished.chain(finished).collect();
     if rows.is_empty() {
-        terminal::say("No turns here yet. Start one with `run-agent run AGENT PROMPT`");
+        terminal::say("No turns here yet. Start one with `run-agent run AGENT PROMPT`; --all lists those elsewhere");
     }
     terminal::print_table(["TURN", "STARTED (UTC)", "STATE", "FILES", "TASK"], rows)?;
     Ok(Exit::Done)
@@ -152,14 +161,24 @@ fn describe(turn: &Turn) -> io::Result<()> {
     report::print_work(turn)
 }
 
-pub fn diff(args: &TurnArg) -> Result<Exit> {
+pub fn diff(args: &DiffArgs) -> Result<Exit> {
     let runner = super::open(None)?;
-    let turn = super::find_turn_with_patch(&runner, args.turn.as_deref())?;
-    if turn.changes.is_none() {
+    let turn = super::find_turn_with_patch(&runner, args.turn.turn.as_deref())?;
+    let Some(changes) = &turn.changes else {
         terminal::say(format_args!("Turn {} had no project, so it has no patch", turn.id));
         return Ok(Exit::Done);
+    };
+    if let Err(error) = runner.note_shown(&turn) {
+        terminal::warning(&format!(
+            "Name turn {} when you apply it, since the store cannot be written: {error}",
+            turn.id
+        ));
     }
-    let (patch, stdout) = (runner.patch(&turn)?, io::stdout());
+    if args.stat {
+        io::stdout().write_all(report::diffstat(changes, usize::MAX).as_bytes())?;
+        return Ok(Exit::Done);
+    }
+    let (patch, stdout) = (runner.readable_patch(&turn)?, io::stdout());
     if !stdout.is_terminal() {
         return Ok(terminal::print_bytes(patch).map(|()| Exit::Done)?);
     }

@@ -131,7 +131,11 @@ fn print(verification: &Verification) -> io::Result<()> {
         writeln!(stdout, "  {}: {}", one_line(&problem.subject, 500), one_line(&problem.message, 500))?;
     }
     if !verification.overlooked.is_empty() {
-        writeln!(stdout, "Untracked, and not compared: {}", one_line(&verification.overlooked.join(", "), 2000))?;
+        writeln!(
+            stdout,
+            "Left out by the turn, and not compared: {}",
+            one_line(&verification.overlooked.join(", "), 2000)
+        )?;
     }
     match verification.problems.len().saturating_sub(MOST_PROBLEMS_SHOWN) {
         0 => Ok(()),

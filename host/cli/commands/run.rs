@@ -55,11 +55,18 @@ pub struct Args {
     flags: TurnFlags,
 }
 
+pub fn looks_like_flag(word: &str) -> bool {
+    let name = word.split('=').next().unwrap_or(word);
+    let is_number = name.len() > 1 && name.parse::<f64>().is_ok();
+    name.starts_with('-')
+        && name.len() < 40
+        && !is_number
+        && name.chars().all(|c| c.is_ascii_alphanumeric() || "-_".contains(c))
+}
+
 /// A prompt may start with `-`, but a mistyped flag must not become one.
 fn prompt_text(text: &str) -> Result<String, String> {
-    let flag = text.split('=').next().unwrap_or(text);
-    let is_flag = flag.starts_with('-') && flag.len() < 40 && flag.chars().all(|c| c.is_ascii_alphabetic() || c == '-');
-    if is_flag && !std::env::args_os().any(|argument| argument == "--") {
+    if looks_like_flag(text) && !std::env::args_os().any(|argument| argument == "--") {
         return Err(match text {
             "-" => "to read the prompt from stdin, use `--prompt-file -`".into(),
             _ => "there is no such flag; if it is the prompt, put `--` before it".into(),

@@ -279,7 +279,8 @@ fn write_stage(objects: &Objects, stage: BorrowedFd, steps: &[Step]) -> Result<(
                 .map(|()| None);
         }
         let executable = new.mode & 0o100 != 0;
-        let mut file = files::create_new(stage, &name, if executable { 0o777 } else { 0o666 }).doing(WRITING)?;
+        let mut file =
+            files::create_new(stage, &name, if executable { 0o777 } else { 0o666 } & step.mask).doing(WRITING)?;
         // A file keeps the owner and permissions that the user gave it, but for the executable bits.
         if let Found::Entry(old, Attributes { permissions, user, group, .. }) = step.found
             && !old.is_link()
@@ -293,7 +294,7 @@ fn write_stage(objects: &Objects, stage: BorrowedFd, steps: &[Step]) -> Result<(
             };
             // Only root can keep another user's ownership.
             let _ = fchown(&file, Some(user), Some(group)).or_else(|_| fchown(&file, None, Some(group)));
-            fs::fchmod(&file, files::mode(permissions)).doing(WRITING)?;
+            fs::fchmod(&file, files::mode(permissions & step.mask)).doing(WRITING)?;
         }
         match &step.merged {
             Some(text) => file.write_all(text).doing(WRITING)?,

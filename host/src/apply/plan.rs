@@ -80,6 +80,8 @@ pub struct Step {
     pub new: Option<Entry>,
     /// The new contents, where they are a merge and not in the store.
     pub merged: Option<Vec<u8>>,
+    /// The most permissions that the new file may have.
+    pub mask: u32,
 }
 
 #[derive(Default)]
@@ -89,6 +91,13 @@ pub struct Plan {
     pub folders: BTreeSet<Vec<u8>>,
     /// Paths that are not as the turn found them.
     pub conflicts: Vec<Vec<u8>>,
+}
+
+impl Plan {
+    /// Whether the files are all as wanted already.
+    pub fn is_empty(&self) -> bool {
+        self.steps.is_empty() && self.conflicts.is_empty()
+    }
 }
 
 pub fn plan(objects: &Objects, root: BorrowedFd, changes: &[Change], merge: bool) -> Result<Plan> {
@@ -111,7 +120,7 @@ pub fn plan(objects: &Objects, root: BorrowedFd, changes: &[Change], merge: bool
             (Found::Beneath(above), None) => by_path.get(&above[..]).is_some_and(|change| change.new.is_some()),
             _ => true,
         };
-        let step = Step { path: path.into(), new: change.new, merged: None, found };
+        let step = Step { path: path.into(), new: change.new, merged: None, mask: 0o777, found };
         match step.found.entry() {
             current if clear && current == change.new => {}
             current if clear && current == change.old => plan.steps.push(step),
@@ -165,12 +174,16 @@ fn three_way(objects: &Objects, root: BorrowedFd, change: &Change, current: Entr
     };
     let sides: [Box<dyn Read>; 3] =
         [Box::new(object::open_blob(objects, old.id)?), Box::new(file), Box::new(object::open_blob(objects, new.id)?)];
-    let [Some(base), Some(ours), Some(theirs)] =
-        sides.map(|side| files::read_at_most(side, MAX_MERGE_BYTES).ok().filter(|text| !text.contains(&0)))
-    else {
+    let [Ok(base), Ok(ours), Ok(theirs)] = sides.map(|side| files::read_at_most(side, MAX_MERGE_BYTES)) else {
         return Ok(None);
     };
-    let Ok(merged) = diffy::merge_bytes(&base, &ours, &theirs) else { return Ok(None) };
+    let Some(merged) = merge_text(&base, &ours, &theirs) else { return Ok(None) };
     let mode = if current.mode == old.mode { new.mode } else { current.mode };
     Ok(Some((Entry { mode, id: Sink::Nowhere.put_bytes(&merged)? }, merged)))
+}
+
+/// `None` if the two edits overlap, or a side is binary or too large.
+pub fn merge_text(base: &[u8], ours: &[u8], theirs: &[u8]) -> Option<Vec<u8>> {
+    let is_text = |side: &&[u8]| side.len() as u64 <= MAX_MERGE_BYTES && !side.contains(&0);
+    [base, ours, theirs].iter().all(is_text).then(|| diffy::merge_bytes(base, ours, theirs).ok())?
 }

@@ -43,6 +43,8 @@ pub(crate) struct View {
     /// Folders of the project, relative to it, that are lent copy-on-write.
     pub lent: Vec<String>,
     pub resources: Resources,
+    /// Whether the sprite's own files are read-only too.
+    pub read_only: bool,
 }
 
 /// A resolved host path, seen at `target`.
@@ -144,8 +146,20 @@ pub struct Output {
 impl Output {
     const MAX_BYTES: usize = 1 << 20;
 
+    /// The error for a script of ours that failed.
+    pub(crate) fn into_failure(self) -> BackendError {
+        let said = String::from_utf8_lossy_owned([self.stderr, self.stdout].concat());
+        let said: String = said.trim().chars().take_while(|&c| c != '\0').take(500).collect();
+        BackendError::failed(format!("a script in the sprite exited with {}: {said}", self.code))
+    }
+
     /// Ends the process's input and waits for its exit, for no longer than `limit`.
     pub fn of(process: &mut dyn Process, limit: Duration) -> BackendResult<Self> {
+        Self::up_to(Self::MAX_BYTES, process, limit)
+    }
+
+    /// As [`Output::of`], keeping this much of each stream.
+    pub(crate) fn up_to(max_bytes: usize, process: &mut dyn Process, limit: Duration) -> BackendResult<Self> {
         let (mut output, started) = (Self::default(), std::time::Instant::now());
         process.close_stdin();
         while started.elapsed() < limit {
@@ -155,7 +169,7 @@ impl Output {
                 Event::Idle => continue,
                 Event::Exited(code) => return Ok(Self { code, ..output }),
             };
-            kept.extend_from_slice(&bytes[..bytes.len().min(Self::MAX_BYTES - kept.len())]);
+            kept.extend_from_slice(&bytes[..bytes.len().min(max_bytes - kept.len())]);
         }
         Err(BackendError::failed(format!("the command did not end within {}", humantime::format_duration(limit))))
     }

@@ -71,14 +71,7 @@ impl<'a> Job<'a> {
             match output {
                 // 137 is a kill, which is the sprite's doing and not the script's.
                 Ok(Output { code: 0 | 137, .. }) => {}
-                Ok(Output { code, stderr, stdout }) => {
-                    let said = String::from_utf8_lossy(&[stderr, stdout].concat())
-                        .trim()
-                        .chars()
-                        .take(500)
-                        .collect::<String>();
-                    return Err(BackendError::failed(format!("a script in the sprite exited with {code}: {said}")));
-                }
+                Ok(output) => return Err(output.into_failure()),
                 Err(problem) if started.elapsed() >= TIME_LIMIT => return Err(problem),
                 Err(problem) => last_problem = problem,
             }

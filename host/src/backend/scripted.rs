@@ -11,29 +11,33 @@ use flate2::read::GzDecoder;
 use flate2::write::GzEncoder;
 
 use super::job::Job;
-use super::workspace::{PROJECT, Workspace};
-use super::{Backend, BackendError, BackendResult, Contents};
+use super::workspace::{INSPECTION_TIME, MAX_INSPECTION_BYTES, PROJECT, Workspace};
+use super::{Backend, BackendError, BackendResult, Command, Contents};
 use crate::error::{Doing, Error, Result};
 use crate::files::{self, as_path};
 use crate::id::{self, Hashing, Id};
 use crate::project::Seed;
 use crate::store::{Objects, Store};
 use crate::tree::object::{self, Sink};
-use crate::tree::select::{self, Snapshot};
+use crate::tree::select::{self, Selection, Snapshot};
 use crate::tree::{DIRECTORY, LINK, MAX_ENTRIES, Node, REGULAR, Stamp, Unhashed, cache};
 
 /// Prints each path's kind, permissions, size, ctime and inode. The pause lets the clock tick, so
-/// that any later change gives another ctime.
+/// that any later change gives another ctime. Of a git repository, the small files are enough to tell
+/// whether it has been written.
 const LIST: &str = r"
 : >list
 if [ -d /work/project ] && [ ! -L /work/project ]; then
   chmod u+rx /work/project
-  find /work/project -mindepth 1 -name .git -prune -o \
+  find /work/project -mindepth 1 \( -path '*/.git/objects' -o -path '*/.git/run-agent' \) -prune -o \
     \( -type d ! -perm -500 -exec chmod u+rx {} \; -o -type f ! -perm -400 -exec chmod u+r {} \; -o -true \) \
     -printf '%y %m %s %C@ %i %P\0' >list
 fi
 sleep 0.02
 gzip -1 <list";
+/// Gives each repository's index the stat data of its files. A sprite need not have git.
+const REFRESH: &str =
+    "xargs -0 -I {} git -C {} update-index -q --unmerged --refresh <repositories >/dev/null 2>&1 || true";
 const LONGEST_LISTED_BYTES: u64 = 64 << 10;
 const FIFO: u32 = 0o010_000;
 const UNPACKING: &str = "read the files that the sprite sent";
@@ -98,26 +102,37 @@ impl Workspace for Scripted {
         });
         created?;
         packed?;
-        let script =
-            format!("mkdir -p {PROJECT}\ntar -C {PROJECT} --touch --no-same-owner -xpzf project.tar.gz\n{LIST}");
+        let script = format!(
+            "mkdir -p {PROJECT}\ntar -C {PROJECT} --touch --no-same-owner -xpzf project.tar.gz\n{REFRESH}\n{LIST}"
+        );
+        let repositories =
+            seed.repositories.iter().flat_map(|(path, _)| [PROJECT.as_bytes(), b"/", path, b"\0"].concat());
+        let inputs = vec![
+            ("project.tar.gz", Contents::HostFile(archive.path().into())),
+            ("repositories", Contents::Bytes(repositories.collect())),
+        ];
         let job = self.job(name);
-        let mut tree = parse_listing(GzDecoder::new(
-            job.run(&script, vec![("project.tar.gz", Contents::HostFile(archive.path().into()))])?,
-        ))?;
+        let mut tree = parse_listing(GzDecoder::new(job.run(&script, inputs)?))?;
         carry_ids(&uploaded, &mut tree, &|_, _| true);
         Ok(cache::save(&self.cache(name), b"", &tree)?)
     }
 
-    fn snapshot(&self, sprite: &str, base: Id, excludes: &[u8]) -> BackendResult<Snapshot> {
+    fn snapshot(&self, sprite: &str, selection: Selection) -> BackendResult<Snapshot> {
         let mut tree = parse_listing(GzDecoder::new(self.job(sprite).run(LIST, Vec::new())?))?;
         if let Some((_, known)) = cache::load(&self.cache(sprite)) {
             carry_ids(&known, &mut tree, &|old, new| old.stamp == new.stamp);
         }
         let objects = self.store.objects();
         let snapshot =
-            select::snapshot(&objects, &mut tree, base, excludes, |unhashed| self.fetch(sprite, &objects, unhashed))?;
+            select::snapshot(&objects, &mut tree, selection, |unhashed| self.fetch(sprite, &objects, unhashed))?;
         cache::save(&self.cache(sprite), b"", &tree)?;
         Ok(snapshot)
+    }
+
+    fn inspect(&self, sprite: &str, script: &str, _: &dyn Fn(&mut Command)) -> BackendResult<Vec<u8>> {
+        let (job, line) = (self.job(sprite), format!("timeout {} sh inspection", INSPECTION_TIME.as_secs()));
+        let output = job.run(&line, vec![("inspection", Contents::Bytes(script.into()))])?;
+        Ok(files::read_at_most(output, MAX_INSPECTION_BYTES)?)
     }
 
     fn resolve(&self, sprite: &str, path: &str) -> BackendResult<String> {

@@ -2,11 +2,12 @@
 
 use std::io::Read;
 use std::sync::Arc;
+use std::time::Duration;
 
-use super::{Backend, BackendError, BackendResult};
-use crate::id::Id;
+use super::{Backend, BackendError, BackendResult, Command};
 use crate::project::Seed;
-use crate::tree::select::Snapshot;
+use crate::store::Store;
+use crate::tree::select::{Selection, Snapshot};
 
 pub const WORK: &str = "/work";
 pub const PROJECT: &str = "/work/project";
@@ -14,13 +15,20 @@ pub const PROJECT: &str = "/work/project";
 pub const SCRATCH: &str = "/work/.turn";
 /// The largest file that is taken out of a sprite.
 pub const MAX_FILE_BYTES: u64 = 16 << 30;
+/// The limits on [`Workspace::inspect`]. An agent can make git hang, or print without end.
+pub const INSPECTION_TIME: Duration = Duration::from_secs(60);
+pub const MAX_INSPECTION_BYTES: u64 = 256 << 20;
 
 pub trait Workspace: Send + Sync {
     /// As `Backend::create`, with a project in the sprite.
     fn create(&self, name: &str, image: Option<&str>, seed: Seed) -> BackendResult<()>;
 
-    /// Stores the sprite's project: the paths of `base`, and new files that are not ignored.
-    fn snapshot(&self, sprite: &str, base: Id, excludes: &[u8]) -> BackendResult<Snapshot>;
+    /// Stores the sprite's project.
+    fn snapshot(&self, sprite: &str, selection: Selection) -> BackendResult<Snapshot>;
+
+    /// Runs a shell script that only reads the sprite, and returns its stdout. `confine` gives a
+    /// command the tools that the agent had.
+    fn inspect(&self, sprite: &str, script: &str, confine: &dyn Fn(&mut Command)) -> BackendResult<Vec<u8>>;
 
     /// Where a path leads, as the running agent sees it.
     fn resolve(&self, sprite: &str, path: &str) -> BackendResult<String>;
@@ -36,15 +44,22 @@ pub trait Workspace: Send + Sync {
 }
 
 /// For a backend that runs nothing, and so changes nothing.
-pub struct Inert(pub Arc<dyn Backend>);
+pub struct Inert {
+    pub backend: Arc<dyn Backend>,
+    pub store: Arc<Store>,
+}
 
 impl Workspace for Inert {
     fn create(&self, name: &str, image: Option<&str>, _: Seed) -> BackendResult<()> {
-        self.0.create(name, image)
+        self.backend.create(name, image)
     }
 
-    fn snapshot(&self, _: &str, base: Id, _: &[u8]) -> BackendResult<Snapshot> {
-        Ok(Snapshot::of(base))
+    fn snapshot(&self, _: &str, selection: Selection) -> BackendResult<Snapshot> {
+        Ok(Snapshot::of_stored(&self.store.objects(), selection.base)?)
+    }
+
+    fn inspect(&self, _: &str, _: &str, _: &dyn Fn(&mut Command)) -> BackendResult<Vec<u8>> {
+        Err(BackendError::failed("this backend runs nothing"))
     }
 
     fn resolve(&self, _: &str, _: &str) -> BackendResult<String> {

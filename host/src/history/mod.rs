@@ -72,13 +72,29 @@ impl Store {
         }
     }
 
-    pub fn latest_turn_of(&self, project: &Path) -> Result<Option<Turn>> {
-        Ok(self
-            .records(
-                "SELECT record FROM turns WHERE project = ? ORDER BY number DESC LIMIT 1",
-                [project_column(Some(project))],
-            )?
-            .pop())
+    /// Newest first, and only the project's own.
+    pub fn turns_of(&self, project: &Path, limit: usize) -> Result<Vec<Turn>> {
+        self.records(
+            "SELECT record FROM turns WHERE project = ? ORDER BY number DESC LIMIT ?",
+            params![project_column(Some(project)), i64::try_from(limit).unwrap_or(-1)],
+        )
+    }
+
+    /// The turn whose patch was last printed in the project, unless one has been applied there since.
+    pub fn shown_turn(&self, project: &Path) -> Result<Option<Turn>> {
+        let query = "SELECT record FROM turns WHERE id = (SELECT turn FROM shown_turns WHERE project = ?)";
+        Ok(self.records(query, [project_column(Some(project))])?.pop())
+    }
+
+    pub fn note_shown(&self, project: &Path, turn: &str) -> Result<()> {
+        self.database()
+            .execute("INSERT OR REPLACE INTO shown_turns VALUES (?, ?)", [project_column(Some(project)), turn])?;
+        Ok(())
+    }
+
+    pub fn forget_shown(&self, project: &Path) -> Result<()> {
+        self.database().execute("DELETE FROM shown_turns WHERE project = ?", [project_column(Some(project))])?;
+        Ok(())
     }
 
     pub fn turn_by_resume_key(&self, key: &str) -> Result<Option<Turn>> {

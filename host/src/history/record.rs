@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use crate::component::wit::{observer, types};
 use crate::id::Id;
-use crate::tree::patch::FileChange;
+use crate::tree::patch::{FileChange, ObjectFormat};
 
 /// A finished turn. Its text is the user's or the agent's, with known secrets masked.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -58,6 +58,18 @@ pub struct Turn {
     pub(crate) artifacts: Vec<(String, Id)>,
     /// Stdout and stderr, if they were to be kept.
     pub(crate) output: Option<[Id; 2]>,
+    /// Of the commits that the agent made on its HEAD, oldest first.
+    #[serde(default)]
+    pub commit_messages: Vec<String>,
+    /// The hash in its patch's index lines. Format 1 of the store did not keep it.
+    #[serde(default)]
+    pub(crate) object_format: ObjectFormat,
+    /// Where HEAD was in its sprite afterwards, if any turn there has used git.
+    pub(crate) git_head: Option<String>,
+    /// For each changed file that not everybody could read: its place among the changes, and the
+    /// most permissions that it may be written with.
+    #[serde(default)]
+    pub(crate) permission_masks: Vec<(usize, u32)>,
 }
 
 impl Turn {

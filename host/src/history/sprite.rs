@@ -20,6 +20,8 @@ pub enum Purpose {
     Turn,
     /// Left by a turn that did not complete. It goes when it is old.
     Inspection,
+    /// It has the only copy of some of a turn's work. It is never collected.
+    Uncollected,
     /// Made by name. It is never collected.
     Named,
     /// Made by somebody else. It is never collected.

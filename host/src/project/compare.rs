@@ -1,62 +1,140 @@
-//! Whether a folder is an attested tree, by the rules for what goes into a sprite.
+//! Whether a folder is an attested result: as files on disk, or as its git would store them.
 
+use std::collections::HashSet;
 use std::path::Path;
 
-use super::git::{self, Repository};
+use super::left_out;
 use super::source::Source;
 use crate::error::{Doing, Result};
-use crate::files;
+use crate::files::as_path;
+use crate::git::database::Database;
+use crate::git::status::{self, Status};
+use crate::git::{self, GITLINK, ObjectId, Repository, index, revision};
+use crate::id::Id;
+use crate::tree::Node;
 use crate::tree::diff::{self, Change};
-use crate::tree::ignore::IGNORE_FILE;
 use crate::tree::object::Sink;
-use crate::tree::{Exclusion, Node};
 
+/// What a receipt says of its turn's trees.
+pub struct Attested<'a> {
+    /// The result, loaded whole.
+    pub tree: &'a Node,
+    pub git_tree: Option<&'a str>,
+    pub base_git_tree: Option<&'a str>,
+    /// The commit that the turn is held to have started from.
+    pub base_commit: Option<&'a str>,
+    /// The digests of the paths that the turn left out.
+    pub left_out: &'a [String],
+    /// Whether the turn's patch has a path.
+    pub is_in_patch: &'a dyn Fn(&[u8]) -> bool,
+}
+
+#[derive(Default)]
 pub struct Comparison {
-    /// From the attested tree to the folder.
-    pub changes: Vec<Change>,
-    /// Submodules that have no files to compare, and are not as the base commit has them.
-    pub unproven_submodules: Vec<Vec<u8>>,
-    /// Untracked paths that were passed over, though no attested ignore file says so.
+    /// Each path at fault, with what is wrong with it.
+    pub problems: Vec<(Vec<u8>, String)>,
+    /// The paths that were passed over since the turn left them out too.
     pub overlooked: Vec<Vec<u8>>,
 }
 
-pub fn compare(dir: &Path, tree: &Node, base_commit: Option<&str>) -> Result<Comparison> {
+const ADDED: &str = "it is in the folder, but not in the attested tree";
+
+/// `receipt` is the receipt's own folder, which may lie in `dir` and is then no part of it.
+pub fn compare(dir: &Path, attested: &Attested, receipt: Option<&Path>) -> Result<Comparison> {
     let root = dir.canonicalize().at("open", dir)?;
     let repository = (git::work_tree(&root) == Some(&root)).then(|| Repository::open(&root)).transpose()?;
+    let receipt = receipt.and_then(|dir| dir.canonicalize().ok()?.strip_prefix(&root).ok()?.to_str().map(String::from));
     let mut also_tracked = Vec::new();
-    tree.visit(b"", &mut |path, node| {
+    attested.tree.visit(b"", &mut |path, node| {
         also_tracked.extend((!node.is_dir()).then(|| path.to_vec()));
         true
     });
-    let found =
-        Source { root: &root, repository: repository.as_ref(), lent: &[], also_tracked }.read(Sink::Nowhere, None)?;
+    let source = Source { root: &root, repository: repository.as_ref(), lent: receipt.as_slice(), also_tracked };
+    let found = source.read(Sink::Nowhere, None)?;
 
-    let mut overlooked = Vec::new();
-    found.visit(b"", &mut |path, node| {
-        let ignores_itself = node.child(IGNORE_FILE).is_some_and(|file| file.excluded.is_some());
-        let is_overlooked = ignores_itself || node.excluded == Some(Exclusion::Secret);
-        overlooked.extend(is_overlooked.then(|| [path, if node.is_dir() { b"/" } else { b"" }].concat()));
-        !is_overlooked
-    });
-    let unproven_submodules =
-        repository.map(|repository| unproven_submodules(&repository, base_commit)).transpose()?.unwrap_or_default();
-    Ok(Comparison { changes: diff::between(None, tree, &found)?, unproven_submodules, overlooked })
+    let mut comparison = Comparison::default();
+    let changes = diff::between(None, attested.tree, &found)?;
+    comparison.problems = match &repository {
+        Some(repository) => compare_in_git(repository, &found, attested, changes)?,
+        None => changes.into_iter().map(describe).collect(),
+    };
+    let left_out: HashSet<&String> = attested.left_out.iter().collect();
+    for path in left_out::unattested(&found) {
+        if left_out.contains(&Id::of(&path).digest()) {
+            comparison.overlooked.push(path);
+        } else if receipt.as_ref().is_none_or(|receipt| receipt.as_bytes() != path) {
+            comparison.problems.push((path, format!("{ADDED}, and no attested ignore file covers it")));
+        }
+    }
+    Ok(comparison)
 }
 
-fn unproven_submodules(repository: &Repository, base_commit: Option<&str>) -> Result<Vec<Vec<u8>>> {
-    const FORMAT: &str = "--format=%(objectmode) %(objectname) %(path)";
-    let submodules = |listing: Vec<u8>| -> Vec<Vec<u8>> {
-        listing.split(|&byte| byte == 0).filter_map(|line| line.strip_prefix(b"160000 ")).map(Into::into).collect()
+fn describe(change: Change) -> (Vec<u8>, String) {
+    let message = match (change.old, change.new) {
+        (None, _) => ADDED,
+        (_, None) => "it is in the attested tree, but not in the folder",
+        _ => "it differs from the attested tree",
     };
-    let path_of = |entry: &Vec<u8>| entry.splitn(2, |&byte| byte == b' ').last().unwrap_or_default().to_vec();
-    let mut absent = submodules(repository.git(&["ls-files", "-z", FORMAT]).output()?);
-    absent.retain(|entry| !repository.root.join(files::as_path(&path_of(entry))).join(".git").exists());
-    if let Some(commit) = base_commit.filter(|_| !absent.is_empty()) {
-        // A base commit that is not here proves nothing.
-        let known = submodules(
-            repository.git(&["ls-tree", "-r", "-z", FORMAT, "--end-of-options", commit]).output().unwrap_or_default(),
-        );
-        absent.retain(|entry| !known.contains(entry));
+    (change.path, message.into())
+}
+
+/// Two honest checkouts differ on disk in line ends, LFS contents, and what is sparse or a
+/// submodule. So git's ids decide where both are known, and the `changes` on disk only name the paths.
+fn compare_in_git(
+    repository: &Repository,
+    found: &Node,
+    attested: &Attested,
+    mut changes: Vec<Change>,
+) -> Result<Vec<(Vec<u8>, String)>> {
+    let hex_length = gix_hash::Kind::from(repository.settings.format).len_in_hex();
+    let wanted = attested.git_tree.filter(|id| id.len() == hex_length);
+    let status = wanted.map(|_| Status::of_folder(repository, found)).transpose()?;
+    let actual = status.as_ref().and_then(|status| status.name.as_deref().ok());
+    if actual.is_some() && actual == wanted {
+        return Ok(Vec::new());
     }
-    Ok(absent.iter().map(path_of).collect())
+    let database = Database::new(&repository.root, repository.settings.format);
+    let base_tree = attested.base_commit.and_then(|commit| revision::git_tree(&repository.root, commit).ok());
+    // A path that neither the turn nor this folder has changed from the base commit is not at fault.
+    if let (Some(status), Some(base_tree)) =
+        (&status, base_tree.as_deref().filter(|tree| Some(*tree) == attested.base_git_tree))
+        && actual.is_some()
+    {
+        let (base_tree, head_tree) = (git::parse_id(base_tree)?, database.tree_of(repository.head)?);
+        let is_as_in_base = |path: &[u8]| {
+            let now = status.edits.get(path).copied().or_else(|| database.file(head_tree, path).ok());
+            now.is_some() && now == database.file(base_tree, path).ok()
+        };
+        changes.retain(|change| (attested.is_in_patch)(&change.path) || !is_as_in_base(&change.path));
+    }
+    let mut problems: Vec<_> = changes.into_iter().map(describe).collect();
+    let base_tree = base_tree.map(git::parse_id).transpose()?;
+    for path in unproven_submodules(repository, &database, base_tree)? {
+        problems.push((path, "this submodule is not checked out, and is not the base commit's".into()));
+    }
+    if let Some((actual, wanted)) = actual.zip(wanted).filter(|_| problems.is_empty()) {
+        problems.push((b"tree".into(), format!("git would store the folder as {actual}, and the result as {wanted}")));
+    }
+    Ok(problems)
+}
+
+/// Those that have no files to compare. A base commit that is not here proves nothing of them.
+fn unproven_submodules(
+    repository: &Repository,
+    database: &Database,
+    base_tree: Option<ObjectId>,
+) -> Result<Vec<Vec<u8>>> {
+    let index = index::read(repository)?;
+    let checked_out = status::checked_out_submodules(repository, &index::gitlinks(&index));
+    let mut unproven = Vec::new();
+    for entry in index.entries().iter().filter(|entry| entry.mode.bits() == GITLINK) {
+        let path = entry.path(&index);
+        let in_base = base_tree.and_then(|tree| database.file(tree, path).ok()?);
+        if in_base != Some(index::git_entry(entry))
+            && !checked_out.iter().any(|(found, _)| as_path(found) == as_path(path))
+        {
+            unproven.push(path.to_vec());
+        }
+    }
+    Ok(unproven)
 }

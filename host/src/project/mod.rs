@@ -1,9 +1,8 @@
 //! The user's project: finding it, freezing it in the store, and the seed that a sprite starts from.
 
 pub mod compare;
-pub mod git;
-mod private_git;
-pub mod revision;
+mod left_out;
+mod seed;
 pub mod source;
 
 use std::path::{Path, PathBuf};
@@ -11,35 +10,21 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, Result};
-use crate::files;
+use crate::git::checkout::{Checkout, Commits};
+use crate::git::{self, Repository};
 use crate::id::Id;
-use crate::store::{Objects, Store};
-use crate::tree::ignore::{self, IGNORE_FILE, MAX_IGNORE_BYTES};
+use crate::store::Store;
+use crate::tree::ignore::{self, IGNORE_FILE};
+use crate::tree::manifest;
 use crate::tree::object::{self, Sink};
 use crate::tree::patch::ObjectFormat;
-use crate::tree::sync::Times;
-use crate::tree::{Exclusion, Node, REGULAR};
-use git::Repository;
-pub use private_git::cached_trees as private_git_trees;
+use crate::{files, join};
+use left_out::LeftOut;
+pub use seed::Seed;
 use source::{Cache, Source};
 
-/// Folders that are lent, not copied, when they are ignored.
-const DEPENDENCY_FOLDERS: [&str; 14] = [
-    "node_modules",
-    ".venv",
-    "venv",
-    "env",
-    "target",
-    "vendor",
-    ".tox",
-    ".nox",
-    ".yarn",
-    ".pnpm-store",
-    ".gradle",
-    "deps",
-    "_build",
-    "__pypackages__",
-];
+/// The most paths that a statement names as left out. `verify --tree` refuses a folder that has the others.
+const MAX_LEFT_OUT: usize = 10_000;
 /// Each is a mount.
 const MAX_LENT: usize = 1000;
 
@@ -99,19 +84,21 @@ pub struct Project {
     pub excludes: String,
     /// Relative to the root.
     pub lent: Vec<String>,
-}
-
-/// The files that a new sprite's project folder gets.
-pub struct Seed {
-    pub files: Node,
-    pub times: Times,
-    /// Tells the copies of one project from those of others.
-    pub key: String,
+    /// The tree of its [`Checkout`]. A project that was stored in format 1 has none.
+    pub checkout: Option<Id>,
+    /// The hashes of the paths that were left out though no ignore file in `tree` covers them.
+    #[serde(default)]
+    pub left_out: Vec<Id>,
+    /// The files that the user has closed to others, each with its permission mask.
+    #[serde(default)]
+    pub private: Vec<(Vec<u8>, u32)>,
 }
 
 pub struct Frozen {
     pub project: Project,
     pub seed: Seed,
+    /// The digest of the files' manifest.
+    pub manifest: Id,
     /// Untracked paths that were left out since they look like secrets.
     pub secrets: Vec<Vec<u8>>,
     /// Folders that would have been lent, on a backend that can.
@@ -130,6 +117,9 @@ impl Project {
             format,
             excludes: String::new(),
             lent: Vec::new(),
+            checkout: None,
+            left_out: Vec::new(),
+            private: Vec::new(),
         }
     }
 
@@ -139,20 +129,29 @@ impl Project {
         let (repository, cache) = std::thread::scope(|scope| {
             let repository = scope.spawn(|| location.is_git.then(|| Repository::open(&location.root)).transpose());
             let cache = Cache::load(store.path(format!("cache/source-{}", key(&location.root))));
-            (crate::join(repository), cache)
+            (join(repository), cache)
         });
         let repository = repository?;
         let source =
             Source { root: &location.root, repository: repository.as_ref(), lent: &asked, also_tracked: Vec::new() };
-        let (files, git) = std::thread::scope(|scope| {
-            let git = repository.as_ref().map(|repository| scope.spawn(|| private_git::prepare(store, repository)));
-            (source.read(Sink::Store(&store.objects()), Some(cache)), git.map(crate::join))
+        let (files, commits) = std::thread::scope(|scope| {
+            let commits = repository.as_ref().map(|repository| scope.spawn(|| Commits::read(store, repository)));
+            (source.read(Sink::Store(&store.objects()), Some(cache)), commits.map(join))
         });
-        let (mut files, git) = (files?, git.transpose()?);
+        let (mut files, commits) = (files?, commits.transpose()?);
+        let (checkout, manifest) = rayon::join(
+            || {
+                repository
+                    .as_ref()
+                    .zip(commits)
+                    .map(|(repository, commits)| Checkout::store(store, repository, &commits, &files, b""))
+            },
+            || manifest::digest(&files),
+        );
+        let checkout = checkout.transpose()?;
         let tree = files.id.unwrap_or_else(object::empty_tree);
 
-        let mut found = LeftOut { lent: asked, secrets: Vec::new(), ignore_files: Vec::new() };
-        found.prune(b"", &mut files);
+        let mut found = LeftOut::prune(&mut files, asked);
         found.lent.sort();
         found.lent.dedup_by(|inner, outer| Path::new(inner).starts_with(outer));
         if found.lent.len() > MAX_LENT {
@@ -174,85 +173,21 @@ impl Project {
             root: Some(location.root.clone()),
             start: location.start.clone(),
             tree,
-            git,
-            format: repository.as_ref().map(|repository| repository.format).unwrap_or_default(),
+            git: checkout.as_ref().map(|checkout| checkout.git),
+            format: repository.as_ref().map_or_default(|repository| repository.settings.format),
             excludes,
-            commit: repository.and_then(|repository| repository.head),
+            commit: repository.and_then(|repository| repository.head).map(|head| head.to_string()),
             lent,
+            checkout: checkout.as_ref().map(|checkout| checkout.id),
+            left_out: found.unattested.iter().take(MAX_LEFT_OUT).map(Id::of).collect(),
+            private: found.private,
         };
-        let seed = project.seed(&store.objects(), files, Times::Copied)?;
-        Ok(Frozen { project, seed, secrets: found.secrets, not_lent })
-    }
-
-    /// Exactly a stored tree, which no lent build cache may pass for built.
-    pub fn seed_of_result(&self, objects: &Objects, tree: Id) -> Result<Seed> {
-        self.seed(objects, Node::stored_folder(b"", tree), Times::Fresh)
-    }
-
-    fn seed(&self, objects: &Objects, mut files: Node, times: Times) -> Result<Seed> {
-        for path in self.lent.iter().chain([&self.start]) {
-            ensure_folder(objects, &mut files, path)?;
-        }
-        if let Some(git) = self.git {
-            files.child_or_folder(b".git").id = Some(git);
-        }
-        files.name = b"project".into();
-        let times = if self.lent.is_empty() { Times::Any } else { times };
-        Ok(Seed { files, times, key: key(self.root.as_deref().unwrap_or(Path::new(""))) })
+        let seed = Seed::of_base(&store.objects(), &project, checkout.as_ref(), files)?;
+        Ok(Frozen { project, seed, manifest, secrets: found.secrets, not_lent })
     }
 }
 
+/// Names a project in the store's file names.
 fn key(root: &Path) -> String {
     Id::of(root.as_os_str().as_encoded_bytes()).short()
-}
-
-/// Does nothing below a name that is a file. Leaves the folders on the way loaded, and without ids.
-fn ensure_folder(objects: &Objects, mut node: &mut Node, path: &str) -> Result<()> {
-    let mut names = path.split('/').filter(|name| !name.is_empty());
-    while node.is_dir() {
-        object::load(objects, node)?;
-        node.id = None;
-        let Some(name) = names.next() else { break };
-        node = node.child_or_folder(name.as_bytes());
-    }
-    Ok(())
-}
-
-struct LeftOut {
-    lent: Vec<String>,
-    secrets: Vec<Vec<u8>>,
-    /// The folders whose ignore file is itself ignored. It stays out, and its rules still hold.
-    ignore_files: Vec<Vec<u8>>,
-}
-
-impl LeftOut {
-    /// Leaves just what the tree's id covers, and notes what must be lent or reported.
-    fn prune(&mut self, path: &[u8], folder: &mut Node) {
-        let is_ignored_rules =
-            |file: &Node| file.excluded.is_some() && file.kind() == REGULAR && file.stamp.size <= MAX_IGNORE_BYTES;
-        self.ignore_files.extend(folder.child(IGNORE_FILE).is_some_and(is_ignored_rules).then(|| path.to_vec()));
-        folder.children.retain_mut(|child| {
-            child.mode = child.canonical_mode();
-            if !child.is_dir() && child.excluded.is_none() {
-                return true;
-            }
-            let path = files::join(path, &child.name);
-            // A virtualenv may ignore all of itself from the inside.
-            let all_ignored = child.excluded.is_none()
-                && child.id == Some(object::empty_tree())
-                && child.child(IGNORE_FILE).is_some_and(|file| file.excluded == Some(Exclusion::Ignored));
-            if child.excluded == Some(Exclusion::Secret) {
-                self.secrets.push(path);
-            } else if child.is_dir()
-                && (all_ignored || child.excluded == Some(Exclusion::Ignored))
-                && DEPENDENCY_FOLDERS.iter().any(|name| name.as_bytes() == child.name)
-            {
-                self.lent.extend(String::from_utf8(path));
-            } else if child.excluded.is_none() {
-                self.prune(&path, child);
-                return !child.children.is_empty();
-            }
-            false
-        });
-    }
 }

@@ -6,14 +6,14 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
-use super::git::Repository;
 use crate::error::{Doing, Error, Result};
 use crate::files;
+use crate::git::Repository;
 use crate::id::Id;
 use crate::tree::ignore::{IGNORE_FILE, MAX_IGNORE_BYTES, Rules};
 use crate::tree::object::{self, Form, Sink};
 use crate::tree::walk::{Filter, Walk, always_excluded};
-use crate::tree::{Exclusion, Node, REGULAR, Stamp, cache};
+use crate::tree::{Exclusion, Node, PathSet, REGULAR, cache};
 
 const SECRETS: &str = "\
 .env\n.env.*\n*.env\n.envrc\n!.env.example\n!.env.sample\n!.env.template\n!.env.dist\n\
@@ -53,6 +53,7 @@ impl Source<'_> {
         let label = judge.label(&old_label, excludes)?;
         let context = Context {
             rules: Rules::default().with(b"", excludes.into())?,
+            shared_rules: Rules::default(),
             rejudge: old_label.get(..64) != label.get(..64),
         };
 
@@ -73,12 +74,14 @@ impl Source<'_> {
 struct Judge<'a> {
     source: &'a Source<'a>,
     secrets: Rules,
-    /// Sorted. git is asked only when a rule would leave something out.
-    tracked: OnceLock<Result<Vec<Vec<u8>>, String>>,
+    /// git is asked only when a rule would leave something out.
+    tracked: OnceLock<Result<PathSet, String>>,
 }
 
 pub struct Context {
     rules: Rules,
+    /// Those from the ignore files that are in the project, and so in any clone.
+    shared_rules: Rules,
     /// Whether the cached decisions are void.
     rejudge: bool,
 }
@@ -88,9 +91,7 @@ impl Judge<'_> {
     /// tracked paths, and then the index's stamp, which tells when to ask for those paths again.
     fn label(&self, old_label: &[u8], excludes: &[u8]) -> Result<Vec<u8>> {
         let settings = Id::of([SECRETS.as_bytes(), excludes, self.source.lent.join("\0").as_bytes()].join(&0));
-        let index =
-            self.source.repository.and_then(|repository| rustix::fs::stat(repository.git_dir.join("index")).ok());
-        let stamp = format!("{:?}", index.as_ref().map(Stamp::of));
+        let stamp = format!("{:?}", self.source.repository.and_then(Repository::index_stamp));
         let tracked = match old_label.split_at_checked(64) {
             // A submodule has an index of its own.
             Some((hashes, old_stamp))
@@ -98,12 +99,12 @@ impl Judge<'_> {
             {
                 hashes[32..].to_vec()
             }
-            _ => Id::of(self.tracked()?.join(&0)).0.to_vec(),
+            _ => self.tracked()?.digest().0.to_vec(),
         };
         Ok([&settings.0[..], &tracked, stamp.as_bytes()].concat())
     }
 
-    fn tracked(&self) -> Result<&[Vec<u8>]> {
+    fn tracked(&self) -> Result<&PathSet> {
         let listed = self.tracked.get_or_init(|| {
             let mut paths = self.source.also_tracked.clone();
             if let Some(repository) = self.source.repository {
@@ -113,23 +114,29 @@ impl Judge<'_> {
                     .map_err(|error| error.to_string())?;
                 paths.extend(output.split(|&byte| byte == 0).filter(|path| !path.is_empty()).map(<[u8]>::to_vec));
             }
-            paths.sort();
-            Ok(paths)
+            Ok(PathSet::new(paths))
         });
-        listed.as_deref().map_err(|problem| Error::Git { command: "ls-files".into(), problem: problem.clone() })
-    }
-
-    /// For a folder: whether anything in it is.
-    fn is_tracked(&self, path: &[u8], is_dir: bool) -> Result<bool> {
-        let tracked = self.tracked()?;
-        let wanted = if is_dir { [path, b"/"].concat() } else { path.to_vec() };
-        let next = tracked.get(tracked.partition_point(|path| *path < wanted));
-        Ok(next.is_some_and(|path| if is_dir { path.starts_with(&wanted) } else { *path == wanted }))
+        listed.as_ref().map_err(|problem| Error::Git { command: "ls-files".into(), problem: problem.clone() })
     }
 
     /// Why a path would be left out if it were not tracked, by `test`'s verdict on each rule set.
-    fn exclusion(&self, rules: &Rules, test: impl Fn(&Rules) -> bool) -> Option<Exclusion> {
-        test(rules).then_some(Exclusion::Ignored).or_else(|| test(&self.secrets).then_some(Exclusion::Secret))
+    fn exclusion(&self, context: &Context, test: impl Fn(&Rules) -> bool) -> Option<Exclusion> {
+        if test(&context.rules) {
+            return Some(if test(&context.shared_rules) { Exclusion::Ignored } else { Exclusion::Private });
+        }
+        test(&self.secrets).then_some(Exclusion::Secret)
+    }
+
+    /// Adds a folder's ignore file to the rules from above.
+    fn add_rules(&self, dir: BorrowedFd, path: &[u8], context: &mut Context) -> Result<()> {
+        let text = read_ignore_file(dir).at("read the ignore file in", files::as_path(path))?;
+        context.rules = context.rules.with(path, text.clone())?;
+        let file = files::join(path, IGNORE_FILE);
+        let is_ignored = context.rules.ignores(&file, false) || context.rules.ignores_folder(path);
+        if !is_ignored || self.tracked()?.has(&file, false) {
+            context.shared_rules = context.shared_rules.with(path, text)?;
+        }
+        Ok(())
     }
 }
 
@@ -141,24 +148,22 @@ impl Filter for Judge<'_> {
             folder.child(IGNORE_FILE).filter(|file| file.kind() == REGULAR && file.stamp.size <= MAX_IGNORE_BYTES);
         // A folder whose names changed may have lost its ignore file.
         let rejudge = above.rejudge || ignore_file.map_or(folder.touched, |file| file.touched);
-        let rules = match ignore_file {
-            Some(_) => {
-                above.rules.with(path, read_ignore_file(dir).at("read the ignore file in", files::as_path(path))?)?
-            }
-            None => above.rules.clone(),
-        };
+        let mut context = Context { rules: above.rules.clone(), shared_rules: above.shared_rules.clone(), rejudge };
+        if ignore_file.is_some() {
+            self.add_rules(dir, path, &mut context)?;
+        }
         folder.touched = false;
         // An ignored folder is walked if it holds a tracked file.
-        let inherited = LazyCell::new(|| self.exclusion(&rules, |rules| rules.ignores_folder(path)));
+        let inherited = LazyCell::new(|| self.exclusion(&context, |rules| rules.ignores_folder(path)));
 
         for child in &mut folder.children {
             if rejudge || (child.touched && child.excluded.is_none()) {
                 let path = files::join(path, &child.name);
-                let lent = self.source.lent.iter().any(|lent| lent.as_bytes() == path).then_some(Exclusion::Ignored);
+                let lent = self.source.lent.iter().any(|lent| lent.as_bytes() == path).then_some(Exclusion::Private);
                 let by_rule =
-                    inherited.or_else(|| self.exclusion(&rules, |rules| rules.ignores(&path, child.is_dir())));
+                    inherited.or_else(|| self.exclusion(&context, |rules| rules.ignores(&path, child.is_dir())));
                 let excluded = match always_excluded(child).or(lent) {
-                    None if by_rule.is_some() && !self.is_tracked(&path, child.is_dir())? => by_rule,
+                    None if by_rule.is_some() && !self.tracked()?.has(&path, child.is_dir()) => by_rule,
                     excluded => excluded,
                 };
                 folder.id = folder.id.filter(|_| excluded == child.excluded);
@@ -166,7 +171,7 @@ impl Filter for Judge<'_> {
             }
             child.touched &= child.is_dir();
         }
-        Ok(Context { rules, rejudge })
+        Ok(context)
     }
 }
 

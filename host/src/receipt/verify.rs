@@ -1,25 +1,28 @@
 //! Verification. The host checks the signature and hashes the files; the component judges the rest.
 
+use std::collections::HashSet;
 use std::fs::File;
-use std::io::{self, Read};
+use std::io::{self, BufRead, BufReader, Read};
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
 use serde::Serialize;
 
 use super::bundle::{Bundle, MAX_BUNDLE_BYTES};
-use super::{BUNDLE, MANIFEST, PublicKey, TRANSCRIPT};
+use super::{BUNDLE, MANIFEST, PATCH, PublicKey, TRANSCRIPT};
 use crate::backend::workspace::MAX_FILE_BYTES;
 use crate::component::Component;
-use crate::component::wit::receipts::{self, Policy, Receipt, ReceiptFile};
+use crate::component::wit::receipts::{self, Claims, Policy, Receipt, ReceiptFile};
 use crate::error::{Doing, Error, Result};
 use crate::files;
+use crate::git::revision;
 use crate::history::Turn;
-use crate::id::Id;
-use crate::project::{Location, compare, revision};
+use crate::id::{Hashing, Id};
+use crate::project::Location;
+use crate::project::compare::{self, Attested, Comparison};
 use crate::runner::Runner;
-use crate::tree::Node;
 use crate::tree::manifest::{self, Keep, MAX_MANIFEST_BYTES};
+use crate::tree::{Node, patch};
 
 const MAX_FILES: usize = 2000;
 
@@ -73,10 +76,12 @@ pub struct Verification {
     /// Empty if it passed.
     pub problems: Vec<Problem>,
     /// Untracked paths in the tree that were not compared, though no attested ignore file covers
-    /// them: they look like secrets, or are folders that ignore themselves.
+    /// them, since the turn left them out too: secrets, and what the user's own rules ignore.
     pub overlooked: Vec<String>,
     /// Present if it is authentic.
     pub attestation_ref: Option<String>,
+    #[serde(skip)]
+    claims: Option<Claims>,
 }
 
 fn problem(subject: &str, message: impl ToString) -> Problem {
@@ -85,7 +90,7 @@ fn problem(subject: &str, message: impl ToString) -> Problem {
 
 impl Verification {
     fn forged(problems: Vec<Problem>) -> Self {
-        Self { verdict: Verdict::Forged, problems, overlooked: Vec::new(), attestation_ref: None }
+        Self { verdict: Verdict::Forged, problems, overlooked: Vec::new(), attestation_ref: None, claims: None }
     }
 }
 
@@ -97,6 +102,8 @@ struct Contents {
     tree: Option<Node>,
     /// What the history says that the turn started from.
     recorded_base: Option<Id>,
+    /// See [`patch_headers`]. They are read only if a folder is to be compared.
+    patch_headers: HashSet<Vec<u8>>,
 }
 
 /// Verifies an exported receipt. It needs no store and no network.
@@ -114,13 +121,32 @@ fn gather(folder: &OwnedFd, options: &VerifyOptions) -> Result<(Vec<u8>, Content
     let whole = |name| read(folder, name, MAX_BUNDLE_BYTES, |file| files::read_at_most(file, MAX_BUNDLE_BYTES));
     let statement = statement_of(&whole(BUNDLE)?.ok_or_else(|| problem(BUNDLE, "it is missing"))?, &options.keys)?;
     let keep = if options.tree.is_some() { Keep::Files } else { Keep::Id };
-    let mut contents = Contents {
-        transcript: whole(TRANSCRIPT)?,
-        tree: read(folder, MANIFEST, MAX_MANIFEST_BYTES, |file| manifest::decode(file.take(MAX_MANIFEST_BYTES), keep))?,
-        ..Contents::default()
+    let decode = |file: File| {
+        let mut text = Hashing::new(file.take(MAX_MANIFEST_BYTES));
+        manifest::decode(&mut text, keep).map(|tree| (tree, text.id()))
     };
+    let transcript = whole(TRANSCRIPT)?;
+    let (tree, digest) = read(folder, MANIFEST, MAX_MANIFEST_BYTES, decode)?.unzip();
+    let mut contents = Contents { transcript, tree, ..Contents::default() };
+    contents.files.extend(digest.map(|id| ReceiptFile { name: MANIFEST.into(), digest: id.digest() }));
     hash_files(folder, "", &String::from_utf8_lossy(&statement), &mut contents.files)?;
+    if options.tree.is_some() {
+        contents.patch_headers = read(folder, PATCH, MAX_FILE_BYTES, patch_headers)?.unwrap_or_default();
+    }
     Ok((statement, contents))
+}
+
+/// The line that starts each path's part of a patch.
+fn patch_headers(patch: impl Read) -> io::Result<HashSet<Vec<u8>>> {
+    const LONGEST_BYTES: u64 = 1 << 20;
+    let (mut patch, mut headers, mut line) = (BufReader::new(patch), HashSet::new(), Vec::new());
+    while patch.by_ref().take(LONGEST_BYTES).read_until(b'\n', &mut line)? > 0 {
+        if line.starts_with(b"diff --git ") && headers.len() < crate::tree::MAX_ENTRIES {
+            headers.insert(line.trim_suffix(b"\n").to_vec());
+        }
+        line.clear();
+    }
+    Ok(headers)
 }
 
 /// `None` if there is no such file.
@@ -189,7 +215,7 @@ impl Runner {
         };
         let recorded_base = turn.changes.as_ref().map(|changes| changes.base_tree);
         let mut contents =
-            Contents { transcript: Some(turn.transcript.clone().into()), files: Vec::new(), tree, recorded_base };
+            Contents { transcript: Some(turn.transcript.clone().into()), tree, recorded_base, ..Contents::default() };
         for (name, id) in turn.receipt_files() {
             // Reading an object checks it against its id.
             if let Err(error) =
@@ -199,13 +225,19 @@ impl Runner {
             }
             contents.files.push(ReceiptFile { name: name.into(), digest: id.digest() });
         }
+        if let Some(changes) = turn.changes.as_ref().filter(|_| options.tree.is_some()) {
+            contents.patch_headers = patch_headers(objects.open(changes.patch)?).doing("read the patch")?;
+        }
         judge(&self.component()?, statement, contents, options, None)
     }
 
-    pub(crate) fn refuse_unless_authentic(&self, turn: &Turn, keys: Vec<PublicKey>, action: &str) -> Result<()> {
+    /// Returns what the receipt says.
+    pub(crate) fn refuse_unless_authentic(&self, turn: &Turn, keys: Vec<PublicKey>, action: &str) -> Result<Claims> {
         let verification = self
             .verify(turn, &VerifyOptions { keys, allow_failed: true, allow_fake: true, ..VerifyOptions::default() })?;
-        let Some(Problem { subject, message }) = verification.problems.first() else { return Ok(()) };
+        let Some(Problem { subject, message }) = verification.problems.first() else {
+            return Ok(verification.claims.expect("a receipt with no problem is authentic"));
+        };
         Err(Error::Refused {
             action: format!("{action} turn `{}`", turn.id),
             problem: format!("its receipt does not verify ({subject}: {message})"),
@@ -226,22 +258,27 @@ fn judge(
     if let Some(dir) = tree_dir.filter(|dir| !dir.is_dir()) {
         return Err(Error::invalid("tree", format!("`{}` is not a folder", dir.display())));
     }
-    let base = options.base.as_deref().map(|base| {
-        let beside_tree = tree_dir.map(Location::find).transpose()?.filter(|location| location.is_git);
-        revision::tree_id(&beside_tree.map_or_else(|| Location::find(Path::new(".")), Ok)?.root, base)
-    });
-    let policy = Policy {
-        base_tree: base.transpose()?.map(|id| id.to_string()),
+    let mut policy = Policy {
+        base_tree: None,
         required_check: options.require_check.clone(),
         allow_failed: options.allow_failed,
         allow_fake: options.allow_fake,
     };
     let tree = contents.tree.as_ref().and_then(|tree| tree.id).map(|id| id.to_string());
     let receipt = Receipt { statement, tree, transcript: contents.transcript, files: contents.files };
+    let mut verdict = component.check_receipt(&receipt, &policy)?;
+    // Which of the revision's names to demand depends on which the receipt has.
+    if let Some(base) = &options.base
+        && let receipts::Verdict::Passed(claims) | receipts::Verdict::Rejected(receipts::Rejection { claims, .. }) =
+            &verdict
+    {
+        policy.base_tree = Some(name_of_base(base, tree_dir, claims)?);
+        verdict = component.check_receipt(&receipt, &policy)?;
+    }
     let ours = |problems: Vec<receipts::Problem>| {
         problems.into_iter().map(|found| Problem { subject: found.subject, message: found.message }).collect()
     };
-    let (claims, mut problems): (_, Vec<Problem>) = match component.check_receipt(&receipt, &policy)? {
+    let (claims, mut problems): (_, Vec<Problem>) = match verdict {
         receipts::Verdict::Forged(problems) => return Ok(Verification::forged(ours(problems))),
         receipts::Verdict::Rejected(rejection) => (rejection.claims, ours(rejection.problems)),
         receipts::Verdict::Passed(claims) => (claims, Vec::new()),
@@ -249,38 +286,40 @@ fn judge(
     if contents.recorded_base.is_some_and(|recorded| Some(recorded.to_string()) != claims.base_tree) {
         return Ok(Verification::forged(vec![problem("base", "the history and the statement disagree on it")]));
     }
-    let mut overlooked = Vec::new();
-    match (tree_dir, &contents.tree) {
+    let comparison = match (tree_dir, &contents.tree) {
         (Some(dir), Some(tree)) => {
-            let own_files: Vec<PathBuf> = receipt_dir
-                .and_then(|receipt| {
-                    Some(receipt.canonicalize().ok()?.strip_prefix(dir.canonicalize().ok()?).ok()?.to_owned())
-                })
-                .into_iter()
-                .collect();
-            let comparison = compare::compare(dir, tree, options.base.as_deref().or(claims.base_commit.as_deref()))?;
-            overlooked.extend(comparison.overlooked.iter().map(|path| String::from_utf8_lossy(path).into_owned()));
-            for path in &comparison.unproven_submodules {
-                problems.push(problem(
-                    &String::from_utf8_lossy(path),
-                    "this submodule is not checked out, and is not the base commit's",
-                ));
-            }
-            for change in comparison.changes {
-                let message = match (change.old, change.new) {
-                    (None, _) if own_files.iter().any(|receipt| files::as_path(&change.path).starts_with(receipt)) => {
-                        continue;
-                    }
-                    (None, _) => "it is in the folder, but not in the attested tree",
-                    (_, None) => "it is in the attested tree, but not in the folder",
-                    _ => "it differs from the attested tree",
-                };
-                problems.push(problem(&String::from_utf8_lossy(&change.path), message));
-            }
+            let attested = Attested {
+                tree,
+                git_tree: claims.result_git_tree.as_deref(),
+                base_git_tree: claims.base_git_tree.as_deref(),
+                base_commit: options.base.as_deref().or(claims.base_commit.as_deref()),
+                left_out: &claims.left_out,
+                is_in_patch: &|path| contents.patch_headers.contains(patch::header(path).as_bytes()),
+            };
+            compare::compare(dir, &attested, receipt_dir)?
         }
-        (Some(_), None) => problems.push(problem("tree", "the turn had no project")),
-        (None, _) => {}
+        (Some(_), None) => {
+            Comparison { problems: vec![(b"tree".into(), "the turn had no project".into())], ..Comparison::default() }
+        }
+        (None, _) => Comparison::default(),
+    };
+    problems.extend(comparison.problems.iter().map(|(path, message)| problem(&String::from_utf8_lossy(path), message)));
+    Ok(Verification {
+        verdict: if problems.is_empty() { Verdict::Passed } else { Verdict::Rejected },
+        problems,
+        overlooked: comparison.overlooked.into_iter().map(String::from_utf8_lossy_owned).collect(),
+        attestation_ref: Some(claims.attestation_ref.clone()),
+        claims: Some(claims),
+    })
+}
+
+/// git's id for the revision's tree if the receipt has one to compare it with, and otherwise ours for its stored bytes.
+fn name_of_base(base: &str, tree_dir: Option<&Path>, claims: &Claims) -> Result<String> {
+    let beside_tree = tree_dir.map(Location::find).transpose()?.filter(|location| location.is_git);
+    let root = beside_tree.map_or_else(|| Location::find(Path::new(".")), Ok)?.root;
+    let git_tree = revision::git_tree(&root, base)?;
+    match &claims.base_git_tree {
+        Some(attested) if attested.len() == git_tree.len() => Ok(git_tree),
+        _ => Ok(revision::tree_id(&root, base)?.to_string()),
     }
-    let verdict = if problems.is_empty() { Verdict::Passed } else { Verdict::Rejected };
-    Ok(Verification { verdict, problems, overlooked, attestation_ref: Some(claims.attestation_ref) })
 }

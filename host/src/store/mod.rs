@@ -25,7 +25,7 @@ const RESERVE_BYTES: u64 = 1 << 20;
 const FOLDERS: [&str; 5] = ["packs", "locks", "cache", "sprites", "idle"];
 
 /// Each entry takes the database from its index to the next format version.
-const MIGRATIONS: [&str; 1] = [include_str!("schema-1.sql")];
+const MIGRATIONS: [&str; 2] = [include_str!("schema-1.sql"), include_str!("schema-2.sql")];
 
 pub struct Store {
     home: PathBuf,

@@ -10,13 +10,19 @@ use crate::error::{Doing, Result};
 use crate::files;
 use crate::id::Id;
 
-const EXCLUSIONS: [Option<Exclusion>; 5] =
-    [None, Some(Exclusion::Ignored), Some(Exclusion::Secret), Some(Exclusion::Git), Some(Exclusion::Special)];
+const EXCLUSIONS: [Option<Exclusion>; 6] = [
+    None,
+    Some(Exclusion::Ignored),
+    Some(Exclusion::Private),
+    Some(Exclusion::Secret),
+    Some(Exclusion::Git),
+    Some(Exclusion::Special),
+];
 
 /// The format's version, and the boot. Caches and the files that they describe are not synced to
 /// disk, so after a power cut they may disagree.
 static HEADER: LazyLock<Vec<u8>> = LazyLock::new(|| {
-    [b"run-agent stat cache 2\n".to_vec(), std::fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default()]
+    [b"run-agent stat cache 3\n".to_vec(), std::fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default()]
         .concat()
 });
 

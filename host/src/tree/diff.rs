@@ -16,6 +16,11 @@ pub struct Entry {
 }
 
 impl Entry {
+    /// `None` for a folder, or a file that has not been hashed.
+    pub fn of(node: &Node) -> Option<Self> {
+        node.id.filter(|_| !node.is_dir()).map(|id| Self { mode: node.canonical_mode(), id })
+    }
+
     pub fn is_link(self) -> bool {
         self.mode == super::LINK
     }
@@ -48,9 +53,7 @@ fn compare(
     new: Option<&Node>,
     changes: &mut Vec<Change>,
 ) -> Result<()> {
-    let entry = |node: Option<&Node>| {
-        node.filter(|node| !node.is_dir()).and_then(|node| Some(Entry { mode: node.canonical_mode(), id: node.id? }))
-    };
+    let entry = |node: Option<&Node>| node.and_then(Entry::of);
     if entry(old) != entry(new) {
         changes.push(Change { path: path.into(), old: entry(old), new: entry(new) });
     }

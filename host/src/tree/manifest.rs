@@ -10,9 +10,10 @@ use memchr::memmem;
 use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, percent_encode};
 
 use super::builder::Builder;
+use super::diff::Entry;
 use super::object::{self, Form, Sink};
 use super::{LINK, Node, REGULAR};
-use crate::id::Id;
+use crate::id::{Hashing, Id};
 
 pub const MAX_MANIFEST_BYTES: u64 = 512 << 20;
 
@@ -41,20 +42,38 @@ pub enum Keep {
     Id,
 }
 
-/// The tree must be loaded whole, and have only git's modes.
+/// The tree must be loaded whole.
 pub fn encode(tree: &Node) -> Vec<u8> {
-    let mut text = START.to_vec();
-    tree.visit(b"", &mut |path, node| {
-        if let Some((id, (_, mode))) = node.id.zip(MODES.into_iter().find(|(bits, _)| *bits == node.mode)) {
-            let comma: &[u8] = if text.len() > START.len() { b"," } else { b"" };
-            for part in [comma, BEFORE_PATH, &quote(path), mode, id.hex().as_bytes(), AFTER_ID] {
-                text.extend_from_slice(part);
-            }
-        }
-        true
-    });
-    text.extend_from_slice(END);
+    let mut text = Vec::new();
+    each_piece(tree, |piece| text.extend_from_slice(piece));
     text
+}
+
+/// The SHA-256 of what `encode` gives, which names the tree in a statement.
+pub fn digest(tree: &Node) -> Id {
+    let mut hashing = Hashing::new(());
+    each_piece(tree, |piece| hashing.update(piece));
+    hashing.id()
+}
+
+fn each_piece(tree: &Node, mut take: impl FnMut(&[u8])) {
+    let (mut piece, mut comma) = (START.to_vec(), &b""[..]);
+    tree.visit(b"", &mut |path, node| {
+        if let Some(Entry { mode, id }) = Entry::of(node).filter(|_| node.excluded.is_none())
+            && let Some((_, mode)) = MODES.into_iter().find(|(bits, _)| *bits == mode)
+        {
+            piece.extend_from_slice(std::mem::replace(&mut comma, b","));
+            piece.extend_from_slice(BEFORE_PATH);
+            push_quoted(&mut piece, path);
+            [mode, id.hex().as_bytes(), AFTER_ID].into_iter().for_each(|part| piece.extend_from_slice(part));
+        }
+        if piece.len() >= PIECE_BYTES {
+            take(piece.drain(..).as_slice());
+        }
+        node.excluded.is_none()
+    });
+    piece.extend_from_slice(END);
+    take(&piece);
 }
 
 /// The tree, with its id. Any text that `encode` would not write is refused.
@@ -98,11 +117,23 @@ fn quote(path: &[u8]) -> Vec<u8> {
     serde_json::to_vec(&Cow::from(percent_encode(path, ESCAPED))).expect("strings always serialize")
 }
 
-fn unquote(quoted: &[u8]) -> Option<Cow<'_, [u8]>> {
-    let inner = quoted.strip_circumfix(b"\"", b"\"")?;
+fn push_quoted(text: &mut Vec<u8>, path: &[u8]) {
+    if needs_no_escape(path) {
+        [b"\"", path, b"\""].into_iter().for_each(|part| text.extend_from_slice(part));
+    } else {
+        text.extend(quote(path));
+    }
+}
+
+fn needs_no_escape(path: &[u8]) -> bool {
     let stands_for_itself = |byte| matches!(byte, b' '..=b'~') & !matches!(byte, b'%' | b'"' | b'\\');
     // With no early exit, many bytes are tested at once.
-    if inner.iter().fold(true, |all, &byte| all & stands_for_itself(byte)) {
+    path.iter().fold(true, |all, &byte| all & stands_for_itself(byte))
+}
+
+fn unquote(quoted: &[u8]) -> Option<Cow<'_, [u8]>> {
+    let inner = quoted.strip_circumfix(b"\"", b"\"")?;
+    if needs_no_escape(inner) {
         return Some(inner.into());
     }
     let path: Vec<u8> = percent_decode_str(&serde_json::from_slice::<String>(quoted).ok()?).collect();
@@ -144,6 +175,7 @@ mod tests {
             });
             let text = encode(&tree);
             assert_eq!(String::from_utf8_lossy(&text), json!({"version": 1, "files": files}).to_string());
+            assert_eq!(digest(&tree), Id::of(&text));
             assert_eq!(encode(&decode(&text[..], Keep::Files).unwrap()), text, "seed {seed}");
             let id = object::write_tree(Sink::Nowhere, &mut tree, Form::Source).ok();
             assert_eq!(

@@ -8,6 +8,7 @@ pub mod ignore;
 pub mod manifest;
 pub mod object;
 pub mod patch;
+pub mod reader;
 pub mod select;
 pub mod sync;
 pub mod walk;
@@ -58,7 +59,10 @@ impl Stamp {
 /// Why a path is not among a project's files.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Exclusion {
+    /// By an ignore file that is itself among them.
     Ignored,
+    /// By the user's own rules, which a clone does not have, or because it is lent.
+    Private,
     Secret,
     /// `.git`, or a name that some file system takes for it.
     Git,
@@ -91,6 +95,10 @@ impl Node {
         Self { id: Some(id), ..Self::folder(name, Vec::new()) }
     }
 
+    pub fn file(mode: u32, id: Id) -> Self {
+        Self { mode, id: Some(id), ..Self::default() }
+    }
+
     pub fn kind(&self) -> u32 {
         self.mode & KIND
     }
@@ -112,6 +120,12 @@ impl Node {
         }
     }
 
+    /// The permissions that a copy may have without being more widely readable than this.
+    pub fn permission_mask(&self) -> u32 {
+        let if_readable = |class: u32| if self.mode & class & 0o444 == 0 { 0 } else { class };
+        0o700 | if_readable(0o070) | if_readable(0o007)
+    }
+
     /// Whether git's tree for this folder describes all of it, just as `sync` would write it.
     fn is_plain(&self) -> bool {
         let plain = |child: &Node| {
@@ -126,6 +140,11 @@ impl Node {
 
     pub fn child(&self, name: &[u8]) -> Option<&Node> {
         self.position(name).ok().map(|index| &self.children[index])
+    }
+
+    /// The node at a path below, among those that are loaded.
+    pub fn descendant(&self, path: &[u8]) -> Option<&Node> {
+        path.split(|&byte| byte == b'/').filter(|name| !name.is_empty()).try_fold(self, Self::child)
     }
 
     pub fn child_mut(&mut self, name: &[u8]) -> Option<&mut Node> {
@@ -147,11 +166,14 @@ impl Node {
     }
 
     /// Visits every node below, by its path, going into the folders for which `visit` is true.
-    pub fn visit(&self, path: &[u8], visit: &mut impl FnMut(&[u8], &Node) -> bool) {
+    pub fn visit<'a>(&'a self, path: &[u8], visit: &mut impl FnMut(&[u8], &'a Node) -> bool) {
+        let mut child_path = files::join(path, b"");
+        let folder_length = child_path.len();
         for child in &self.children {
-            let path = files::join(path, &child.name);
-            if visit(&path, child) {
-                child.visit(&path, visit);
+            child_path.truncate(folder_length);
+            child_path.extend_from_slice(&child.name);
+            if visit(&child_path, child) {
+                child.visit(&child_path, visit);
             }
         }
     }
@@ -184,6 +206,28 @@ impl Node {
                 found.push((path, child));
             }
         }
+    }
+}
+
+/// The paths of some files.
+#[derive(Default)]
+pub struct PathSet(Vec<Vec<u8>>);
+
+impl PathSet {
+    pub fn new(mut paths: Vec<Vec<u8>>) -> Self {
+        paths.sort();
+        Self(paths)
+    }
+
+    /// For a folder: whether any of them is in it.
+    pub fn has(&self, path: &[u8], is_dir: bool) -> bool {
+        let wanted = if is_dir { [path, b"/"].concat() } else { path.to_vec() };
+        let next = self.0.get(self.0.partition_point(|path| *path < wanted));
+        next.is_some_and(|path| if is_dir { path.starts_with(&wanted) } else { *path == wanted })
+    }
+
+    pub fn digest(&self) -> Id {
+        Id::of(self.0.join(&0))
     }
 }
 

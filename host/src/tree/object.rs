@@ -4,9 +4,8 @@ use std::io::{self, Read, Write};
 use std::os::fd::BorrowedFd;
 
 use rayon::prelude::*;
-use rustix::fs::OFlags;
 
-use super::{DIRECTORY, LINK, Node, Unhashed};
+use super::{DIRECTORY, LINK, Node, REGULAR, Unhashed};
 use crate::error::{Doing, Error, Result};
 use crate::files::{self, as_path};
 use crate::id::{self, Id};
@@ -56,14 +55,9 @@ impl Sink<'_> {
     /// The blob of a file or link on disk.
     pub fn put_path(self, root: BorrowedFd, path: &[u8], kind: u32) -> Result<Id> {
         if kind == LINK {
-            let (folder, name) = files::split(path);
-            let target = files::open_beneath(root, folder, OFlags::DIRECTORY)
-                .and_then(|folder| rustix::fs::readlinkat(folder, name, Vec::new()));
-            return self.put_bytes(target.at("read", as_path(path))?.as_bytes());
+            return self.put_bytes(&files::read_link(root, path).at("read", as_path(path))?);
         }
-        let opened = files::open_regular(root, path).at("read", as_path(path))?;
-        let (file, size) =
-            opened.ok_or_else(|| io::Error::other("it changed while it was read")).at("read", as_path(path))?;
+        let (file, size) = open_file(root, path)?;
         self.put_blob(file, size)
     }
 
@@ -73,6 +67,12 @@ impl Sink<'_> {
             Ok(())
         })
     }
+}
+
+/// A path that a walk found to be a regular file, and its size.
+pub fn open_file(root: BorrowedFd, path: &[u8]) -> Result<(std::fs::File, u64)> {
+    let opened = files::open_regular(root, path).at("read", as_path(path))?;
+    opened.ok_or_else(|| io::Error::other("it changed while it was read")).at("read", as_path(path))
 }
 
 pub fn blob_header(size: u64) -> String {
@@ -149,6 +149,13 @@ pub fn write_tree(sink: Sink, node: &mut Node, form: Form) -> Result<Id> {
     Ok(id)
 }
 
+/// The tree of one folder with these blobs, by name.
+pub fn write_files(sink: Sink, blobs: impl Iterator<Item = (Vec<u8>, Id)>) -> Result<Id> {
+    let by_name: std::collections::BTreeMap<Vec<u8>, Id> = blobs.collect();
+    let files = by_name.into_iter().map(|(name, id)| Node { name, ..Node::file(REGULAR | 0o644, id) });
+    write_tree(sink, &mut Node::folder(b"", files.collect()), Form::Exact)
+}
+
 /// git sorts a folder as if its name ended in a slash.
 fn git_order(node: &Node) -> impl Iterator<Item = &u8> {
     node.name.iter().chain(node.is_dir().then_some(&b'/'))
@@ -198,6 +205,28 @@ pub fn load(objects: &Objects, node: &mut Node) -> Result<()> {
 pub fn load_all(objects: &Objects, node: &mut Node) -> Result<()> {
     load(objects, node)?;
     node.children.iter_mut().try_for_each(|child| load_all(objects, child))
+}
+
+/// The folder at a path, made if there is none; `None` if a file is in the way. It and the folders
+/// above it are left loaded and without ids, ready to be changed.
+pub fn open_folder<'a>(objects: &Objects, mut node: &'a mut Node, path: &[u8]) -> Result<Option<&'a mut Node>> {
+    let mut names = path.split(|&byte| byte == b'/').filter(|name| !name.is_empty());
+    while node.is_dir() {
+        load(objects, node)?;
+        node.id = None;
+        let Some(name) = names.next() else { return Ok(Some(node)) };
+        node = node.child_or_folder(name);
+    }
+    Ok(None)
+}
+
+/// Puts a file in a tree, in place of whatever is at its path. Does nothing below another file.
+pub fn set_file(objects: &Objects, root: &mut Node, path: &[u8], mode: u32, id: Id) -> Result<()> {
+    let (folder, name) = files::split(path);
+    if let Some(folder) = open_folder(objects, root, folder)? {
+        *folder.child_or_folder(name) = Node { name: name.into(), ..Node::file(mode, id) };
+    }
+    Ok(())
 }
 
 pub fn has_folder(objects: &Objects, mut tree: Id, path: &str) -> Result<bool> {

@@ -14,7 +14,8 @@ use crate::store::Objects;
 /// Which modification times the files get. Build tools compare them with a lent cache's.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Times {
-    /// Those that writing leaves.
+    /// The target's for a file that is written, and any for one that is kept. git need not read a
+    /// file that is older than its index.
     Any,
     /// The target's, so that a cache is exactly as valid as it is for the user.
     Copied,
@@ -113,7 +114,7 @@ impl Sync<'_> {
         } else {
             let mut file = files::create_new(dir, name, new.mode & PERMISSIONS).at("make", path)?;
             object::copy_blob(self.objects, id, &mut file)?;
-            if self.times == Times::Copied && new.stamp.mtime != 0 {
+            if self.copies_time_of(new) {
                 fs::futimens(&file, &self.timestamps(new)).at("set the time of", path)?;
             }
             fs::fstat(&file).and_then(|stat| {
@@ -138,15 +139,16 @@ impl Sync<'_> {
         Ok(old)
     }
 
+    fn copies_time_of(&self, node: &Node) -> bool {
+        self.times != Times::Fresh && !node.is_dir() && node.stamp.mtime != 0
+    }
+
     fn timestamps(&self, node: &Node) -> Timestamps {
         let now = Timespec { tv_sec: 0, tv_nsec: fs::UTIME_NOW };
         let mtime = node.stamp.mtime;
         let copied =
             Timespec { tv_sec: mtime.div_euclid(1_000_000_000), tv_nsec: mtime.rem_euclid(1_000_000_000) as _ };
-        Timestamps {
-            last_access: now,
-            last_modification: if self.times == Times::Copied && !node.is_dir() { copied } else { now },
-        }
+        Timestamps { last_access: now, last_modification: if self.copies_time_of(node) { copied } else { now } }
     }
 
     fn finish_folder(&self, dir: BorrowedFd, current: &mut Node, target: &Node) -> rustix::io::Result<()> {

@@ -1,14 +1,12 @@
-//! What a turn leaves: its artifacts and patch in the store, what the host saw, and its record.
+//! What a turn leaves: its artifacts in the store, what the host saw, and its record.
 
-use std::io::{BufWriter, Read};
+use std::io::Read;
 
-use super::confine;
 use super::session::{Session, State};
+use crate::backend::BackendResult;
 use crate::backend::workspace::MAX_FILE_BYTES;
-use crate::backend::{BackendError, BackendResult};
 use crate::component::wit::observer::{EnforcedLimit, Observations};
-use crate::component::wit::projects;
-use crate::component::wit::types::{self, Outcome};
+use crate::component::wit::types::Outcome;
 use crate::environment::unix_seconds;
 use crate::error::{Doing, Error, Result};
 use crate::history::{Changes, Check, Notice, Purpose, Status, Turn, a_few};
@@ -16,8 +14,8 @@ use crate::id::Id;
 use crate::lock;
 use crate::receipt::bundle;
 use crate::store::Objects;
-use crate::tree::diff::{self, Change};
-use crate::tree::{object, patch};
+use crate::tree::diff::Change;
+use crate::tree::object;
 
 const MANIFESTS: [&str; 5] = ["package.json", "pyproject.toml", "requirements.txt", "Cargo.toml", "Gemfile"];
 const SEARCHING: &str = "search the turn's work for secrets";
@@ -39,7 +37,7 @@ impl Session {
         Ok(id)
     }
 
-    fn previous_turn(&self, state: &State) -> Result<Option<Turn>> {
+    pub fn previous_turn(&self, state: &State) -> Result<Option<Turn>> {
         state
             .sprite
             .as_ref()
@@ -47,58 +45,8 @@ impl Session {
             .map_or(Ok(None), |id| self.runner.store.turn(id))
     }
 
-    pub fn open_project(&self, sprite: &str) -> BackendResult<Option<projects::Project>> {
-        let Some(project) = &self.project else { return Ok(None) };
-        let state = lock(&self.state);
-        let mut tree = project.tree;
-        let mut dir = confine::start_dir(Some(project));
-        if !state.unfinished.fresh {
-            let known =
-                self.previous_turn(&state)?.and_then(|turn| turn.changes).map_or(tree, |changes| changes.result_tree);
-            let snapshot = self.runner.workspace.snapshot(sprite, known, project.excludes.as_bytes())?;
-            if snapshot.tree == object::empty_tree() && project.root.is_none() {
-                return Ok(None);
-            }
-            tree = snapshot.tree;
-            // An earlier turn may have removed the folder.
-            if !object::has_folder(&self.runner.store.objects(), tree, &project.start)? {
-                dir = crate::backend::workspace::PROJECT.into();
-            }
-        }
-        Ok(Some(projects::Project { tree: tree.to_string(), commit: project.commit.clone(), dir }))
-    }
-
-    pub fn collect(&self, sprite: &str, base: Id) -> BackendResult<types::Changes> {
-        let project = self.project.as_ref().ok_or_else(|| BackendError::failed("the turn has no project"))?;
-        let mut snapshot = self.runner.workspace.snapshot(sprite, base, project.excludes.as_bytes())?;
-        let objects = self.runner.store.objects();
-        let changes = diff::between_stored(&objects, base, snapshot.tree)?;
-        let mut writer = BufWriter::with_capacity(64 << 10, objects.writer());
-        let files = patch::write(&objects, &changes, project.format, &mut writer)?;
-        let patch = writer.into_inner().map_err(|error| error.into_error())?.finish()?;
-        objects.commit()?;
-
-        let mut state = lock(&self.state);
-        state.files = files;
-        self.search_changes(&objects, &changes, patch, &mut state)?;
-        snapshot
-            .ignored
-            .retain(|path| !project.lent.iter().any(|lent| path.strip_suffix(b"/") == Some(lent.as_bytes())));
-        for (paths, code, what) in [
-            (snapshot.ignored, "project.ignored_left_behind", "New files that are ignored were left behind"),
-            (snapshot.special, "project.special_skipped", "FIFOs, sockets and devices were skipped"),
-        ] {
-            state.notices.extend((!paths.is_empty()).then(|| Notice::new(code, format!("{what}: {}", a_few(&paths)))));
-        }
-        Ok(types::Changes {
-            base_tree: base.to_string(),
-            result_tree: snapshot.tree.to_string(),
-            patch: patch.digest(),
-        })
-    }
-
     /// Files are searched as well as the patch, which hides a secret in a binary hunk or across lines.
-    fn search_changes(&self, objects: &Objects, changes: &[Change], patch: Id, state: &mut State) -> Result<()> {
+    pub fn search_changes(&self, objects: &Objects, changes: &[Change], patch: Id, state: &mut State) -> Result<()> {
         let secrets = &self.display.secrets;
         if !secrets.any() {
             return Ok(());
@@ -210,6 +158,11 @@ impl Session {
         notices.iter_mut().for_each(|notice| notice.message = secrets.mask_name(&notice.message));
         state.files.iter_mut().for_each(|file| file.path = secrets.mask_name(&file.path));
 
+        let examined = state.examined.take();
+        let has_other_work = examined.as_ref().is_some_and(|examined| examined.has_other_work());
+        let (survey, permission_masks) =
+            examined.map_or_default(|examined| (examined.survey, examined.permission_masks));
+        let git_head = survey.head.or(self.previous_turn(state)?.and_then(|turn| turn.git_head));
         let sprite =
             state.sprite.as_mut().ok_or_else(|| Error::Component("it handed over an outcome with no sprite".into()))?;
         let changes = outcome.changes.map(|changes| {
@@ -237,7 +190,7 @@ impl Session {
                 exit_code: check.exit_code,
                 stopped: check.stopped.map(Into::into),
             }),
-            sprite_kept: !state.unfinished.fresh || status != Status::Completed,
+            sprite_kept: !state.unfinished.fresh || status != Status::Completed || has_other_work,
             applied: false,
             rolled_back: false,
             previous: sprite.head.replace(state.unfinished.id.clone()),
@@ -247,11 +200,17 @@ impl Session {
             leaks,
             artifacts,
             output,
+            commit_messages: survey.messages.iter().map(|message| secrets.mask(message)).collect(),
+            object_format: self.project.as_ref().map_or_default(|project| project.format),
+            git_head,
+            permission_masks,
         };
         sprite.used = unix_seconds();
-        if turn.sprite_kept && sprite.purpose == Purpose::Turn {
-            sprite.purpose = Purpose::Inspection;
-        }
+        sprite.purpose = match sprite.purpose {
+            Purpose::Turn | Purpose::Inspection if has_other_work => Purpose::Uncollected,
+            Purpose::Turn if turn.sprite_kept => Purpose::Inspection,
+            purpose => purpose,
+        };
         store
             .add_turn(&turn, sprite, self.options.resume_key.as_deref())
             .inspect_err(|_| sprite.head = turn.previous.clone())?;

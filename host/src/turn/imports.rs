@@ -11,7 +11,7 @@ use crate::component::instance::{Imports, State};
 use crate::component::wit::artifact_server;
 use crate::component::wit::artifact_types::Ledger;
 use crate::component::wit::observer::{self, Observations, OutputStream};
-use crate::component::wit::projects::{self, Project, Seed};
+use crate::component::wit::projects::{self, Findings, Project, Seed};
 use crate::component::wit::sprites::SpriteError;
 use crate::component::wit::types::{Changes, Outcome, StopReason};
 use crate::id::Id;
@@ -73,11 +73,9 @@ impl observer::Host for Services {
 
 impl projects::Host for Services {
     fn create(&mut self, name: String, image: Option<String>, seed: Seed) -> Result<(), SpriteError> {
-        let seed = match (seed, &self.0.project) {
-            (Seed::Result(tree), Some(project)) => {
-                Some(project.seed_of_result(&self.0.runner.store.objects(), tree_id(&tree)?)?)
-            }
-            _ => lock(&self.0.state).seed.take(),
+        let seed = match seed {
+            Seed::Result(tree) => Some(self.0.seed_of_result(tree_id(&tree)?)?),
+            Seed::Base => lock(&self.0.state).seed.take(),
         };
         Ok(self.0.make(&name, image.as_deref(), seed)?)
     }
@@ -88,6 +86,10 @@ impl projects::Host for Services {
 
     fn collect(&mut self, sprite: String, base: String) -> Result<Changes, SpriteError> {
         Ok(self.0.collect(&sprite, tree_id(&base)?)?)
+    }
+
+    fn examine(&mut self, _: String, _: Changes) -> Result<Findings, SpriteError> {
+        Ok(self.0.findings()?)
     }
 }
 

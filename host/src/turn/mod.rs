@@ -2,6 +2,7 @@
 
 mod collect;
 pub(crate) mod confine;
+mod examine;
 mod fountain;
 mod imports;
 mod options;
@@ -113,7 +114,7 @@ impl Runner {
             (Some(name), location) => self.reuse(name, location.is_some(), &mut state)?,
             (None, Some(location)) => {
                 let frozen = confine::freeze(self, &mut plan.judge, location, &options.lend, &mut state.notices)?;
-                state.seed = Some(frozen.seed);
+                (state.seed, state.base_manifest) = (Some(frozen.seed), Some(frozen.manifest));
                 Some(frozen.project)
             }
             (None, None) => None,
@@ -218,8 +219,8 @@ impl Runner {
         let half_done = matches!(ran, Err(Error::Component(_))) || matches!(aftermath, Some(Aftermath::UndoFailed(_)));
         let mut late = Vec::new();
         if let Some(sprite) = &mut state.sprite {
-            if sprite.purpose == Purpose::Turn && aftermath == Some(&Aftermath::Kept) {
-                sprite.purpose = Purpose::Inspection;
+            if matches!(sprite.purpose, Purpose::Turn | Purpose::Inspection) && aftermath == Some(&Aftermath::Kept) {
+                sprite.purpose = Purpose::Uncollected;
                 let _ = self.store.save_sprite(sprite);
             }
             // An agent that may still be running stays under the turn's policy.

@@ -5,6 +5,7 @@ use std::io::Read;
 use std::sync::{Arc, Mutex};
 
 use super::confine::Confinement;
+use super::examine::Examined;
 use super::process::{Display, Watched};
 use super::{Control, Options};
 use crate::artifacts::{Mounted, Server};
@@ -14,6 +15,7 @@ use crate::backend::{
 use crate::component::wit::observer::Usage;
 use crate::custody::Held;
 use crate::history::{Notice, Purpose, SpriteRecord, Turn, Unfinished};
+use crate::id::Id;
 use crate::lock;
 use crate::net::gate::Gate;
 use crate::net::gateway::Gateway;
@@ -51,6 +53,10 @@ pub struct State {
     pub held: Vec<Held>,
     /// Until the sprite has been made.
     pub seed: Option<Seed>,
+    /// The digest of the manifest of the files that the turn starts from.
+    pub base_manifest: Option<Id>,
+    /// Once the project has been collected.
+    pub examined: Option<Examined>,
     /// The agent's sprite, while it exists.
     pub sprite: Option<SpriteRecord>,
     /// The sprites whose network policy is in place.
@@ -71,6 +77,8 @@ impl State {
             notices,
             held: Vec::new(),
             seed: None,
+            base_manifest: None,
+            examined: None,
             sprite: None,
             restricted: Vec::new(),
             checking: false,

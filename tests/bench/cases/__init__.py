@@ -8,6 +8,7 @@ from . import batch, bulk, commands, fly, gateway, receipts, turns
 
 CASES: dict[str, Callable[[Settings], Iterator[Row]]] = {
     "warm": turns.warm,
+    "status": turns.status,
     "first": turns.first,
     "empty": turns.empty,
     "rollback": turns.rollback,

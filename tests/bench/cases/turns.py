@@ -4,6 +4,8 @@ import json
 from collections.abc import Iterator
 from pathlib import Path
 
+from support.observe import printed
+
 from ..edits import our_turn, three_files
 from ..fixtures import projects
 from ..report import Row, race
@@ -28,6 +30,25 @@ def _warm(settings: Settings, project: Path) -> Medians:
             settings,
             lambda: our_turn(world, project, edit()),
             lambda: scripted_turn(world, WARM_TURN, project, worktree, edit()),
+        )
+
+
+def status(settings: Settings) -> Iterator[Row]:
+    for project in projects(settings):
+        medians = _status(settings, project.path)
+        yield race(f"`git status` in a warm turn, {project.label}", medians, "outside")
+
+
+def _status(settings: Settings, project: Path) -> Medians:
+    """Each side's time is taken by the same script, around git alone."""
+    script = 'start=$(date +%s%N); test -z "$(git status --porcelain)"; echo $(($(date +%s%N) - start))'
+    with new_world() as world:
+        let_files_age(settings)
+        world.git("status", cwd=project)
+        return compare_warm(
+            settings,
+            lambda: int(printed(world, script, cwd=project)) / 1e9,
+            lambda: int(world.call(["sh", "-ec", script], cwd=project).stdout) / 1e9,
         )
 
 

@@ -110,7 +110,7 @@ impl Layout<'_> {
         for folder in [WORK, HOME] {
             entries.push(Entry::folder(
                 folder,
-                Source::Bind { path: c_path(self.root.join(&folder[1..]))?, writable: true },
+                Source::Bind { path: c_path(self.root.join(&folder[1..]))?, writable: !self.command.view.read_only },
             )?);
         }
         Ok(())

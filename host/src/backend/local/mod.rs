@@ -17,15 +17,15 @@ use std::sync::{Arc, Mutex};
 use rustix::fs::{Mode, OFlags, ResolveFlags};
 use rustix::io::Errno;
 
-use super::workspace::{MAX_FILE_BYTES, Workspace};
+use super::workspace::{INSPECTION_TIME, MAX_FILE_BYTES, MAX_INSPECTION_BYTES, WORK, Workspace};
 use super::{
-    Backend, BackendError, BackendResult, Capabilities, Checkpoint, Command, Contents, File, Network, Process,
+    Backend, BackendError, BackendResult, Capabilities, Checkpoint, Command, Contents, File, Network, Output, Process,
 };
 use crate::error::Doing;
-use crate::id::{self, Id};
+use crate::id;
 use crate::project::Seed;
 use crate::store::Store;
-use crate::tree::select::Snapshot;
+use crate::tree::select::{Selection, Snapshot};
 use crate::{files, lock};
 use layout::Layout;
 use process::{LocalProcess, Scratch};
@@ -100,7 +100,9 @@ impl Local {
                 limits: &limits,
             };
             let plan = layout.plan()?;
-            sprite.will_change()?;
+            if !command.view.read_only {
+                sprite.will_change()?;
+            }
             let process = LocalProcess::new(sandbox::start(plan)?, limits, scratch).doing("start a sandbox")?;
             sprite.sandboxes.push(process.running.clone());
             Ok(process)
@@ -251,8 +253,19 @@ impl Workspace for Local {
         self.make(name, Some(seed))
     }
 
-    fn snapshot(&self, sprite: &str, base: Id, excludes: &[u8]) -> BackendResult<Snapshot> {
-        self.with(sprite, |sprite| Ok(sprite.snapshot(&self.store.objects(), base, excludes)?))
+    fn snapshot(&self, sprite: &str, selection: Selection) -> BackendResult<Snapshot> {
+        self.with(sprite, |sprite| Ok(sprite.snapshot(&self.store.objects(), selection)?))
+    }
+
+    fn inspect(&self, sprite: &str, script: &str, confine: &dyn Fn(&mut Command)) -> BackendResult<Vec<u8>> {
+        let mut command = Command::new(["sh", "-s"], WORK);
+        confine(&mut command);
+        // Nothing that the agent planted can then change the files, so they need no second walk.
+        (command.view.read_only, command.view.lent) = (true, Vec::new());
+        let mut process = self.start(sprite, &command)?;
+        process.write(script.as_bytes());
+        let output = Output::up_to(MAX_INSPECTION_BYTES as usize, &mut process, INSPECTION_TIME)?;
+        if output.code == 0 { Ok(output.stdout) } else { Err(output.into_failure()) }
     }
 
     fn resolve(&self, sprite: &str, path: &str) -> BackendResult<String> {

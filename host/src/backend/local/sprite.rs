@@ -1,19 +1,24 @@
 //! A local sprite: a folder in the store, with a stat cache of all that is in it.
 
+use std::io::Read;
 use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use rustix::fs::{self, Timespec, Timestamps};
 
 use super::process::Running;
+use super::sandbox::USER_ID;
 use crate::error::{Doing, Result};
 use crate::files;
+use crate::git::private::stamp::stamp;
 use crate::id::Id;
 use crate::project::Seed;
 use crate::store::Objects;
 use crate::tree::object::{self, Form, Sink};
-use crate::tree::select::{self, Snapshot};
+use crate::tree::patch::ObjectFormat;
+use crate::tree::select::{self, Selection, Snapshot};
 use crate::tree::sync::{Sync, Times};
 use crate::tree::walk::{Everything, Walk};
 use crate::tree::{Exclusion, Node, Stamp, cache};
@@ -63,8 +68,29 @@ impl Sprite {
         let home = Node::folder(b"home", vec![Node::folder(b"sprite", Vec::new())]);
         let sync = Sync { objects, times: seed.as_ref().map_or(Times::Any, |seed| seed.times), scrub: true };
         self.project_key = seed.as_ref().map(|seed| seed.key.clone().into()).unwrap_or_default();
-        let work = Node::folder(b"work", seed.map(|seed| seed.files).into_iter().collect());
-        self.sync(&sync, &Node::folder(b"", vec![home, work]))
+        let (project, repositories) = seed.map(|seed| (seed.files, seed.repositories)).unzip();
+        self.sync(&sync, &Node::folder(b"", vec![home, Node::folder(b"work", project.into_iter().collect())]))?;
+        for (path, format) in repositories.unwrap_or_default() {
+            let stamped = self.stamp_index(&files::join(PROJECT_PATH, &path), format).doing("write git's index");
+            self.or_forget(stamped)?;
+        }
+        self.mark_current()
+    }
+
+    /// The index keeps its template's id, since it means the same. So it is never stored, and a warm
+    /// copy keeps it.
+    fn stamp_index(&mut self, work_tree: &[u8], format: ObjectFormat) -> std::io::Result<()> {
+        let path = files::join(work_tree.trim_suffix(b"/"), b".git/index");
+        let mut file = std::fs::File::from(files::open_beneath(&self.root, &path, fs::OFlags::RDWR)?);
+        let mut index = Vec::new();
+        file.read_to_end(&mut index)?;
+        let files = self.tree.descendant(work_tree).ok_or(std::io::ErrorKind::NotFound)?;
+        if stamp(&mut index, format, files, USER_ID).ok_or(std::io::ErrorKind::InvalidData)? {
+            file.write_all_at(&index, 0)?;
+            let node = path.split(|&byte| byte == b'/').fold(&mut self.tree, Node::child_or_folder);
+            node.stamp = Stamp::of(&fs::fstat(&file)?);
+        }
+        Ok(())
     }
 
     pub fn restore(&mut self, objects: &Objects, tree: Id) -> Result<()> {
@@ -95,8 +121,8 @@ impl Sprite {
         self.or_forget(stored)
     }
 
-    pub fn snapshot(&mut self, objects: &Objects, base: Id, excludes: &[u8]) -> Result<Snapshot> {
-        let stored = self.store_project(objects, base, excludes);
+    pub fn snapshot(&mut self, objects: &Objects, selection: Selection) -> Result<Snapshot> {
+        let stored = self.store_project(objects, selection);
         self.or_forget(stored)
     }
 
@@ -108,18 +134,18 @@ impl Sprite {
         Ok(tree)
     }
 
-    fn store_project(&mut self, objects: &Objects, base: Id, excludes: &[u8]) -> Result<Snapshot> {
+    fn store_project(&mut self, objects: &Objects, selection: Selection) -> Result<Snapshot> {
         self.refresh()?;
         // Marking what is left out makes the folders above it other than plain.
         self.tree.id = None;
         let work = self.tree.child_or_folder(b"work");
         work.id = None;
         let Some(project) = work.child_mut(b"project").filter(|project| project.is_dir()) else {
-            return Ok(Snapshot::of(object::empty_tree()));
+            return Snapshot::of_stored(objects, object::empty_tree());
         };
         let folder =
             files::open_beneath(&self.root, PROJECT_PATH, fs::OFlags::DIRECTORY).doing("open the sprite's project")?;
-        select::snapshot(objects, project, base, excludes, |unhashed| {
+        select::snapshot(objects, project, selection, |unhashed| {
             Sink::Store(objects).put_paths(folder.as_fd(), unhashed)
         })
     }

@@ -1,4 +1,4 @@
-//! The one patch writer. `git apply` accepts its output, which is always valid UTF-8.
+//! The one patch writer. `git apply` accepts its output.
 
 mod binary;
 mod text;
@@ -27,6 +27,15 @@ pub enum ObjectFormat {
     Sha256,
 }
 
+/// How to write a change to text that is not UTF-8.
+#[derive(Clone, Copy, PartialEq)]
+pub enum OtherEncodings {
+    /// As a binary hunk, so that the patch is always valid UTF-8.
+    Binary,
+    /// As lines of its own bytes, as git does, so that it can be read.
+    Lines,
+}
+
 /// What happened to a path.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -50,7 +59,7 @@ pub struct FileChange {
     pub added: u64,
     /// Lines removed.
     pub removed: u64,
-    /// Whether it has a binary hunk, and so no lines.
+    /// Whether it has a binary hunk. Unless it is text that is not UTF-8, it then has no lines.
     pub binary: bool,
 }
 
@@ -58,6 +67,7 @@ pub fn write(
     objects: &Objects,
     changes: &[Change],
     format: ObjectFormat,
+    other_encodings: OtherEncodings,
     out: &mut impl Write,
 ) -> Result<Vec<FileChange>> {
     let mut total = 0;
@@ -67,13 +77,14 @@ pub fn write(
     if total > MAX_CHANGED_BYTES {
         return Err(Error::PastLimit { what: "The size of the files in the patch".into(), limit: "4 GiB".into() });
     }
-    let mut writer = Writer { objects, format, out };
+    let mut writer = Writer { objects, format, other_encodings, out };
     changes.iter().map(|change| writer.change(change)).collect()
 }
 
 struct Writer<'a, W> {
     objects: &'a Objects<'a>,
     format: ObjectFormat,
+    other_encodings: OtherEncodings,
     out: W,
 }
 
@@ -82,7 +93,7 @@ struct Side {
     /// In the repository's format; zeros for an absent file.
     object_id: String,
     /// `None` if it is binary.
-    text: Option<String>,
+    text: Option<Vec<u8>>,
 }
 
 impl<W: Write> Writer<'_, W> {
@@ -110,41 +121,50 @@ impl<W: Write> Writer<'_, W> {
     }
 
     fn section(&mut self, path: &[u8], old: Option<Entry>, new: Option<Entry>, stat: &mut FileChange) -> Result<()> {
-        let (a, b) = (quoted("a/", path), quoted("b/", path));
         let (modes, same_mode) = match (old, new) {
             (Some(old), Some(new)) if old.mode == new.mode => (String::new(), format!(" {:o}", old.mode)),
             (Some(old), Some(new)) => (format!("old mode {:o}\nnew mode {:o}\n", old.mode, new.mode), String::new()),
             (Some(old), None) => (format!("deleted file mode {:o}\n", old.mode), String::new()),
             (None, new) => (format!("new file mode {:o}\n", new.map_or(0, |new| new.mode)), String::new()),
         };
-        write!(self.out, "diff --git {a} {b}\n{modes}").doing(WRITING)?;
+        write!(self.out, "{}\n{modes}", header(path)).doing(WRITING)?;
         if old.map(|old| old.id) == new.map(|new| new.id) {
             return Ok(());
         }
         let (before, after) = (self.side(old)?, self.side(new)?);
         writeln!(self.out, "index {}..{}{same_mode}", before.object_id, after.object_id).doing(WRITING)?;
-        let (Some(before), Some(after)) = (before.text, after.text) else {
-            stat.binary = true;
-            writeln!(self.out, "GIT binary patch").doing(WRITING)?;
-            return [new, old].into_iter().try_for_each(|side| self.literal(side));
-        };
-        if before != after {
+        let Some((before, after)) = before.text.zip(after.text) else { return self.binary_hunk(old, new, stat) };
+        if before == after {
+            return Ok(());
+        }
+        let is_utf8 = || str::from_utf8(&before).is_ok() && str::from_utf8(&after).is_ok();
+        let (added, removed) = if self.other_encodings == OtherEncodings::Lines || is_utf8() {
             // The tab ends a name that has spaces.
-            let name = |side: Option<Entry>, name: &str| {
+            let name = |side: Option<Entry>, name: String| {
                 side.map_or("/dev/null".into(), |_| format!("{name}{}", if name.contains(' ') { "\t" } else { "" }))
             };
-            write!(self.out, "--- {}\n+++ {}\n", name(old, &a), name(new, &b)).doing(WRITING)?;
-            let (added, removed) = text::write_hunks(&before, &after, &mut self.out).doing(WRITING)?;
-            (stat.added, stat.removed) = (stat.added + added, stat.removed + removed);
-        }
+            let (a, b) = (name(old, quoted("a/", path)), name(new, quoted("b/", path)));
+            write!(self.out, "--- {a}\n+++ {b}\n").doing(WRITING)?;
+            text::write_hunks(&before, &after, &mut self.out).doing(WRITING)?
+        } else {
+            self.binary_hunk(old, new, stat)?;
+            text::write_hunks(&before, &after, &mut io::sink()).doing(WRITING)?
+        };
+        (stat.added, stat.removed) = (stat.added + added, stat.removed + removed);
         Ok(())
+    }
+
+    fn binary_hunk(&mut self, old: Option<Entry>, new: Option<Entry>, stat: &mut FileChange) -> Result<()> {
+        stat.binary = true;
+        writeln!(self.out, "GIT binary patch").doing(WRITING)?;
+        [new, old].into_iter().try_for_each(|side| self.literal(side))
     }
 
     fn side(&self, entry: Option<Entry>) -> Result<Side> {
         let Some(entry) = entry else {
             return Ok(Side {
                 object_id: "0".repeat(if self.format == ObjectFormat::Sha1 { 40 } else { 64 }),
-                text: Some(String::new()),
+                text: Some(Vec::new()),
             });
         };
         let mut blob = object::open_blob(self.objects, entry.id)?;
@@ -162,7 +182,7 @@ impl<W: Write> Writer<'_, W> {
         }
         let object_id =
             if self.format == ObjectFormat::Sha1 { const_hex::encode(sha1.finalize()) } else { entry.id.to_string() };
-        Ok(Side { object_id, text: text.and_then(|bytes| String::from_utf8(bytes).ok()) })
+        Ok(Side { object_id, text })
     }
 
     fn literal(&mut self, entry: Option<Entry>) -> Result<()> {
@@ -172,6 +192,11 @@ impl<W: Write> Writer<'_, W> {
         };
         written.doing(WRITING)
     }
+}
+
+/// The line that starts a path's part of a patch.
+pub fn header(path: &[u8]) -> String {
+    format!("diff --git {} {}", quoted("a/", path), quoted("b/", path))
 }
 
 /// A path as git writes it: in C quotes if it has anything but printable ASCII.

@@ -8,7 +8,7 @@ use imara_diff::{Algorithm, Diff, Hunk, InternedInput, Token};
 const CONTEXT: u32 = 3;
 
 /// Returns the lines added and removed.
-pub fn write_hunks(before: &str, after: &str, out: &mut impl Write) -> io::Result<(u64, u64)> {
+pub fn write_hunks(before: &[u8], after: &[u8], out: &mut impl Write) -> io::Result<(u64, u64)> {
     let input = InternedInput::new(before, after);
     let mut diff = Diff::compute(Algorithm::Myers, &input);
     diff.postprocess_lines(&input);
@@ -26,8 +26,8 @@ pub fn write_hunks(before: &str, after: &str, out: &mut impl Write) -> io::Resul
             tokens[span.start as usize..span.end as usize].iter().try_for_each(|&token| {
                 let line = input.interner[token];
                 out.write_all(sign)?;
-                out.write_all(line.as_bytes())?;
-                if line.ends_with('\n') { Ok(()) } else { out.write_all(b"\n\\ No newline at end of file\n") }
+                out.write_all(line)?;
+                if line.ends_with(b"\n") { Ok(()) } else { out.write_all(b"\n\\ No newline at end of file\n") }
             })
         };
         let mut position = old.start;

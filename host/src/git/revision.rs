@@ -1,24 +1,30 @@
-//! The tree id of a commit's files, as a clean checkout with its submodules would have them.
+//! A commit in the user's repository, by either of its tree's names.
 
 use std::path::Path;
 
 use bstr::ByteSlice;
 
-use super::git::{self, Git};
+use super::{GITLINK, Git, work_tree};
 use crate::error::{Doing, Error, Result};
 use crate::files;
 use crate::id::Id;
 use crate::tree::Node;
 use crate::tree::object::{self, Form, Sink};
 
-const SUBMODULE: u32 = 0o160_000;
+fn resolve(root: &Path, revision: &str, kind: &str) -> Result<String> {
+    let wanted = format!("{revision}^{{{kind}}}");
+    let found = Git::new(root, &["rev-parse", "--verify", "--quiet", "--end-of-options", &wanted]).text();
+    found.map_err(|_| Error::invalid("base", format!("`{revision}` is not a commit in `{}`", root.display())))
+}
 
+/// git's own id for the commit's tree.
+pub fn git_tree(root: &Path, revision: &str) -> Result<String> {
+    resolve(root, &resolve(root, revision, "commit")?, "tree")
+}
+
+/// Our id for the commit's stored bytes, with those of its submodules that are checked out.
 pub fn tree_id(root: &Path, revision: &str) -> Result<Id> {
-    let commit =
-        Git::new(root, &["rev-parse", "--verify", "--quiet", "--end-of-options", &format!("{revision}^{{commit}}")])
-            .text();
-    let commit =
-        commit.map_err(|_| Error::invalid("base", format!("`{revision}` is not a commit in `{}`", root.display())))?;
+    let commit = resolve(root, revision, "commit")?;
     let mut entries = Vec::new();
     list(root, b"", &commit, &mut entries)?;
     let mut tree = Node::from_paths(entries)
@@ -41,10 +47,10 @@ fn list(root: &Path, prefix: &[u8], commit: &str, entries: &mut Vec<(Vec<u8>, No
             .map_err(|_| unreadable())?;
         let mode = u32::from_str_radix(&mode, 8).map_err(|_| unreadable())?;
         let folder = root.join(files::as_path(path));
-        if mode != SUBMODULE {
+        if mode != GITLINK {
             blobs.push((files::join(prefix, path), mode));
             wanted += &format!("{id}\n");
-        } else if git::work_tree(&folder) == Some(&folder) {
+        } else if work_tree(&folder) == Some(&folder) {
             list(&folder, &files::join(prefix, path), &id, entries)?;
         }
     }

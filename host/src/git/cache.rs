@@ -1,0 +1,50 @@
+//! What is kept of a repository from turn to turn. Each record names one stored tree, which holds
+//! all the content that it needs.
+
+use rusqlite::params;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::environment::unix_seconds;
+use crate::error::Result;
+use crate::id::Id;
+use crate::store::{Store, to_record};
+
+const DAY: i64 = 24 * 60 * 60;
+
+#[derive(Serialize, Deserialize)]
+pub struct Cached<T> {
+    /// A hash of all that it was made from.
+    pub key: Id,
+    pub tree: Id,
+    pub value: T,
+}
+
+pub fn get<T: DeserializeOwned>(store: &Store, name: &str) -> Result<Option<Cached<T>>> {
+    let found: Option<(i64, Cached<T>)> =
+        store.records("SELECT '[' || time || ',' || record || ']' FROM git_cache WHERE name = ?", [name])?.pop();
+    // `gc` goes by the time of the last use, to within a day.
+    if found.as_ref().is_some_and(|(used, _)| *used < unix_seconds() - DAY) {
+        store.database().execute("UPDATE git_cache SET time = ? WHERE name = ?", params![unix_seconds(), name])?;
+    }
+    Ok(found.map(|(_, cached)| cached))
+}
+
+/// The tree must have been committed.
+pub fn put(store: &Store, name: &str, cached: &Cached<impl Serialize>) -> Result<()> {
+    let columns = params![name, unix_seconds(), to_record(cached)];
+    store.database().execute("INSERT OR REPLACE INTO git_cache VALUES (?, ?, ?)", columns)?;
+    Ok(())
+}
+
+/// The trees that are worth keeping, after those unused since `cutoff` are forgotten.
+pub fn live_trees(store: &Store, cutoff: i64) -> Result<Vec<Id>> {
+    store.database().execute("DELETE FROM git_cache WHERE time <= ?", [cutoff])?;
+    let records = store.records::<Cached<serde::de::IgnoredAny>>("SELECT record FROM git_cache", [])?;
+    Ok(records.iter().map(|cached| cached.tree).collect())
+}
+
+/// A hash that changes with any of the parts.
+pub fn key(parts: &[&[u8]]) -> Id {
+    Id::of(parts.iter().flat_map(|part| Id::of(part).0).collect::<Vec<u8>>())
+}

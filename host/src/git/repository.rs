@@ -1,0 +1,81 @@
+//! Finding the user's repository, and reading what every later step needs to know of it.
+
+use std::path::{Path, PathBuf};
+
+use super::config::Config;
+use super::settings::Settings;
+use super::{Git, ObjectId, parse_id};
+use crate::error::Result;
+use crate::tree::Stamp;
+use crate::tree::patch::ObjectFormat;
+use crate::{environment, files};
+
+/// The top of the git work tree around a resolved folder.
+pub fn work_tree(dir: &Path) -> Option<&Path> {
+    dir.ancestors().find(|folder| folder.join(".git/HEAD").exists() || folder.join(".git").is_file())
+}
+
+pub struct Repository {
+    pub root: PathBuf,
+    pub git_dir: PathBuf,
+    /// Differs from `git_dir` in a linked worktree.
+    pub common_dir: PathBuf,
+    /// `None` before the first commit.
+    pub head: Option<ObjectId>,
+    pub config: Config,
+    pub settings: Settings,
+    /// The user's global ignore rules, then the repository's own.
+    pub excludes: Vec<u8>,
+}
+
+impl Repository {
+    pub fn open(root: &Path) -> Result<Self> {
+        let config = Git::new(root, &["config", "-z", "--list"]).start()?;
+        let facts = Git::new(
+            root,
+            &["rev-parse", "--show-object-format", "--git-dir", "--git-common-dir", "--verify", "--quiet", "HEAD"],
+        );
+        let (facts, config) = (facts.start()?.output_allowing(&[0, 1]), config.output());
+        let (facts, config) = (facts?, Config::parse(&config?));
+        let mut lines = facts.split(|&byte| byte == b'\n').filter(|line| !line.is_empty());
+        let mut next = || lines.next().unwrap_or_default();
+        let format = if next() == b"sha256" { ObjectFormat::Sha256 } else { ObjectFormat::Sha1 };
+        let (git_dir, common_dir) = (root.join(files::as_path(next())), root.join(files::as_path(next())));
+        let head = lines.next().map(parse_id).transpose()?;
+
+        let own = |name: &str| read_if_there(&common_dir.join("info").join(name));
+        let excludes = [global_file(root, &config, "core.excludesfile", "ignore")?, own("exclude")].join(&b'\n');
+        let global_attributes = global_file(root, &config, "core.attributesfile", "attributes")?;
+        let settings = Settings::new(root, format, &config, global_attributes, own("attributes"));
+        Ok(Self { root: root.into(), git_dir, common_dir, head, config, settings, excludes })
+    }
+
+    pub fn git(&self, args: &[&str]) -> Git {
+        Git::new(&self.root, args)
+    }
+
+    /// git replaces the index whenever it changes it. `None` if there is none yet.
+    pub fn index_stamp(&self) -> Option<Stamp> {
+        rustix::fs::stat(self.git_dir.join("index")).ok().as_ref().map(Stamp::of)
+    }
+
+    /// Where git-lfs keeps the contents with this SHA-256.
+    pub fn lfs_object(&self, oid: &str) -> PathBuf {
+        let storage = self.common_dir.join(self.config.get("lfs.storage").unwrap_or("lfs"));
+        storage.join("objects").join(&oid[..2]).join(&oid[2..4]).join(oid)
+    }
+}
+
+/// git takes an absent file of rules for an empty one.
+pub fn read_if_there(path: &Path) -> Vec<u8> {
+    std::fs::read(path).unwrap_or_default()
+}
+
+/// The file that a setting names, or else git's default in the user's config folder.
+fn global_file(root: &Path, config: &Config, key: &str, default: &str) -> Result<Vec<u8>> {
+    let path = match config.get(key) {
+        Some(_) => Some(root.join(Git::new(root, &["config", "--path", "--get", key]).text()?)),
+        None => environment::xdg("XDG_CONFIG_HOME", ".config").map(|folder| folder.join("git").join(default)),
+    };
+    Ok(path.map_or_default(|path| read_if_there(&path)))
+}
