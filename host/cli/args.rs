@@ -101,7 +101,11 @@ pub fn parse() -> Parsed {
         Ok(Parsed { command: Cli::from_arg_matches(&matches)?.command, wants_json: wants_json(&matches) })
     });
     parsed.unwrap_or_else(|error| {
-        let error = mistyped_flag().unwrap_or(error);
+        let mut error = mistyped_flag().unwrap_or(error);
+        // clap's usage line would show some flag that has nothing to do with the mistake.
+        if error.kind() == ErrorKind::UnknownArgument {
+            error.remove(ContextKind::Usage);
+        }
         if error.use_stderr() && words().take_while(|word| word != "--").any(|word| word == "--json") {
             let text = error.to_string();
             let (message, rest) = text.trim_prefix("error: ").split_once("\n\n").unwrap_or((&text, ""));

@@ -57,10 +57,10 @@ def test_an_honest_turn_passes_the_gate_in_any_clone_and_nothing_else_does(world
     folder = clone(world)
     assert gate(world, folder) == gate(world, clone(world, "--sparse")) == PASSED
     world.write({"README.md": "forged\n"}, folder)
-    for _ in ("edited", "committed"):
-        verdict, named = gate(world, folder)
-        assert verdict == "rejected" and "README.md" in named
-        world.git("commit", "-qa", "--amend", "--no-edit", cwd=folder)
+    assert gate(world, folder) == ("rejected", {"README.md"})
+    world.git("commit", "-qa", "--amend", "--no-edit", cwd=folder)
+    verdict, named = gate(world, folder)
+    assert verdict == "rejected" and "README.md" in named
 
 
 @pytest.mark.parametrize(
@@ -151,12 +151,20 @@ CHECK = """git status --short; git log --format=%T; git ls-files -s --eol; git g
     git ls-files | xargs cksum; git ls-files | xargs stat -c %a"""
 
 
+OUT_OF_STEP = {
+    "plain": "true",
+    "converted": f"{CRLF}; {LFS}",
+    "older than its attributes": "echo '*.md eol=crlf' >.gitattributes",
+    "no modes": "git config core.fileMode false; chmod +x README.md",
+}
+
+
 @pytest.mark.parametrize("backend", ["local", "fly"])
-@pytest.mark.parametrize("setup", ["true", f"{CRLF}; {LFS}", "git config core.fileMode false"], ids=range(3))
+@pytest.mark.parametrize("setup", OUT_OF_STEP)
 def test_the_check_sees_the_result_as_a_clone_would(world, setup, backend):
     if backend == "fly":
         world.emulator()
-    commit_after(world, f"{setup}; touch gone")
+    commit_after(world, f"{OUT_OF_STEP[setup]}; touch gone")
     agent = "echo FORBIDDEN | tee new.txt new.bat new.bin; chmod 700 new.txt; rm gone; git config grep.column true"
     turn = world.turn(agent, "--check", CHECK, "--backend", backend)
     world.cli("apply", "--commit")

@@ -5,7 +5,7 @@ import json
 import pytest
 from support.applying import LINES, PATHS, refused, sample_turn
 from support.evidence import contents, export, verify
-from support.repositories import GIT_CRYPT, LFS, PASSED, clone, commit_after, gate, shell
+from support.repositories import GIT_CRYPT, LFS, PASSED, SPARSE, clone, commit_after, gate, shell
 
 WILL_NOT_VERIFY = "commit.will_not_verify"
 
@@ -168,6 +168,31 @@ def test_the_message_is_the_agents_unless_one_is_given(world, agent, args, expec
     ]
 
 
+def test_the_users_own_commits_that_the_agent_rebased_give_no_message(world):
+    shell(world, "git switch -qc topic; touch a; git add a; git commit -qm Mine; git switch -q main")
+    commit_after(world, "touch b")
+    world.git("switch", "-q", "topic")
+    world.turn("git rebase -q main && touch c && git add c && git commit -qm Theirs")
+    world.cli("apply", "--commit")
+    assert message(world) == "Theirs"
+
+
+@pytest.mark.parametrize("index", ["", "--sparse-index"])
+def test_an_edit_outside_the_sparse_checkout_is_committed_as_an_edit(world, index):
+    commit_after(world, f"mkdir lib; touch lib/c; {SPARSE.replace('app lib', 'app')} {index}")
+    world.turn("git sparse-checkout add lib && echo two >>lib/b")
+    world.cli("apply", "--commit")
+    assert world.git("show", "--format=", "--numstat") == "1\t0\tlib/b\n" and world.git("status", "--short") == ""
+    assert gate(world, clone(world)) == PASSED
+
+
+def test_nothing_is_committed_beside_conflicts(world):
+    shell(world, "git switch -qc other; echo 1 >README.md; git commit -qam 1; git switch -q main")
+    shell(world, "echo 2 >README.md; git commit -qam 2; ! git rebase -q other")
+    world.turn("touch new")
+    assert "conflicts" in refused(world, "--commit")
+
+
 def test_a_later_turn_on_a_sprite_has_only_its_own_messages(world):
     world.cli("sprite", "create", "dev")
     for word in ("One", "Two"):
@@ -203,8 +228,8 @@ def test_ten_turns_become_ten_branches_on_their_base(world):
 
 
 def test_a_branch_is_never_moved(world, turn):
-    world.git("branch", "taken")
-    for name in ("main", "taken"):
+    world.git("branch", "taken/below")
+    for name in ("main", "main/below", "taken", "taken/below"):
         assert "already" in refused(world, "--branch", name)
 
 

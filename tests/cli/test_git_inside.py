@@ -20,6 +20,7 @@ from support.repositories import (
     same_inside,
     shell,
 )
+from support.world import TOOLS
 
 LOOKS = "git status; git diff; git diff --cached; git log --stat --decorate; git ls-files -s -v"
 CONVERSIONS = {
@@ -69,7 +70,13 @@ def test_a_filtered_file_is_had_as_on_the_default_branch_and_never_as_a_pointer(
     assert printed(world, f"git checkout -q .; cat {path}; git switch -q main; cat {path}") == "topic\nmain\n"
     older = world.cli("run", f"git checkout main~ -- {path}", expect=1)
     assert "not in the sandbox" in older.stderr
-    assert "git-lfs.github.com" not in world.cli("diff").stdout and "GIT binary" not in world.cli("diff").stdout
+    assert "\n-mine\n+topic\n" in world.cli("diff").stdout
+
+
+def test_the_real_git_lfs_works_inside_too(world):
+    commit_after(world, LFS)
+    work = "seq 9 >new.bin; git add -A; git lfs install; rm *.bin; git checkout -q .; git lfs fsck; cksum *.bin"
+    same_inside(world, work, "--read-root", TOOLS / "git")
 
 
 def test_a_git_crypt_file_has_a_readable_diff_and_its_key_stays_out(world):

@@ -4,7 +4,7 @@ import json
 
 import pytest
 from support.observe import changed, in_sprite, notices, sprites
-from support.repositories import SUBMODULE, commit_after
+from support.repositories import GIT_CRYPT, SUBMODULE, commit_after, shell
 
 OTHER_WORK = "sprite.other_work"
 COMMIT = "echo precious >b; git add -A; git commit -qm fix"
@@ -80,6 +80,47 @@ def test_work_that_the_result_lacks_keeps_its_sprite(world, backend, kind):
 def test_work_that_the_result_holds_keeps_no_sprite(world, agent):
     assert OTHER_WORK not in notices(world.turn(f"set -e; {agent}"))
     assert sprites(world) == []
+
+
+@pytest.mark.parametrize(
+    ("setup", "agent", "path"),
+    [
+        ("", "git rm -q --cached README.md; echo README.md >.gitignore; git commit -qam untrack", "README.md"),
+        ("", "git update-index --chmod=+x README.md", "README.md"),
+        ("git config core.fileMode false", "echo x >>README.md; git add --chmod=+x README.md", "README.md"),
+        ("", "echo x >>README.md; git add -u; git restore -s HEAD README.md", "README.md"),
+        (SUBMODULE, "git -C lib commit -q --allow-empty -m x; git commit -qam bump", "lib"),
+    ],
+    ids=["untracked", "mode", "ignored mode", "staged", "submodule"],
+)
+def test_a_change_that_only_git_records_keeps_its_sprite(world, setup, agent, path):
+    commit_after(world, setup)
+    assert f"only git records (`{path}`)" in notices(world.turn(f"set -e; {agent}"))[OTHER_WORK]
+    assert "only git records" in world.cli("apply").stderr
+
+
+@pytest.mark.parametrize("agent", ["git add -A; git commit -qm all", "git reset -q", "touch a; git add a; echo 1 >a"])
+def test_what_the_user_had_staged_or_edited_is_not_the_agents_work(world, agent):
+    commit_after(world, f"{GIT_CRYPT}; touch gone")
+    shell(world, "echo 1 >README.md; git add -u; echo 2 | tee -a README.md conf new; git rm -q --cached gone")
+    assert notices(world.turn(f"set -e; {agent}")) == {}
+
+
+@pytest.mark.parametrize("agent", ["git stash -qu; git stash drop", "git checkout -q .; git clean -qf"])
+def test_a_patch_that_takes_out_the_users_uncommitted_work_says_so(world, agent):
+    world.write({"README.md": "mine\n", "notes": "mine\n"})
+    assert "`README.md`, `notes`" in notices(world.turn(agent))["project.uncommitted_removed"]
+    assert "uncommitted work" in world.cli("apply").stderr
+    world.cli("apply", "--reverse")
+    assert shell(world, "cat README.md notes") == "mine\nmine\n"
+
+
+@pytest.mark.parametrize("agent", ["git sparse-checkout set app", "git submodule deinit -q -f lib"])
+def test_files_that_git_takes_off_the_disk_are_not_deleted(world, backend, agent):
+    commit_after(world, f"{SUBMODULE}; mkdir app far; touch app/a far/b")
+    assert changed(world.turn(f"set -e; {agent}; rm app/a", *backend)) == {"app/a": "deleted"}
+    world.cli("apply", "--commit")
+    world.cli("verify", "--tree", ".", "--base", "HEAD~")
 
 
 def test_work_in_a_submodules_repository_keeps_its_sprite(world):

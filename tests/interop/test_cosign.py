@@ -1,9 +1,10 @@
 """Other people's verifiers accept our receipts, and ours accepts cosign's signature."""
 
 import json
-import shutil
 
 import pytest
+import sigstore.dsse
+import sigstore.errors
 from cryptography.hazmat.primitives.serialization import load_pem_public_key
 from google.protobuf.json_format import MessageToDict, ParseDict
 from in_toto_attestation.predicates.provenance.v1.provenance_pb2 import Provenance
@@ -53,14 +54,16 @@ def test_cosign_accepts_each_file_until_it_is_changed(world, receipt, name):
     assert not cosign_accepts(world, receipt, receipt / name)
 
 
-def test_cosign_accepts_the_tree_id_that_git_computes(world, receipt):
-    world.cli("apply")
-    shutil.rmtree(world.project / ".git")
-    world.git("init", "-q", "--object-format=sha256")
-    world.git("add", "-A")
-    tree = ["--digest", world.git("write-tree").strip(), "--digestAlg", "gitTree"]
-    assert cosign_accepts(world, receipt, *tree)
-    assert not cosign_accepts(world, receipt, *tree, key=Key(world.root).public)
+def test_cosign_refuses_another_key(world, receipt):
+    assert cosign_accepts(world, receipt, receipt / "tree.json")
+    assert not cosign_accepts(world, receipt, receipt / "tree.json", key=Key(world.root).public)
+
+
+def test_sigstore_python_parses_the_statement(receipt):
+    statement = payload(receipt)
+    sigstore.dsse.Statement(statement)
+    with pytest.raises(sigstore.errors.Error):
+        sigstore.dsse.Statement(statement.replace(b'"sha256":', b'"gitTree":', 1))
 
 
 def test_in_toto_parses_the_statement_and_every_field_of_the_predicate(receipt):

@@ -23,6 +23,9 @@ use commit::{Draft, Target};
 use journal::Journal;
 use plan::{Found, Plan};
 
+/// Those of a turn's notices that say what applying it leaves out, or takes away.
+const REPEATED_NOTICES: [&str; 2] = ["sprite.other_work", "project.uncommitted_removed"];
+
 /// How to apply.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
@@ -116,12 +119,24 @@ impl Runner {
         let trees = if options.reverse { [result_tree, base_tree] } else { [base_tree, result_tree] };
         let earlier = if options.reverse { None } else { self.earlier_change(turn)? };
         let draft = |target| {
-            Draft::new(&objects, &project, &commit::Request { turn, target, trees, earlier: earlier.as_ref() })
+            Draft::new(
+                &objects,
+                &project,
+                &commit::Request {
+                    turn,
+                    target,
+                    trees,
+                    base: claims.base_commit.as_deref(),
+                    earlier: earlier.as_ref(),
+                },
+            )
         };
         let mut applied = Applied { project: project.clone(), ..Applied::default() };
+        let still_matters = |notice: &&Notice| REPEATED_NOTICES.contains(&notice.code.as_str()) && !options.reverse;
+        applied.notices.extend(turn.notices.iter().filter(still_matters).cloned());
 
         let draft = if let Some(name) = &options.branch {
-            let draft = draft(Target::Branch { name, base: claims.base_commit.as_deref() })?;
+            let draft = draft(Target::Branch(name))?;
             applied.paths = draft.paths().map(text).collect();
             Some(draft)
         } else {
@@ -171,7 +186,7 @@ impl Runner {
             let (how, next) = if options.merge {
                 ("cannot be merged", "")
             } else {
-                ("changed after the turn's base", ", or try --merge")
+                ("must be as the turn found it", ", or try --merge")
             };
             return Err(Error::Refused {
                 action: format!("{} turn `{}`", options.action(), turn.id),

@@ -29,7 +29,7 @@ const LIST: &str = r"
 : >list
 if [ -d /work/project ] && [ ! -L /work/project ]; then
   chmod u+rx /work/project
-  find /work/project -mindepth 1 \( -path '*/.git/objects' -o -path '*/.git/run-agent' \) -prune -o \
+  find /work/project -mindepth 1 \( -path '*/.git/objects' -o -path '*/.git/lfs' -o -path '*/.git/run-agent' \) -prune -o \
     \( -type d ! -perm -500 -exec chmod u+rx {} \; -o -type f ! -perm -400 -exec chmod u+r {} \; -o -true \) \
     -printf '%y %m %s %C@ %i %P\0' >list
 fi

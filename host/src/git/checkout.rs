@@ -18,7 +18,7 @@ use super::private::pack::{Packer, range};
 use super::private::refs::Refs;
 use super::private::{self, Parts};
 use super::settings::Settings;
-use super::status::{self, Pins, Staged, Status};
+use super::status::{self, Difference, Pins, Staged, Status};
 use super::{Edits, GITLINK, GitEntry, GitName, Repository, index, parse_id};
 use crate::backend::workspace::PROJECT;
 use crate::error::{Error, Result};
@@ -27,7 +27,7 @@ use crate::id::Id;
 use crate::store::{Objects, Store, to_record};
 use crate::tree::object::{self, Form, Sink};
 use crate::tree::reader::{Place, TreeReader};
-use crate::tree::{Node, REGULAR, diff};
+use crate::tree::{Node, PathSet, REGULAR, diff};
 
 const STATE: &[u8] = b"state.json";
 
@@ -60,6 +60,8 @@ pub struct State {
     is_clean: bool,
     /// From HEAD to the files.
     edits: Vec<(Vec<u8>, Option<GitEntry>)>,
+    /// From HEAD to the index.
+    staged: Vec<(Vec<u8>, Option<GitEntry>)>,
     /// See [`Status::unknown`].
     unknown: Option<String>,
     absent_attributes: Vec<(Vec<u8>, Option<GitEntry>)>,
@@ -75,6 +77,10 @@ pub struct Staging {
     pub files: Id,
     /// From HEAD to the files.
     pub edits: Edits,
+    /// The paths that have changed since the checkout.
+    changed: PathSet,
+    /// Those of them whose uncommitted changes in the checkout are gone.
+    pub reverted: Vec<Vec<u8>>,
     /// The tree that the edits give, or why it cannot be worked out.
     pub tree: Result<NewTree, String>,
     /// Why that tree may not be just what git would make.
@@ -184,12 +190,33 @@ impl Checkout {
     pub fn stage(&self, objects: &Objects, files: Id) -> Result<Staging> {
         let state = &self.state;
         let (edits, unknown) = (state.edits.iter().cloned().collect(), state.unknown.clone());
-        let mut staging = Staging { files, edits, tree: Err(String::new()), unknown };
         let changes = diff::between_stored(objects, state.files, files)?;
+        let changed = PathSet::new(changes.iter().map(|change| change.path.clone()).collect());
+        let mut staging = Staging { files, edits, changed, reverted: Vec::new(), tree: Err(String::new()), unknown };
         // The user's repository may have moved or lost its objects since. The turn stands without git's id.
         staging.tree = self.add_changes(objects, &changes, &mut staging).map_err(|error| error.to_string());
         objects.commit()?;
         Ok(staging)
+    }
+
+    /// Of the ways in which an agent's index differs from HEAD, the paths of those that the agent
+    /// made and no file shows, such as by `git rm --cached` or a submodule's new commit.
+    pub fn only_in_index(&self, staging: &Staging, differences: &[Difference]) -> Vec<Vec<u8>> {
+        let by_user: Edits = self.state.staged.iter().cloned().collect();
+        let is_only_there = |Difference { path, committed, staged }: &&Difference| {
+            let (edited, mode) = (staging.edits.get(path), |entry: &Option<GitEntry>| entry.map(|entry| entry.mode));
+            let in_result = edited.unwrap_or(committed);
+            if staging.changed.has(path, false) || staging.changed.has(path, true) {
+                // The file is newer than what was staged, but where modes are ignored it cannot show one.
+                let are_files = [staged, in_result].iter().all(|entry| entry.is_some_and(GitEntry::is_regular_file));
+                return !self.state.settings.file_mode && are_files && mode(staged) != mode(in_result);
+            }
+            // Under a filter, the user's own edit has another id inside.
+            let is_users_edit = edited.is_some() && mode(staged) == mode(in_result) && mode(staged) != Some(GITLINK);
+            staged != in_result && !is_users_edit
+        };
+        let by_agent = differences.iter().filter(|found| by_user.get(&found.path) != Some(&found.staged));
+        by_agent.filter(is_only_there).map(|found| found.path.clone()).collect()
     }
 
     fn add_changes(&self, objects: &Objects, changes: &[diff::Change], staging: &mut Staging) -> Result<NewTree> {
@@ -205,17 +232,16 @@ impl Checkout {
                 staging.unknown.get_or_insert_with(|| status::submodule_changed(submodule));
                 continue;
             }
-            let Some(file) = change.new else {
-                staging.edits.insert(change.path.clone(), None);
-                continue;
-            };
-            let known = match staging.edits.get(&change.path) {
-                Some(edited) => *edited,
-                None => database.file(head_tree, &change.path)?,
-            };
-            let cleaned = converter.clean(&change.path, file, known)?;
-            staging.unknown = staging.unknown.take().or(cleaned.unknown);
-            staging.edits.insert(change.path.clone(), Some(cleaned.entry));
+            let uncommitted = staging.edits.get(&change.path).copied();
+            let committed = || database.file(head_tree, &change.path);
+            let known = uncommitted.map_or_else(committed, Ok)?;
+            let cleaned = change.new.map(|file| converter.clean(&change.path, file, known)).transpose()?;
+            let entry = cleaned.as_ref().map(|cleaned| cleaned.entry);
+            if uncommitted.flatten().is_some() && known != committed()? && (entry.is_none() || entry == committed()?) {
+                staging.reverted.push(change.path.clone());
+            }
+            staging.unknown = staging.unknown.take().or(cleaned.and_then(|cleaned| cleaned.unknown));
+            staging.edits.insert(change.path.clone(), entry);
         }
         database.edit(head_tree, &staging.edits)
     }
@@ -291,6 +317,7 @@ fn capture(
         name: status.name,
         is_clean: status.pin.is_some(),
         edits: status.edits.into_iter().collect(),
+        staged: staged.differences.iter().map(|difference| (difference.path.clone(), difference.staged)).collect(),
         unknown: status.unknown,
         absent_attributes: status.absent_attributes.into_iter().collect(),
         gitlinks: Vec::new(),

@@ -49,7 +49,7 @@ pub struct Converter<'a> {
     database: &'a Database,
     attributes: Attributes,
     pipeline: Pipeline,
-    /// The `filter` attribute, and then those that convert even a binary file.
+    /// The `filter` attribute, `eol`, and then those that convert even a binary file.
     selected: Outcome,
 }
 
@@ -61,7 +61,7 @@ impl<'a> Converter<'a> {
             ..Options::default()
         };
         let mut selected = Outcome::default();
-        selected.initialize_with_selection(&Default::default(), ["filter", "ident", "working-tree-encoding"]);
+        selected.initialize_with_selection(&Default::default(), ["filter", "eol", "ident", "working-tree-encoding"]);
         let pipeline = Pipeline::new(Default::default(), source.settings.format.into(), options);
         Ok(Self { source, database, attributes: Attributes::new(source.settings)?, pipeline, selected })
     }
@@ -122,7 +122,7 @@ impl<'a> Converter<'a> {
             None => Box::new(self.source.files.open(path, file)?.0.take(MAX_CONVERTED_BYTES)),
         };
         let converts_binary =
-            self.selected.iter_selected().skip(1).any(|found| !found.assignment.state.is_unspecified());
+            self.selected.iter_selected().skip(2).any(|found| !found.assignment.state.is_unspecified());
         let Self { source, database, attributes, pipeline, .. } = self;
         // Under `text=auto`, git leaves line ends alone in a file that it already has with CRLF.
         let mut read_known = |buffer: &mut Vec<u8>| {
@@ -145,16 +145,22 @@ impl<'a> Converter<'a> {
         if is_binary { Ok(None) } else { Err(unconvertible(path, "it is text, and past the limit of 128 MiB")) }
     }
 
-    /// What a checkout would write for an entry that `clean` gave. `None` if that is the file that
-    /// was cleaned, as far as can be told.
-    pub fn check_out(&mut self, path: &[u8], entry: GitEntry) -> Result<Option<Id>> {
-        let (Place::Store(objects), Some(contents)) = (self.source.files.place, entry.contents) else {
-            return Ok(None);
+    /// Whether the path's attributes make every clone's checkout convert it.
+    pub fn is_converted_on_checkout(&mut self, path: &[u8]) -> Result<bool> {
+        let converts = |found: gix_attributes::search::Match| {
+            !found.assignment.state.is_unspecified()
+                && found.assignment.state.as_bstr().is_none_or(|value| value != "lf")
         };
-        if !entry.is_regular_file() || self.filter(path)?.is_some() || objects.size(contents)? > MAX_CONVERTED_BYTES {
+        Ok(self.filter(path)?.is_none() && self.selected.iter_selected().skip(1).any(converts))
+    }
+
+    /// What a checkout would write for an entry. `None` if that is the file that is there, as far as can be told.
+    pub fn check_out(&mut self, path: &[u8], entry: GitEntry, file: Entry) -> Result<Option<Id>> {
+        let size = self.source.files.open(path, file)?.1;
+        if !entry.is_regular_file() || self.filter(path)?.is_some() || size > MAX_CONVERTED_BYTES {
             return Ok(None);
         }
-        let stored = object::read_blob(objects, contents)?;
+        let stored = self.stored_bytes(entry)?;
         let Self { attributes, pipeline, source, .. } = self;
         let mut fill = |_: &bstr::BStr, outcome: &mut Outcome| attributes.fill(path, outcome);
         let outcome = pipeline

@@ -1,6 +1,7 @@
 //! git-lfs's pointer files.
 
 use crate::id::Id;
+use crate::tree::object::Sink;
 
 const VERSION: &str = "version https://git-lfs.github.com/spec/v1\n";
 /// git-lfs takes nothing larger for a pointer.
@@ -16,4 +17,22 @@ pub fn target(bytes: &[u8]) -> Option<Id> {
     let oid = lines.next()?.strip_prefix("oid sha256:")?.parse().ok()?;
     lines.next()?.strip_prefix("size ")?.parse::<u64>().ok()?;
     lines.all(str::is_empty).then_some(oid)
+}
+
+/// Where git-lfs keeps the contents with this SHA-256, below its own folder.
+pub fn path(oid: Id) -> String {
+    let hex = oid.to_string();
+    format!("objects/{}/{}/{hex}", &hex[..2], &hex[2..4])
+}
+
+pub struct Pointer {
+    /// Our id for a file that holds the pointer itself.
+    pub blob: Id,
+    pub target: Id,
+}
+
+impl Pointer {
+    pub fn parse(bytes: &[u8]) -> Option<Self> {
+        Some(Self { target: target(bytes)?, blob: Sink::Nowhere.put_bytes(bytes).ok()? })
+    }
 }

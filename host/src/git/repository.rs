@@ -4,8 +4,9 @@ use std::path::{Path, PathBuf};
 
 use super::config::Config;
 use super::settings::Settings;
-use super::{Git, ObjectId, parse_id};
+use super::{Git, ObjectId, lfs, parse_id};
 use crate::error::Result;
+use crate::id::Id;
 use crate::tree::Stamp;
 use crate::tree::patch::ObjectFormat;
 use crate::{environment, files};
@@ -60,9 +61,8 @@ impl Repository {
     }
 
     /// Where git-lfs keeps the contents with this SHA-256.
-    pub fn lfs_object(&self, oid: &str) -> PathBuf {
-        let storage = self.common_dir.join(self.config.get("lfs.storage").unwrap_or("lfs"));
-        storage.join("objects").join(&oid[..2]).join(&oid[2..4]).join(oid)
+    pub fn lfs_object(&self, oid: Id) -> PathBuf {
+        self.common_dir.join(self.config.get("lfs.storage").unwrap_or("lfs")).join(lfs::path(oid))
     }
 }
 

@@ -79,7 +79,11 @@ impl Staged {
 pub fn differences_from(repository: &Repository, tree: ObjectId) -> Result<Vec<Difference>> {
     let options = ["diff-index", "--cached", "--raw", "-z", "--no-renames", "--ignore-submodules=none"];
     let output = repository.git(&[&options[..], &[&tree.to_string(), "--"]].concat()).output()?;
-    let fields: Vec<&[u8]> = output.split_str("\0").collect();
+    parse_differences(&output.split_str("\0").collect::<Vec<_>>())
+}
+
+/// Reads the fields of `git diff-index --cached --raw -z --no-renames`.
+pub fn parse_differences(fields: &[&[u8]]) -> Result<Vec<Difference>> {
     let side = |mode: &str, id: &str| -> Result<Option<GitEntry>> {
         let mode = u32::from_str_radix(mode, 8).map_err(unexpected("read a mode from git"))?;
         Ok(Some(GitEntry::existing(mode, parse_id(id)?)).filter(|entry| entry.mode != 0))

@@ -6,6 +6,7 @@ use std::collections::HashSet;
 use bstr::ByteSlice;
 
 use super::parse_id;
+use super::status::{self, Difference};
 use crate::backend::workspace::PROJECT;
 use crate::files::{self, as_path};
 use crate::history::a_few;
@@ -18,12 +19,10 @@ const MAX_MESSAGE_BYTES: usize = 16 << 10;
 pub struct Surveyed {
     /// Relative to the project.
     pub path: Vec<u8>,
-    /// The commit that it started at, or the empty tree.
+    /// The commit that it started at, or the empty tree. A submodule has none.
     pub base: String,
     /// The commits that it had before the turn.
     pub known: Vec<String>,
-    /// The lent folders, relative to it.
-    pub lent: Vec<String>,
 }
 
 #[derive(Default)]
@@ -34,6 +33,12 @@ pub struct Survey {
     pub messages: Vec<String>,
     /// Every path in an index, relative to the project.
     pub tracked: PathSet,
+    /// Those of them that git was told not to have on disk, as by a sparse checkout.
+    pub absent: PathSet,
+    /// The submodules that are still tracked, and no longer checked out.
+    pub emptied: Vec<Vec<u8>>,
+    /// How the index of the project's own repository differs from its base.
+    pub staged: Vec<Difference>,
     stray: Vec<Stray>,
 }
 
@@ -53,11 +58,18 @@ pub fn script(repositories: &[Surveyed]) -> String {
     let call = |repository: &Surveyed| {
         let folder = format!("{PROJECT}/{}", repository.path.to_str_lossy());
         let words = [folder, repository.base.clone(), repository.known.join(" ")];
-        let words: Vec<String> = words.iter().chain(&repository.lent).map(|word| quoted(word)).collect();
+        let words: Vec<String> = words.iter().map(|word| quoted(word)).collect();
         // The script may itself be on stdin.
         format!("survey {} </dev/null\n", words.join(" "))
     };
     repositories.iter().map(call).fold(SCRIPT.into(), |script, call| script + &call)
+}
+
+/// `None` for somebody else's commit, which the agent only rebased or picked.
+fn own_message(commit: &[u8]) -> Option<String> {
+    let (author, rest) = commit.split_once_str("\n")?;
+    let (committer, message) = rest.split_once_str("\n")?;
+    (author == committer).then(|| message[..message.len().min(MAX_MESSAGE_BYTES)].to_str_lossy().into())
 }
 
 impl Survey {
@@ -73,25 +85,32 @@ impl Survey {
                 }
             }
         };
-        let (mut survey, mut all_tracked) = (Self::default(), Vec::new());
+        let (mut survey, mut all_tracked, mut absent) = (Self::default(), Vec::new(), Vec::new());
         for repository in repositories {
             let (head, messages, tracked) = (next_list()?, next_list()?, next_list()?);
-            let (lent, commits, worktrees) = (next_list()?, next_list()?, next_list()?);
+            let (staged, commits, worktrees) = (next_list()?, next_list()?, next_list()?);
             if repository.path.is_empty() {
                 survey.head = head.first().and_then(|id| parse_id(id).ok()).map(|id| id.to_string());
-                let text = |message: &&[u8]| message[1..message.len().min(MAX_MESSAGE_BYTES)].to_str_lossy().into();
-                survey.messages = messages.iter().map(text).collect();
+                survey.messages = messages.into_iter().filter_map(own_message).collect();
+                survey.staged = status::parse_differences(&staged).ok()?;
+            } else if head.is_empty() && all_tracked.contains(&repository.path) {
+                survey.emptied.push(repository.path.clone());
             }
-            all_tracked.extend(tracked.iter().map(|path| files::join(&repository.path, path)));
+            for line in tracked {
+                let path = files::join(&repository.path, line.get(2..)?);
+                absent.extend(line.starts_with(b"S").then(|| path.clone()));
+                all_tracked.push(path);
+            }
             survey.add_commits(repository, head.get(1).copied(), &commits)?;
-            for (paths, what) in
-                [(lent, "files that were added to git in a lent folder"), (worktrees, "changes in a linked worktree")]
-            {
-                let description = format!("{what} ({})", a_few(&paths));
-                survey.stray.extend((!paths.is_empty()).then_some(Stray { description, tree: None }));
-            }
+            survey.add_paths("changes in a linked worktree", &worktrees);
         }
-        Some(Self { tracked: PathSet::new(all_tracked), ..survey })
+        Some(Self { tracked: PathSet::new(all_tracked), absent: PathSet::new(absent), ..survey })
+    }
+
+    /// Notes work at these paths, if there are any, that no result holds.
+    pub fn add_paths(&mut self, what: &str, paths: &[impl AsRef<[u8]>]) {
+        let description = format!("{what} ({})", a_few(paths));
+        self.stray.extend((!paths.is_empty()).then_some(Stray { description, tree: None }));
     }
 
     /// For a sprite whose repositories could not be read.
@@ -138,13 +157,13 @@ mod tests {
 
     #[test]
     fn only_whole_output_is_read() {
-        let repositories = [Surveyed { path: Vec::new(), base: String::new(), known: Vec::new(), lent: Vec::new() }];
+        let repositories = [Surveyed { path: Vec::new(), base: String::new(), known: Vec::new() }];
         let output = format!(
-            "{}\0t1\0\0mOne\n\0m\0\0a\0\0\0t2 refs/heads/fix\0t0 refs/heads/fix\0t1 refs/heads/same\0\0\0",
+            "{}\0t1\0\0a\na\nOne\n\0a\nb\nTheirs\0\0H a\0\0\0t2 refs/heads/fix\0t0 refs/heads/fix\0t1 refs/heads/same\0\0\0",
             "a".repeat(40)
         );
         let survey = Survey::parse(&repositories, output.as_bytes()).unwrap();
-        assert_eq!(survey.messages, ["One\n", ""]);
+        assert_eq!(survey.messages, ["One\n"]);
         assert!(survey.tracked.has(b"a", false));
         assert_eq!(survey.other_work(None), ["commits on `fix`"]);
         assert!(survey.other_work(Some("t2")).is_empty());

@@ -8,7 +8,7 @@ export GIT_CONFIG_GLOBAL=/dev/null GIT_OPTIONAL_LOCKS=0 GIT_NO_LAZY_FETCH=1 GIT_
 git() { command git -c core.fsmonitor=false -c log.showSignature=false -c safe.directory='*' "$@"; }
 end_list() { printf '\0'; }
 
-# survey FOLDER BASE KNOWN [LENT...]: KNOWN are the commits that it had before the turn.
+# survey FOLDER BASE KNOWN: KNOWN are the commits that it had before the turn.
 survey() (
   if [ ! -e "$1/.git" ]; then
     printf '\0\0\0\0\0\0'
@@ -16,7 +16,6 @@ survey() (
   fi
   cd "$1"
   base=$2 known=$3
-  shift 3
   export GIT_DIR=.git
   git rev-parse --git-dir >/dev/null
   head=$(git rev-parse --quiet --verify 'HEAD^{commit}') || head=
@@ -25,16 +24,16 @@ survey() (
   [ -z "$head" ] || git log -z -1 --format='%H%x00%T' "$head" --
   end_list
 
-  # The messages of HEAD's new commits, oldest first. The `m` keeps an empty one from ending the list.
-  [ -z "$head" ] || git log -z --ignore-missing --no-merges --reverse --max-count=100 --encoding=UTF-8 --format=m%B "$head" --not $known --
+  # The messages of HEAD's new commits, oldest first. Each follows a line with its author and one with its committer.
+  [ -z "$head" ] || git log -z --ignore-missing --no-merges --reverse --max-count=100 --encoding=UTF-8 --format='%ae%n%ce%n%B' "$head" --not $known --
   end_list
 
-  # The tracked paths.
-  git ls-files -z
+  # The tracked paths, each after a letter and a space. `S` is for one that is not to be on disk.
+  git ls-files -z -t
   end_list
 
-  # The changes to those in lent folders.
-  [ $# = 0 ] || git diff-index --cached --name-only -z --diff-filter=d "$base" -- "$@" || true
+  # How the index differs from the base.
+  [ -z "$base" ] || git diff-index --cached --raw -z --no-renames --ignore-submodules=none "$base" -- || true
   end_list
 
   # The new commits that HEAD lacks, each with its tree and the ref that reaches it. A commit that

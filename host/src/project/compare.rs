@@ -66,6 +66,10 @@ pub fn compare(dir: &Path, attested: &Attested, receipt: Option<&Path>) -> Resul
             comparison.problems.push((path, format!("{ADDED}, and no attested ignore file covers it")));
         }
     }
+    if let Some(top) = git::work_tree(&root).filter(|top| *top != root && !comparison.problems.is_empty()) {
+        let message = format!("the folder is only a part of the repository `{}`; try --tree with that", top.display());
+        comparison.problems.insert(0, (b"tree".into(), message));
+    }
     Ok(comparison)
 }
 
@@ -106,6 +110,21 @@ fn compare_in_git(
             now.is_some() && now == database.file(base_tree, path).ok()
         };
         changes.retain(|change| (attested.is_in_patch)(&change.path) || !is_as_in_base(&change.path));
+    }
+    // If HEAD is the result, then what is at fault is what git shows as uncommitted.
+    if let Some(status) = &status
+        && let head_tree = database.tree_of(repository.head)?
+        && Some(head_tree.to_string().as_str()) == wanted
+    {
+        let is_uncommitted =
+            |change: &Change| match (status.edits.get(&change.path), database.file(head_tree, &change.path)) {
+                (Some(now), committed) => committed.ok() != Some(*now),
+                // It may be in a submodule that has changes.
+                (None, committed) => status.unknown.is_some() && !matches!(committed, Ok(Some(_))),
+            };
+        if changes.iter().any(is_uncommitted) {
+            changes.retain(is_uncommitted);
+        }
     }
     let mut problems: Vec<_> = changes.into_iter().map(describe).collect();
     let base_tree = base_tree.map(git::parse_id).transpose()?;

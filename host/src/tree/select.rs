@@ -22,15 +22,6 @@ pub struct Selection<'a> {
     pub tracked: &'a PathSet,
 }
 
-/// How much has been written in a sprite's git repositories since their files were last stored.
-#[derive(Clone, Copy, PartialEq, PartialOrd, Ord, Eq)]
-pub enum GitWrites {
-    None,
-    /// As by `git status`.
-    IndexOnly,
-    More,
-}
-
 /// A project's files at one moment.
 pub struct Snapshot {
     pub tree: Id,
@@ -42,13 +33,13 @@ pub struct Snapshot {
     pub special: Vec<Vec<u8>>,
     /// The files that not everybody can read, each with its [`Node::permission_mask`].
     pub private: Vec<(Vec<u8>, u32)>,
-    pub git_writes: GitWrites,
+    /// Whether a git repository has been written since its files were last stored.
+    pub git_was_written: bool,
 }
 
 impl Snapshot {
     fn new(tree: Id, manifest: Id) -> Self {
-        let git_writes = GitWrites::None;
-        Self { tree, manifest, ignored: Vec::new(), special: Vec::new(), private: Vec::new(), git_writes }
+        Self { tree, manifest, ignored: Vec::new(), special: Vec::new(), private: Vec::new(), git_was_written: false }
     }
 
     pub fn of_stored(objects: &Objects, tree: Id) -> Result<Self> {
@@ -114,9 +105,7 @@ impl Selector<'_> {
         let base =
             Node::folder(b"", base.map(|id| object::read_tree(self.objects, id)).transpose()?.unwrap_or_default());
         let rules = self.rules(path, node, above.rules)?;
-        if let Some(git) = node.child(b".git") {
-            self.snapshot.git_writes = self.snapshot.git_writes.max(git_writes(git));
-        }
+        self.snapshot.git_was_written |= node.child(b".git").is_some_and(has_new_file);
         for child in &mut node.children {
             let in_base = base.child(&child.name).filter(|before| before.is_dir() == child.is_dir());
             let mask =
@@ -162,13 +151,6 @@ impl Selector<'_> {
 }
 
 /// A file loses its id when it is written.
-fn git_writes(git: &Node) -> GitWrites {
-    let mut writes = if git.is_dir() || git.id.is_some() { GitWrites::None } else { GitWrites::More };
-    git.visit(b"", &mut |path, node| {
-        if node.id.is_none() && !node.is_dir() {
-            writes = writes.max(if path == b"index" { GitWrites::IndexOnly } else { GitWrites::More });
-        }
-        node.id.is_none()
-    });
-    writes
+fn has_new_file(node: &Node) -> bool {
+    node.id.is_none() && (!node.is_dir() || node.children.iter().any(has_new_file))
 }

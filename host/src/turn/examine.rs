@@ -9,6 +9,7 @@ use crate::backend::workspace::PROJECT;
 use crate::backend::{BackendError, BackendResult};
 use crate::component::wit::{projects, types};
 use crate::error::Result;
+use crate::files::as_path;
 use crate::git::GitName;
 use crate::git::checkout::{Checkout, Staging};
 use crate::git::survey::{self, Survey, Surveyed};
@@ -18,9 +19,10 @@ use crate::lock;
 use crate::project::{Project, Seed};
 use crate::store::Objects;
 use crate::tree::diff::{self, Change};
+use crate::tree::object::{self, Form, Sink};
 use crate::tree::patch::{self, OtherEncodings};
-use crate::tree::select::{GitWrites, Selection, Snapshot};
-use crate::tree::{PathSet, object};
+use crate::tree::select::{Selection, Snapshot};
+use crate::tree::{Node, PathSet};
 
 /// What `collect` found, besides the patch.
 pub struct Examined {
@@ -72,7 +74,7 @@ impl Session {
     pub fn collect(&self, sprite: &str, base: Id) -> BackendResult<types::Changes> {
         let (project, objects) = (self.own_project()?, self.runner.store.objects());
         let checkout = project.checkout.map(|id| Checkout::load(&objects, id)).transpose()?;
-        let (snapshot, survey) = self.snapshot_with_survey(sprite, base, checkout.as_ref())?;
+        let (snapshot, mut survey) = self.snapshot_with_survey(sprite, base, checkout.as_ref())?;
         let changes = diff::between_stored(&objects, base, snapshot.tree)?;
         let (patch, staged) = rayon::join(
             || write_patch(&objects, &changes, project),
@@ -84,6 +86,10 @@ impl Session {
         state.files = files;
         self.search_changes(&objects, &changes, patch, &mut state)?;
         state.notices.extend(left_behind(project, &snapshot));
+        if let Some((checkout, staging)) = &staged {
+            survey.add_paths("changes that only git records", &checkout.only_in_index(staging, &survey.staged));
+            state.notices.extend(reverted(staging, &changes));
+        }
         let result_name = staged.as_ref().map(|(_, staging)| staging.name());
         let findings = projects::Findings {
             other_work: survey.other_work(result_name.as_ref().and_then(|name| name.as_deref().ok())),
@@ -116,7 +122,7 @@ impl Session {
         Ok(Seed::of_result(&self.runner.store.objects(), self.own_project()?, tree, staged)?)
     }
 
-    /// git is asked only if the agent's use of it could make a difference.
+    /// git is asked only if the agent has written to a repository.
     fn snapshot_with_survey(
         &self,
         sprite: &str,
@@ -125,9 +131,7 @@ impl Session {
     ) -> BackendResult<(Snapshot, Survey)> {
         let project = self.own_project()?;
         let snapshot = self.snapshot(sprite, base, &PathSet::default())?;
-        let could_add_ignored = !snapshot.ignored.is_empty() || !project.lent.is_empty();
-        let needed = if could_add_ignored { GitWrites::IndexOnly } else { GitWrites::More };
-        if project.git.is_none() || snapshot.git_writes < needed {
+        if project.git.is_none() || !snapshot.git_was_written {
             return Ok((snapshot, Survey::default()));
         }
         let earlier_head = self.previous_turn(&lock(&self.state))?.and_then(|turn| turn.git_head);
@@ -148,8 +152,27 @@ impl Session {
         } else {
             snapshot
         };
-        Ok((snapshot, survey))
+        Ok((keep_absent_files(&self.runner.store.objects(), base, snapshot, &survey)?, survey))
     }
+}
+
+/// A file that left the disk with a narrower sparse checkout or `git submodule deinit` was not deleted.
+fn keep_absent_files(objects: &Objects, base: Id, snapshot: Snapshot, survey: &Survey) -> Result<Snapshot> {
+    let is_absent = |path: &[u8]| {
+        survey.absent.has(path, false) || survey.emptied.iter().any(|folder| as_path(path).starts_with(as_path(folder)))
+    };
+    let mut files = Node::stored_folder(b"", snapshot.tree);
+    for change in diff::between_stored(objects, base, snapshot.tree)? {
+        if let Some(file) = change.old.filter(|_| change.new.is_none() && is_absent(&change.path)) {
+            object::set_file(objects, &mut files, &change.path, file.mode, file.id)?;
+        }
+    }
+    if files.id.is_some() {
+        return Ok(snapshot);
+    }
+    let tree = object::write_tree(Sink::Store(objects), &mut files, Form::Git)?;
+    objects.commit()?;
+    Ok(Snapshot { tree, manifest: Snapshot::of_stored(objects, tree)?.manifest, ..snapshot })
 }
 
 /// The repositories that the sprite was given.
@@ -160,11 +183,12 @@ fn surveyed(project: &Project, checkout: Option<&Checkout>, earlier_head: Option
         path: Vec::new(),
         base: project.commit.clone().unwrap_or(empty_tree),
         known: tips.chain(&project.commit).chain(&earlier_head).cloned().collect(),
-        lent: project.lent.clone(),
     };
-    let submodules = checkout.map_or_default(Checkout::with_submodules).into_iter().skip(1).map(|(path, checkout)| {
-        Surveyed { path, base: String::new(), known: checkout.state.tips.clone(), lent: Vec::new() }
-    });
+    let submodules = checkout
+        .map_or_default(Checkout::with_submodules)
+        .into_iter()
+        .skip(1)
+        .map(|(path, checkout)| Surveyed { path, base: String::new(), known: checkout.state.tips.clone() });
     [own].into_iter().chain(submodules).collect()
 }
 
@@ -211,6 +235,17 @@ fn left_behind(project: &Project, snapshot: &Snapshot) -> Vec<Notice> {
     ];
     let found = kinds.into_iter().filter(|(paths, ..)| !paths.is_empty());
     found.map(|(paths, code, what)| Notice::new(code, format!("{what}: {}", a_few(paths)))).collect()
+}
+
+/// An agent that tidies with `git stash`, `checkout` or `clean` takes the user's uncommitted work with it.
+fn reverted(staging: &Staging, changes: &[Change]) -> Option<Notice> {
+    let is_in_patch = |path: &&Vec<u8>| changes.binary_search_by(|change| change.path.cmp(path)).is_ok();
+    let paths: Vec<&Vec<u8>> = staging.reverted.iter().filter(is_in_patch).collect();
+    let message = format!(
+        "The patch takes out your uncommitted work in {}. After `apply`, only `apply --reverse` brings it back",
+        a_few(&paths)
+    );
+    (!paths.is_empty()).then(|| Notice::new("project.uncommitted_removed", message))
 }
 
 /// A file that the turn deleted has the mask that it had in the base.

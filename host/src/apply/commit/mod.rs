@@ -11,6 +11,7 @@ use std::path::Path;
 use bstr::ByteSlice;
 pub use message::message;
 
+use super::plan::folders_above;
 use crate::component::wit::receipts::Claims;
 use crate::error::{Error, Result};
 use crate::git::database::{Database, NewTree};
@@ -27,8 +28,8 @@ use planner::{Planner, flags_to_keep};
 pub enum Target<'a> {
     /// On HEAD. The index gets the change too.
     Head,
-    /// On this commit, if the repository had one, as a new branch with this name.
-    Branch { name: &'a str, base: Option<&'a str> },
+    /// On the turn's base commit, if the repository had one, as a new branch with this name.
+    Branch(&'a str),
 }
 
 /// A commit that is ready to be made. Drafting it writes nothing to the repository.
@@ -53,6 +54,8 @@ pub struct Request<'a> {
     pub target: Target<'a>,
     /// The trees before and after the change.
     pub trees: [Id; 2],
+    /// The commit that the turn started from.
+    pub base: Option<&'a str>,
     /// The last turn before this one that changed the same sprite.
     pub earlier: Option<&'a Turn>,
 }
@@ -77,12 +80,19 @@ impl Request<'_> {
         let has = |name: &str| repository.git(&["rev-parse", "--verify", "--quiet", name]).output().is_ok();
         match self.target {
             Target::Head => {
-                let is_locked = repository.git_dir.join("index.lock").exists();
-                if is_locked || ["MERGE_HEAD", "CHERRY_PICK_HEAD", "REVERT_HEAD"].into_iter().any(has) {
-                    return Err(self.refuse("git is in the middle of something", "Finish that first"));
+                let operations =
+                    [("MERGE_HEAD", "merge"), ("CHERRY_PICK_HEAD", "cherry-pick"), ("REVERT_HEAD", "revert")];
+                if let Some((_, operation)) = operations.into_iter().find(|(name, _)| has(name)) {
+                    return Err(self.refuse(format!("git is in the middle of a {operation}"), "Finish that first"));
+                }
+                if repository.git_dir.join("index.lock").exists() {
+                    return Err(self.refuse("another git has locked the index", "Wait for it to end"));
+                }
+                if !repository.git(&["ls-files", "--unmerged"]).output()?.is_empty() {
+                    return Err(self.refuse("git has conflicts that are not resolved", "Resolve them first"));
                 }
             }
-            Target::Branch { name, base } => {
+            Target::Branch(name) => {
                 let reference = format!("refs/heads/{name}");
                 if name.starts_with('-')
                     || name == "HEAD"
@@ -90,12 +100,15 @@ impl Request<'_> {
                 {
                     return Err(Error::invalid("branch", format!("`{name}` is not a name that git allows")));
                 }
-                if has(&reference)
+                // A branch cannot lie below another, or above one.
+                if folders_above(reference.as_bytes()).any(|above| has(&above.to_str_lossy()))
+                    || !repository.git(&["for-each-ref", "--count=1", &reference]).output()?.is_empty()
                     || repository.git(&["symbolic-ref", "-q", "HEAD"]).text().is_ok_and(|head| head == reference)
                 {
-                    return Err(self.refuse(format!("there is a branch `{name}` already"), "Choose another name"));
+                    return Err(self
+                        .refuse(format!("there is already a branch in the place of `{name}`"), "Choose another name"));
                 }
-                if let Some(base) = base.filter(|base| !has(&format!("{base}^{{commit}}"))) {
+                if let Some(base) = self.base.filter(|base| !has(&format!("{base}^{{commit}}"))) {
                     let problem = format!("this repository lacks the turn's base commit, {base}");
                     return Err(self.refuse(problem, "Fetch it, or use --commit"));
                 }
@@ -111,7 +124,7 @@ impl Draft {
         let repository = request.open(root)?;
         let (parent, reference) = match request.target {
             Target::Head => (repository.head, "HEAD".into()),
-            Target::Branch { name, base } => (base.map(git::parse_id).transpose()?, format!("refs/heads/{name}")),
+            Target::Branch(name) => (request.base.map(git::parse_id).transpose()?, format!("refs/heads/{name}")),
         };
         let database = Database::new(root, repository.settings.format);
         let parent_tree = database.tree_of(parent)?;
@@ -130,7 +143,7 @@ impl Draft {
         let changes = diff::between_stored(objects, request.trees[0], request.trees[1])?;
         let (mut index_edits, mut index_flags, mut lfs_objects) = (Edits::new(), Vec::new(), Vec::new());
         let edits = planner.with_rebaser(request.trees, |rebaser| {
-            let edits = planner.commit_edits(rebaser, &changes)?;
+            let edits = planner.commit_edits(rebaser, &changes, &index)?;
             if let Target::Head = request.target {
                 index_edits = planner.index_edits(rebaser, &changes, &index, &edits)?;
                 index_flags = flags_to_keep(&index, &index_edits);

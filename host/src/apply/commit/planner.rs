@@ -9,7 +9,7 @@ use crate::apply::plan::folders_above;
 use crate::error::Result;
 use crate::git::convert::Source;
 use crate::git::database::Database;
-use crate::git::{Edits, GITLINK, GitEntry, ObjectId, Repository, index};
+use crate::git::{self, Edits, GITLINK, GitEntry, ObjectId, Repository, index};
 use crate::history::a_few;
 use crate::id::Id;
 use crate::store::Objects;
@@ -59,11 +59,14 @@ impl Planner<'_> {
         })
     }
 
-    pub fn commit_edits(&self, rebaser: &mut Rebaser, changes: &[Change]) -> Result<Edits> {
+    pub fn commit_edits(&self, rebaser: &mut Rebaser, changes: &[Change], index: &gix_index::State) -> Result<Edits> {
         let (mut edits, mut conflicts, mut never_there) = (Edits::new(), Vec::new(), Vec::new());
         for change in changes {
             self.refuse_in_submodule(&change.path)?;
-            match rebaser.rebase(change, self.database.file(self.parent_tree, &change.path)?)? {
+            let in_parent = self.database.file(self.parent_tree, &change.path)?;
+            let is_widened = change.old.is_none() && is_outside_sparse_checkout(index, &change.path);
+            let unseen = if is_widened { self.in_base_commit(&change.path) } else { None };
+            match rebaser.rebase_from(unseen, change, in_parent)? {
                 Rebased::Done => {}
                 Rebased::NeverThere => never_there.push(change.path.clone()),
                 Rebased::Edit(entry) => drop(edits.insert(change.path.clone(), entry)),
@@ -92,15 +95,18 @@ impl Planner<'_> {
         Err(self.request.refuse(problem, "Commit your own edits first, or apply it without a commit"))
     }
 
+    fn in_base_commit(&self, path: &[u8]) -> Option<GitEntry> {
+        let tree = self.database.tree_of(Some(git::parse_id(self.request.base?).ok()?)).ok()?;
+        self.database.file(tree, path).ok()?
+    }
+
     fn refuse_in_submodule(&self, path: &[u8]) -> Result<()> {
         for folder in folders_above(path) {
             let is_gitlink = self.database.entry(self.parent_tree, folder)?.is_some_and(|entry| entry.mode == GITLINK);
             if is_gitlink || self.repository.root.join(crate::files::as_path(folder)).join(".git").exists() {
                 let problem =
                     format!("it changed files in `{}`, which is a repository of its own", folder.to_str_lossy());
-                return Err(self
-                    .request
-                    .refuse(problem, "Apply it without a commit, and commit in that repository first"));
+                return Err(self.request.refuse(problem, "Apply it without a commit, and commit it yourself"));
             }
         }
         Ok(())
@@ -134,17 +140,13 @@ impl Planner<'_> {
         for change in changes {
             let staged = index.entry_by_path(change.path.as_bstr());
             let in_parent = self.database.file(self.parent_tree, &change.path)?;
-            let is_unmerged = staged.is_some_and(|entry| entry.stage_raw() != 0);
-            // A sparse index has no entry of its own for a path outside the cone.
-            let is_folded = folders_above(&change.path)
-                .any(|folder| index.entry_by_path([folder, b"/"].concat().as_bstr()).is_some());
+            let is_folded = is_folded(index, &change.path);
             let staged = if is_folded {
                 in_parent
             } else {
                 staged.filter(|entry| index::is_settled(entry)).map(index::git_entry)
             };
             let rebased = match committed.get(&change.path) {
-                _ if is_unmerged => Rebased::Conflict,
                 Some(entry) if staged == in_parent => Rebased::Edit(*entry),
                 _ => rebaser.rebase(change, staged)?,
             };
@@ -154,7 +156,7 @@ impl Planner<'_> {
                 Rebased::Done | Rebased::NeverThere => {}
                 Rebased::Edit(entry) => drop(edits.insert(change.path.clone(), entry)),
                 // The user has staged the file's removal, and that stands.
-                Rebased::Conflict if staged.is_none() && !is_unmerged => {}
+                Rebased::Conflict if staged.is_none() => {}
                 Rebased::Conflict | Rebased::Unknown(_) => {
                     let problem =
                         format!("its change to `{}` runs into what is staged there", change.path.to_str_lossy());
@@ -166,6 +168,15 @@ impl Planner<'_> {
         }
         Ok(edits)
     }
+}
+
+/// A sparse index has no entry of its own for a path outside the cone.
+fn is_folded(index: &gix_index::State, path: &[u8]) -> bool {
+    folders_above(path).any(|folder| index.entry_by_path([folder, b"/"].concat().as_bstr()).is_some())
+}
+
+fn is_outside_sparse_checkout(index: &gix_index::State, path: &[u8]) -> bool {
+    index.entry_by_path(path.as_bstr()).is_some_and(index::may_be_absent) || is_folded(index, path)
 }
 
 /// A new entry would lose the flags by which the user hides their own edits of a file.

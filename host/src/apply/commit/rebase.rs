@@ -45,13 +45,23 @@ impl<'a> Rebaser<'a> {
 
     /// `target` is what the commit or the index has at the change's path.
     pub fn rebase(&mut self, change: &Change, target: Option<GitEntry>) -> Result<Rebased> {
+        self.rebase_from(None, change, target)
+    }
+
+    /// `unseen` is what git had for a file that was not on disk until the agent checked it out.
+    pub fn rebase_from(
+        &mut self,
+        unseen: Option<GitEntry>,
+        change: &Change,
+        target: Option<GitEntry>,
+    ) -> Result<Rebased> {
         let path = &change.path;
         let old = change.old.map(|file| self.before.clean(path, file, target)).transpose()?;
         let new = change.new.map(|file| self.after.clean(path, file, target)).transpose()?;
         if let Some(reason) = [&new, &old].into_iter().flatten().find_map(|side| side.unknown.clone()) {
             return Ok(Rebased::Unknown(reason));
         }
-        let (old, new) = (old.map(|side| side.entry), new.map(|side| side.entry));
+        let (old, new) = (old.map(|side| side.entry).or(unseen), new.map(|side| side.entry));
         Ok(match (old, new, target) {
             (Some(_), None, None) => Rebased::NeverThere,
             _ if target == new => Rebased::Done,

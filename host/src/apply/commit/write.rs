@@ -57,7 +57,7 @@ pub fn lfs_object(store: &Store, repository: &Repository, pointer: Id, contents:
     let Some(oid) = lfs::target(&object::read_blob(&objects, pointer)?).filter(|_| pointer != contents) else {
         return Ok(());
     };
-    let path = repository.lfs_object(&oid.to_string());
+    let path = repository.lfs_object(oid);
     if path.exists() {
         return Ok(());
     }

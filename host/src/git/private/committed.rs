@@ -3,6 +3,7 @@
 
 use std::io::{self, Read, Seek};
 
+use bstr::ByteSlice;
 use flate2::Compression;
 use flate2::write::ZlibEncoder;
 use gix_object::Kind;
@@ -11,9 +12,12 @@ use super::filters::{self, Tables};
 use super::{EMAIL, NAME};
 use crate::environment::unix_seconds;
 use crate::error::{Doing, Result};
+use crate::git::attributes::ATTRIBUTES_FILE;
 use crate::git::checkout::{Checkout, Staging};
 use crate::git::convert::Converter;
 use crate::git::database::{self, Database, NewTree};
+use crate::git::lfs::Pointer;
+use crate::git::settings::{Filter, Settings};
 use crate::git::{ObjectId, index, parse_id};
 use crate::id::Id;
 use crate::store::Objects;
@@ -45,16 +49,18 @@ pub fn commit(objects: &Objects, checkout: &Checkout, staging: &Staging, project
             continue;
         }
         // If the path's attributes cannot be read, the file stays as the agent left it.
-        if let Ok(Some(_)) = converter.filter(path) {
-            tables.add(file.id, entry.id);
+        if let Ok(Some(filter)) = converter.filter(path) {
+            let pointer = (*filter == Filter::Lfs).then(|| object::read_blob(objects, contents)).transpose()?;
+            tables.add(file.id, entry.id, pointer.as_deref().and_then(Pointer::parse));
         }
-        let checked_out = converter.check_out(path, entry).ok().flatten().unwrap_or(file.id);
+        let checked_out = converter.check_out(path, entry, file).ok().flatten().unwrap_or(file.id);
         object::set_file(objects, repository.project, path, entry.mode, checked_out)?;
     }
     repository.add_filtered(&tables)?;
 
     let mut template = index::decode(&repository.read("index")?, state.settings.format)?;
     index::edit(&mut template, &staging.edits, &database)?;
+    check_out_unedited(&mut repository, &mut converter, &template, staging, &files, &state.settings)?;
     repository.write("index", &index::encode(template)?)?;
     // With the user's repository gone there are no trees, and the result is only staged.
     if let Ok(tree) = &staging.tree {
@@ -64,6 +70,37 @@ pub fn commit(objects: &Objects, checkout: &Checkout, staging: &Staging, project
         }
     }
     objects.commit()
+}
+
+/// A file on the user's disk may be older than its attributes, and its mode may be one that git ignores.
+fn check_out_unedited(
+    repository: &mut Repository,
+    converter: &mut Converter,
+    index: &gix_index::State,
+    staging: &Staging,
+    files: &TreeReader,
+    settings: &Settings,
+) -> Result<()> {
+    let entries = index.entries().iter().map(|entry| (entry.path(index).as_bytes(), index::git_entry(entry)));
+    let has_attributes = entries.clone().any(|(path, _)| path.ends_with(ATTRIBUTES_FILE));
+    for (path, entry) in entries.filter(|(path, entry)| entry.is_regular_file() && !staging.edits.contains_key(*path)) {
+        let is_converted = has_attributes && converter.is_converted_on_checkout(path).unwrap_or(false);
+        if (is_converted || !settings.file_mode)
+            && let Some(file) = files.find(path)?.filter(|file| !file.is_link())
+        {
+            let converted = if is_converted { converter.check_out(path, entry, file).ok().flatten() } else { None };
+            if (entry.mode, converted.unwrap_or(file.id)) != (file.mode, file.id) {
+                object::set_file(
+                    repository.objects,
+                    repository.project,
+                    path,
+                    entry.mode,
+                    converted.unwrap_or(file.id),
+                )?;
+            }
+        }
+    }
+    Ok(())
 }
 
 /// The `.git` in a tree that is being edited.

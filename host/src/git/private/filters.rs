@@ -10,6 +10,7 @@ use crate::error::{Doing, Result};
 use crate::git::config::Config;
 use crate::git::convert::{self, Converter, Source};
 use crate::git::database::Database;
+use crate::git::lfs::Pointer;
 use crate::git::settings::{Filter, Settings};
 use crate::git::status::{self, Staged, Status};
 use crate::git::{GitEntry, ObjectId, Repository, index, lfs, parse_id};
@@ -26,7 +27,8 @@ const MAX_OTHER_VERSIONS_BYTES: u64 = 256 << 20;
 #[derive(Default)]
 pub struct Tables {
     cleaned: BTreeMap<Id, ObjectId>,
-    smudged: HashMap<ObjectId, Id>,
+    /// Each with its path in the private repository.
+    smudged: HashMap<ObjectId, (String, Id)>,
 }
 
 pub fn configure(config: &mut Config, settings: &Settings) {
@@ -69,7 +71,9 @@ impl Tables {
             has_filtered_files = true;
             let is_changed = status.unstaged.get(path).is_some_and(|now| now.is_none_or(|now| now.id != recorded.id));
             match source.files.find(path)? {
-                Some(file) if !is_changed => tables.add(file.id, recorded.id),
+                Some(file) if !is_changed => {
+                    tables.add(file.id, recorded.id, lfs_target(filter, &database, recorded.id))
+                }
                 None if !is_changed => {}
                 file => not_on_disk.push((filter, recorded.id, file)),
             }
@@ -94,17 +98,21 @@ impl Tables {
                 continue;
             }
             match smudge(repository, &database, source.files.sink(), filter, id, &mut budget)? {
-                Some(contents) => tables.add(contents, id),
+                Some(contents) => tables.add(contents, id, lfs_target(filter, &database, id)),
                 // The file that the user has is better than a pointer or ciphertext, and changes nothing.
-                None => tables.smudged.extend(file.map(|file| (id, file.id))),
+                None => tables.smudged.extend(file.map(|file| (id, (smudged_path(id), file.id)))),
             }
         }
         Ok(tables)
     }
 
-    pub fn add(&mut self, contents: Id, object: ObjectId) {
+    /// `lfs_target` is what the object points to, if it is an LFS pointer.
+    pub fn add(&mut self, contents: Id, object: ObjectId, lfs_target: Option<Pointer>) {
+        // A file that has not been fetched is its own pointer.
+        let fetched = lfs_target.filter(|pointer| pointer.blob != contents);
+        let path = fetched.map_or_else(|| smudged_path(object), |pointer| format!("lfs/{}", lfs::path(pointer.target)));
         self.cleaned.insert(contents, object);
-        self.smudged.insert(object, contents);
+        self.smudged.insert(object, (path, contents));
     }
 
     pub fn is_empty(&self) -> bool {
@@ -116,10 +124,19 @@ impl Tables {
         self.cleaned.iter().map(|(contents, object)| format!("{contents} {object}\n")).collect()
     }
 
-    /// The files of the folder `smudged`, by their paths in the private repository.
+    /// The contents, by their paths in the private repository. Those under LFS lie where git-lfs
+    /// looks for them, since an agent or an image may install that in place of the stand-in.
     pub fn smudged(&self) -> impl Iterator<Item = (String, Id)> {
-        self.smudged.iter().map(|(object, contents)| (format!("{FOLDER}/smudged/{object}"), *contents))
+        self.smudged.values().cloned()
     }
+}
+
+fn smudged_path(object: ObjectId) -> String {
+    format!("{FOLDER}/smudged/{object}")
+}
+
+fn lfs_target(filter: &Filter, database: &Database, object: ObjectId) -> Option<Pointer> {
+    Pointer::parse(&(*filter == Filter::Lfs).then(|| database.read(object))?.ok()?)
 }
 
 /// Stores what a checkout of the object would write. `None` if that cannot be had, or is past the budget.
@@ -134,7 +151,7 @@ fn smudge(
     let mut afford = |size: u64| budget.checked_sub(size).map(|left| *budget = left).is_some();
     match (filter, database.read(id)) {
         (Filter::Lfs, Ok(pointer)) => {
-            let file = lfs::target(&pointer).and_then(|oid| File::open(repository.lfs_object(&oid.to_string())).ok());
+            let file = lfs::target(&pointer).and_then(|oid| File::open(repository.lfs_object(oid)).ok());
             let Some(file) = file else { return Ok(None) };
             let size = file.metadata().doing("read an LFS object")?.len();
             afford(size).then(|| sink.put_blob(file, size)).transpose()
