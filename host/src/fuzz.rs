@@ -24,7 +24,7 @@ fn assert_stays_inside(tree: &Node) {
 
 #[test]
 fn git_surveys() {
-    let repositories = [Surveyed { path: Vec::new(), base: String::new(), known: Vec::new(), lent: Vec::new() }];
+    let repositories = [Surveyed { path: Vec::new(), base: String::new(), known: Vec::new() }];
     let sample = format!("{}\0t1\0\0mOne\0\0b\0a\0\0lent\0\0t2 refs/heads/fix\0\0/work/other\0\0", "a".repeat(40));
     fuzz(&[sample.as_bytes()], |bytes| {
         if let Some(survey) = Survey::parse(&repositories, bytes) {
