@@ -5,7 +5,9 @@ mod commands;
 mod config;
 mod exit;
 mod html;
+mod live;
 mod report;
+mod signals;
 mod terminal;
 
 use std::process::ExitCode;

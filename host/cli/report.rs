@@ -1,64 +1,12 @@
-//! A turn in words: its live progress, its verdict and its diffstat.
+//! A finished turn in words: its verdict and its diffstat.
 
-use std::io::{self, BufRead, IsTerminal, Write};
-use std::sync::Mutex;
-use std::time::{Duration, Instant};
+use std::io::{self, Write};
 
-use run_agent::{Changes, Consent, Observer, Progress, Status, Stop, Turn};
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use run_agent::{Changes, Status, Stop, Turn};
 
 use crate::terminal::{self, Style, count, one_line, paint, say};
 
 const MOST_FILES_SHOWN: usize = 40;
-const CONSENT_PATIENCE: Duration = Duration::from_secs(120);
-
-/// Shows a turn on stderr, and asks for consent if a person is there.
-pub struct Live;
-
-impl Observer for Live {
-    fn progress(&self, step: &Progress) {
-        let dim = |text: &str| paint(&io::stderr(), Style::Dim, text);
-        match step {
-            Progress::AgentStarted { turn, sprite } => say(dim(&format!("Turn {turn} started in {sprite}"))),
-            Progress::Message(text) => say(format_args!("{} {}", dim("│"), one_line(text, 200))),
-            Progress::Tool(text) => say(dim(&format!("│ → {}", one_line(text, 160)))),
-            Progress::Warning(text) => {
-                say(format_args!("{} {}", dim("│"), paint(&io::stderr(), Style::Yellow, one_line(text, 200))))
-            }
-            Progress::Output(line) => say(format_args!("{} {}", dim("│"), terminal::plain(line))),
-            Progress::CheckStarted => say(dim("Running the check")),
-            _ => {}
-        }
-    }
-
-    fn approve(&self, consent: &Consent) -> Option<bool> {
-        static ASKING: Mutex<()> = Mutex::new(());
-        let _one_at_a_time = ASKING.lock().ok()?;
-        let stdin = Some(io::stdin()).filter(|stdin| stdin.is_terminal() && io::stderr().is_terminal())?;
-        let what =
-            consent.name.as_ref().map_or("the list of artifacts".into(), |name| format!("the artifact `{name}`"));
-        let (component, project) = (one_line(&consent.component, 80), one_line(&consent.project, 200));
-        let _ = write!(
-            io::stderr(),
-            "The agent wants to read {what} of the component `{component}` in `{project}`. Allow it? [y/N] "
-        );
-        let asked_at = Instant::now();
-        while poll(&mut [PollFd::new(&stdin, PollFlags::IN)], Some(&Timespec { tv_sec: 0, tv_nsec: 200_000_000 }))
-            != Ok(1)
-        {
-            if consent.is_withdrawn() || asked_at.elapsed() > CONSENT_PATIENCE {
-                return None;
-            }
-        }
-        Some(
-            stdin
-                .lock()
-                .lines()
-                .next()?
-                .is_ok_and(|answer| ["y", "yes"].contains(&answer.trim().to_lowercase().as_str())),
-        )
-    }
-}
 
 fn stop_reason(stop: Stop) -> &'static str {
     match stop {
@@ -72,6 +20,7 @@ fn stop_reason(stop: Stop) -> &'static str {
 /// Such as `completed, but its check failed with exit code 1`.
 pub fn verdict(turn: &Turn) -> String {
     let agent = match (turn.stopped, turn.status, turn.exit_code()) {
+        _ if !turn.has_receipt() => "was cut short, and has no receipt".into(),
         (Some(stop), ..) => format!("was interrupted: {}", stop_reason(stop)),
         (None, Status::Completed, _) => "completed".into(),
         (None, _, code) => format!("failed with exit code {}", code.unwrap_or(-1)),

@@ -1,15 +1,32 @@
-//! Holding a sprite, and keeping its record in step with what is done to it.
+//! Holding a sprite, and keeping its record in step with what is done to it. Whoever holds one
+//! finds it whole.
 
 use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
 
 use crate::backend::job::Job;
 use crate::backend::workspace::{SCRATCH, Workspace};
 use crate::backend::{BackendError, BackendResult};
 use crate::error::{Error, Result};
-use crate::history::{Purpose, SpriteRecord};
+use crate::history::{Notice, Purpose, SpriteRecord};
 use crate::project::Seed;
+use crate::rollback::Restore;
 use crate::runner::Runner;
-use crate::store::{Hold, Lock};
+use crate::store::{Hold, Intent, Lock};
+
+/// A change that leaves half a sprite if it is cut short. Its subject is the sprite's scope and name.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum SpriteChange {
+    Create,
+    Restore(Restore),
+    Destroy,
+}
+
+impl Intent for SpriteChange {
+    const KIND: &str = "sprite";
+}
 
 /// The sole use of a sprite, during which no stored content is removed.
 pub(crate) struct Held {
@@ -26,16 +43,98 @@ impl Drop for Held {
 }
 
 impl Runner {
-    pub(crate) fn hold_sprite(&self, name: &str) -> Result<Held> {
-        let lock = self.store.try_lock(&format!("sprite {} {name}", self.capabilities.scope))?;
+    fn subject(&self, sprite: &str) -> String {
+        format!("{} {sprite}", self.capabilities.scope)
+    }
+
+    /// For a change that leaves the sprite whole, whatever state it is in.
+    pub(crate) fn hold_as_it_is(&self, name: &str) -> Result<Held> {
+        let lock = self.store.try_lock(&SpriteChange::lock_name(&self.subject(name)))?;
         let lock = lock.ok_or_else(|| Error::sprite("use", name)(BackendError::Busy))?;
         Ok(Held { name: name.into(), workspace: self.workspace.clone(), _lock: lock, _hold: self.store.hold()? })
+    }
+
+    /// First settles a change to it that was cut short.
+    pub(crate) fn hold_sprite(&self, name: &str) -> Result<Held> {
+        let held = self.hold_as_it_is(name)?;
+        self.settle_sprite(name).map(|()| held)
     }
 
     /// Checks the name first.
     pub(crate) fn hold_named_sprite(&self, name: &str) -> Result<Held> {
         self.component()?.check_sprite_name(name)?;
         self.hold_sprite(name)
+    }
+
+    /// Returns the record's number. On a full disk, freeing a sprite must still be possible.
+    pub(crate) fn intend_change(&self, sprite: &str, change: &SpriteChange) -> Result<i64> {
+        let intend = || self.store.intend(&self.subject(sprite), change);
+        intend().or_else(|_| {
+            self.store.release_reserve();
+            intend()
+        })
+    }
+
+    /// The last change that was begun, unless the sprite has been known to be whole since.
+    pub(crate) fn unsettled_change(&self, sprite: &str) -> Result<Option<SpriteChange>> {
+        let last = self.store.intents::<SpriteChange>(Some(&self.subject(sprite)))?.pop();
+        last.map(|record| Ok(record?.intent)).transpose()
+    }
+
+    /// Forgets the last change, which did nothing, and settles any before it.
+    pub(crate) fn drop_last_change(&self, sprite: &str) -> Result<()> {
+        if let Some(last) = self.store.intents::<SpriteChange>(Some(&self.subject(sprite)))?.pop() {
+            self.store.drop_intent(last?.number)?;
+        }
+        self.settle_sprite(sprite)
+    }
+
+    pub(crate) fn note_whole(&self, sprite: &str) -> Result<()> {
+        self.store.drop_intents_on::<SpriteChange>(&self.subject(sprite))
+    }
+
+    /// The caller holds the sprite.
+    pub(crate) fn settle_sprite(&self, name: &str) -> Result<()> {
+        let Some(change) = self.unsettled_change(name)? else { return Ok(()) };
+        let destroy = format!("`run-agent sprite destroy {name}`");
+        let (what, hint) = match change {
+            SpriteChange::Create => ("making", format!("Remove it with {destroy}")),
+            SpriteChange::Restore(_) => ("rollback", format!("Run `run-agent rollback` on it again, or {destroy}")),
+            SpriteChange::Destroy => ("destruction", format!("Run {destroy} again")),
+        };
+        let unsettled =
+            |problem| Error::Unsettled { what: format!("The {what} of the sprite `{name}`"), problem, hint };
+        let settled = match change {
+            // Its record is written last.
+            SpriteChange::Create if self.store.sprite(&self.capabilities.scope, name)?.is_some() => {
+                self.note_whole(name)
+            }
+            _ if !self.workspace.is_private() && self.sprite_exists(name) != Some(false) => {
+                return Err(unsettled("others may have used it since".into()));
+            }
+            SpriteChange::Restore(restore) => self.finish_restore(name, &restore),
+            SpriteChange::Create | SpriteChange::Destroy => self.finish_destroy(name),
+        };
+        settled.map_err(|error| unsettled(error.to_string()))
+    }
+
+    /// Settles this backend's sprites whose change has lost its process, and says which could not be.
+    pub(crate) fn settle_sprites(&self) -> Result<Vec<Notice>> {
+        let (records, prefix) = (self.store.intents::<SpriteChange>(None)?, self.subject(""));
+        let mut names: Vec<_> =
+            records.iter().flatten().filter_map(|record| record.subject.strip_prefix(&prefix)).collect();
+        names.sort_unstable();
+        names.dedup();
+        let problem_with = |name: &str| match self.hold_sprite(name) {
+            Ok(_) | Err(Error::Sprite { cause: BackendError::Busy, .. }) => None,
+            Err(error) => Some(Notice::new("gc.sprite_failed", BackendError::from(error).to_string())),
+        };
+        Ok(names.into_iter().filter_map(problem_with).collect())
+    }
+
+    /// `None` if the backend cannot say.
+    pub(crate) fn sprite_exists(&self, name: &str) -> Option<bool> {
+        self.backend.list().ok().map(|names| names.iter().any(|listed| listed == name))
     }
 
     /// A sprite that has no record is somebody else's.
@@ -48,11 +147,25 @@ impl Runner {
         seed.map_or_else(|| self.backend.create(name, image), |seed| self.workspace.create(name, image, seed))
     }
 
-    /// The caller holds the sprite.
-    pub(crate) fn remove_sprite(&self, name: &str) -> BackendResult<()> {
-        self.backend.destroy(name)?;
+    /// Destroys a sprite that the caller holds.
+    pub(crate) fn remove_sprite(&self, name: &str) -> Result<()> {
+        self.intend_change(name, &SpriteChange::Destroy)?;
+        self.finish_destroy(name)
+    }
+
+    fn finish_destroy(&self, name: &str) -> Result<()> {
+        self.remove_leftover(name)?;
+        // Their checkpoints went with the sprite, and a new one of its name uses the same ids.
+        self.store.forget_unfinished_on(&self.capabilities.scope, name)?;
+        self.note_whole(name)
+    }
+
+    /// Destroys a sprite whose record says that it [is left over](SpriteRecord::is_left_over), which
+    /// serves as the intent.
+    pub(crate) fn remove_leftover(&self, name: &str) -> Result<()> {
+        self.backend.destroy(name).map_err(Error::sprite("destroy", name))?;
         self.workspace.forget(name);
-        Ok(self.store.forget_sprite(&self.capabilities.scope, name)?)
+        self.store.forget_sprite(&self.capabilities.scope, name)
     }
 
     /// Gives a sprite its own network policy back, if a turn's is in its place.

@@ -2,9 +2,10 @@
 
 use std::time::Duration;
 
+use crate::audit::Audit;
 use crate::backend::{Command, Network, Output};
 use crate::component::wit::types::Request;
-use crate::error::{Error, Result};
+use crate::error::{self, Error, Result};
 use crate::history::{Purpose, SpriteRecord};
 use crate::net::provider::{self, Upstream};
 use crate::runner::Runner;
@@ -57,13 +58,13 @@ impl Finding {
 }
 
 impl Runner {
-    /// Probes the store, the keys, and the backend with the agents in it. It makes one sprite, and
-    /// calls no model.
+    /// Probes the keys, and the backend with the agents in it. It reads the whole store, and heals
+    /// what it can there. It makes one sprite, and calls no model.
     pub fn doctor(&self) -> Vec<Finding> {
         let git = files::find_program("git")
             .ok_or_else(|| Error::MissingProgram { program: "git".into(), install: "apt install git".into() });
         let mut findings = vec![
-            Finding::new("store", self.probe_store(), "Set RUN_AGENT_HOME to a folder that you can write to"),
+            self.probe_store(),
             Finding::new(
                 "signing key",
                 self.public_key().map(|_| "P-256; `run-agent key` prints its public half".into()),
@@ -87,7 +88,7 @@ impl Runner {
             )),
         }
         // `gc` knows of it, if this fails.
-        let _ = self.remove_sprite(&name);
+        let _ = self.remove_leftover(&name);
         for provider in provider::ALL {
             let key = Upstream::from_env(&[provider])
                 .map(|upstream| format!("set, for {}", upstream.base.origin().ascii_serialization()));
@@ -100,15 +101,35 @@ impl Runner {
         findings
     }
 
-    fn probe_store(&self) -> Result<String> {
-        let verdict: String = self.store.database().query_row("PRAGMA quick_check", [], |row| row.get(0))?;
-        if verdict != "ok" {
-            return Err(Error::Damaged(format!(
-                "{verdict}. Move `{}` aside, keeping its signing-key.pem",
-                self.home().display()
-            )));
+    fn probe_store(&self) -> Finding {
+        const FIX: &str = "Set RUN_AGENT_HOME to a folder that you can write to";
+        let broken = |detail: String, fix: &str| Finding {
+            subject: "store".into(),
+            health: Health::Broken,
+            detail,
+            fix: Some(fix.into()),
+        };
+        let checked = self.store.database().query_row("PRAGMA quick_check", [], |row| row.get::<_, String>(0));
+        match checked.map_err(Error::from) {
+            Ok(verdict) if verdict == "ok" => {}
+            Ok(verdict) => return broken(format!("Its database is damaged: {verdict}"), error::DATABASE_FIX),
+            Err(error) => return Finding::new("store", Err(error), FIX),
         }
-        Ok(format!("{}, with {} unfinished turns", self.home().display(), self.unfinished()?.len()))
+        match self.audit().and_then(|audit| Ok((audit, self.unfinished()?.len()))) {
+            Ok((Audit { damaged, losses }, unfinished)) if losses.is_empty() => {
+                let mut detail = format!("{}, with {unfinished} unfinished turns", self.home().display());
+                if damaged > 0 {
+                    detail +=
+                        &format!(". {damaged} stored objects were damaged; the store is repaired, and nothing is lost");
+                }
+                Finding::new("store", Ok(detail), FIX)
+            }
+            Ok((audit, _)) => broken(
+                format!("It is damaged, and has lost {}", audit.losses.join("; ")),
+                "All else works. A backup of the store has what is lost. `run-agent gc --turns-older-than TIME` forgets turns and checkpoints, and `run-agent sprite destroy` sprites",
+            ),
+            Err(error) => Finding::new("store", Err(error), FIX),
+        }
     }
 
     fn probe_backend(&self, name: &str) -> Result<String> {

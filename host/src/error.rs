@@ -4,6 +4,11 @@ use std::fmt::Display;
 use std::io;
 use std::path::{Path, PathBuf};
 
+use rusqlite::ErrorCode::{DatabaseCorrupt, NotADatabase};
+
+pub(crate) const DATABASE_FIX: &str =
+    "Put the store back from a backup, or move it aside and copy its signing-key.pem to a new one";
+
 /// This crate's result.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -126,12 +131,18 @@ pub enum Error {
     NoSuchTurn(String),
     #[error("Turn `{0}` is unfinished, so it has no patch and no receipt")]
     UnfinishedTurn(String),
+    #[error("Turn `{0}` was cut short, so it has no receipt")]
+    NoReceipt(String),
     #[error("More than one turn starts with `{0}`")]
     AmbiguousTurn(String),
     #[error("Turn `{0}` had no project")]
     NoProject(String),
     #[error("Cannot {action}: {problem}")]
     Refused { action: String, problem: String, hint: String },
+    #[error("{what} is half done, and cannot be finished or undone now: {problem}")]
+    Unsettled { what: String, problem: String, hint: String },
+    #[error("The signing key `{}` {problem}", path.display())]
+    KeyLost { path: PathBuf, problem: &'static str },
     #[error("{what} is past the limit of {limit}")]
     PastLimit { what: String, limit: String },
     #[error("Cannot {action} the sprite `{sprite}`: {cause}")]
@@ -183,7 +194,7 @@ impl Error {
             | Self::NoProject(_)
             | Self::PastLimit { .. }
             | Self::Sprite { cause: NoSuchSprite | NoSuchCheckpoint | NameTaken | Busy, .. } => ErrorKind::Usage,
-            Self::Refused { .. } => ErrorKind::Refused,
+            Self::Refused { .. } | Self::NoReceipt(_) => ErrorKind::Refused,
             _ => ErrorKind::Machine,
         }
     }
@@ -202,8 +213,20 @@ impl Error {
                 "Keep RUN_AGENT_HOME and the signing key outside the project and every read root".into()
             }
             Self::NoSuchTurn(_) | Self::AmbiguousTurn(_) => "`run-agent list --all` shows every turn".into(),
-            Self::UnfinishedTurn(id) => format!("`run-agent rollback {id}` undoes it and cleans up"),
-            Self::Refused { hint, .. } => hint.clone(),
+            Self::UnfinishedTurn(id) => {
+                format!("`run-agent gc` collects its work, and `run-agent rollback {id}` throws that away")
+            }
+            Self::NoReceipt(id) => format!(
+                "`run-agent apply {id} --force` takes its patch, and `run-agent export DIR {id} --unsigned` writes its files"
+            ),
+            Self::Damaged(_) => "`run-agent doctor` repairs what it can, and says what is lost".into(),
+            Self::Database(error) if matches!(error.sqlite_error_code(), Some(DatabaseCorrupt | NotADatabase)) => {
+DATABASE_FIX.into()
+            }
+            Self::KeyLost { .. } => {
+                "Put it back from a backup. To sign with another key from now on, move signing-key.pub out of the store, and signing-key.pem too unless it is that key. Earlier turns then need the moved public key as --key".into()
+            }
+            Self::Refused { hint, .. } | Self::Unsettled { hint, .. } => hint.clone(),
             Self::Sprite { cause: BackendError::NoSuchSprite, .. } => {
                 "`run-agent sprite list` shows the sprites".into()
             }
@@ -214,7 +237,7 @@ impl Error {
             Self::Sandbox { fix, .. } => fix.clone()?,
             Self::NewerFormat { .. } => "Upgrade run-agent".into(),
             Self::Broken(broken) => match broken.aftermath {
-                Aftermath::Kept => format!("Reach the work with `run-agent sprite exec {} -- ls /work`", broken.sprite),
+                Aftermath::Kept => format!("Reach the work with `run-agent sprite exec {} -- ls /work`. `run-agent gc` collects it when it can", broken.sprite),
                 Aftermath::UndoFailed(_) => {
                     "`run-agent list` shows the unfinished turn, and `run-agent rollback` undoes it".into()
                 }

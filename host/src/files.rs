@@ -13,7 +13,7 @@ use rustix::io::Errno;
 
 const NO_FOLLOW: OFlags = OFlags::NOFOLLOW.union(OFlags::CLOEXEC);
 /// Below this depth `remove` moves a folder up, so that neither stack nor descriptors run out.
-const REMOVAL_DEPTH: usize = 32;
+const REMOVAL_DEPTH: usize = 12;
 
 pub fn as_path(bytes: &[u8]) -> &Path {
     Path::new(OsStr::from_bytes(bytes))

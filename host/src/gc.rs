@@ -1,17 +1,17 @@
 //! Freeing what no kept turn needs. It is safe beside running turns, and if it is killed.
 
 use std::collections::HashSet;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use crate::environment::unix_seconds;
 use crate::error::{BackendError, Doing, Error, Result};
-use crate::history::{Notice, Purpose, SpriteRecord, a_few};
+use crate::history::{Notice, Purpose, SpriteRecord, Turn, a_few};
 use crate::id::Id;
 use crate::runner::Runner;
 use crate::store::Store;
 use crate::tree::object;
-use crate::{files, git};
+use crate::{files, git, repair};
 
 const DAY: Duration = Duration::from_secs(24 * 60 * 60);
 const MOST_KEPT_SPRITES: usize = 20;
@@ -41,12 +41,22 @@ impl Default for GcOptions {
 pub struct Collected {
     /// The sprites that were destroyed.
     pub sprites: Vec<String>,
+    /// The turns that were cut short, and whose work has now been stored with no receipt.
+    pub salvaged: Vec<String>,
     /// How many turns were forgotten.
     pub turns: usize,
     /// How much smaller the store is.
     pub bytes: u64,
     /// What could not be done.
     pub notices: Vec<Notice>,
+}
+
+/// Which sprites a pass takes: those with no turn's work that is only there, those with some, or all.
+#[derive(Clone, Copy, PartialEq)]
+enum Pass {
+    Plain,
+    WithLoneWork,
+    All,
 }
 
 fn cutoff(age: Duration) -> i64 {
@@ -59,7 +69,7 @@ fn modified(path: &Path) -> Option<i64> {
 
 impl Runner {
     /// Destroys this backend's left-over and old sprites, if they were made here for a turn, and
-    /// removes stored content that nothing names.
+    /// removes stored content that nothing names. Work that is only in a sprite is stored first.
     pub fn gc(&self, options: &GcOptions) -> Result<Collected> {
         let size = || {
             let _ = self.store.database().shorten_log();
@@ -69,24 +79,33 @@ impl Runner {
         self.store.release_reserve();
         let mut collected = Collected::default();
         let old = cutoff(options.older_than);
-        self.collect_sprites(&mut collected, |sprite, _| sprite.purpose == Purpose::Turn || sprite.used <= old)?;
+        let is_due = |sprite: &SpriteRecord, _| sprite.purpose != Purpose::Inspection || sprite.used <= old;
+        collected.notices = self.settle_sprites()?;
+        // What is simply freed goes first, since storing work takes room.
+        self.collect_sprites(&mut collected, Pass::Plain, is_due)?;
+        if let Some(age) = options.turns_older_than {
+            collected.turns = self.store.forget_turns_until(cutoff(age))?;
+            #[cfg(target_os = "linux")]
+            crate::backend::local::checkpoints::forget_until(&self.store, cutoff(age))?;
+        }
+        let mut swept = collect_content(&self.store, old, Duration::from_secs(3))?;
+        let freed = collected.sprites.len();
+        self.collect_sprites(&mut collected, Pass::WithLoneWork, is_due)?;
+        if swept && collected.sprites.len() > freed {
+            swept = collect_content(&self.store, old, Duration::ZERO)?;
+        }
         let is_uncollected =
             |sprite: &SpriteRecord| sprite.scope == self.capabilities.scope && sprite.purpose == Purpose::Uncollected;
         let kept: Vec<String> =
             self.store.sprites()?.into_iter().filter(is_uncollected).map(|sprite| sprite.name).collect();
         if !kept.is_empty() {
             let message = format!(
-                "These sprites have the only copy of some work, so only `run-agent sprite destroy` removes them: {}",
+                "These sprites have the only copy of some work, so they are kept until `run-agent sprite destroy`: {}",
                 a_few(&kept)
             );
             collected.notices.push(Notice::new("gc.only_copy", message));
         }
-        if let Some(age) = options.turns_older_than {
-            collected.turns = self.store.forget_turns_until(cutoff(age))?;
-            #[cfg(target_os = "linux")]
-            crate::backend::local::checkpoints::forget_until(&self.store, cutoff(age))?;
-        }
-        if !collect_content(&self.store, old, Duration::from_secs(3))? {
+        if !swept {
             collected.notices.push(Notice::new(
                 "gc.content_in_use",
                 "Turns are running, so stored content was left for next time".into(),
@@ -98,63 +117,60 @@ impl Runner {
     }
 
     /// Keeps disk use bounded without being asked: of the sprites that turns left it keeps the
-    /// newest 20, for a week, and once a day it sweeps the store. It forgets no turn, and
-    /// leaves any sprite that has the only copy of some work. The command
-    /// calls this after each run; a program that runs many turns should too.
+    /// newest 20, for a week, and once a day it sweeps the store. It forgets no turn, and no work.
+    /// The command calls this after each run; a program that runs many turns should too.
     pub fn tidy(&self) -> Result<()> {
-        let old = cutoff(GcOptions::default().older_than);
-        // A killed runner's sprite has the only copy of what its agent had done.
-        let begun = self.store.abandoned()?.into_iter().filter(|turn| turn.checkpoint.is_some());
-        let spared: HashSet<String> = begun.filter_map(|turn| turn.sprite).collect();
-        self.collect_sprites(&mut Collected::default(), |sprite, newer| {
-            (sprite.used <= old || newer >= MOST_KEPT_SPRITES) && !spared.contains(&sprite.name)
+        let (old, marker) = (cutoff(GcOptions::default().older_than), self.store.path(MARKER));
+        let swept_at = modified(&marker);
+        let is_time_to_sweep = swept_at.is_some_and(|time| time < cutoff(DAY));
+        self.collect_sprites(&mut Collected::default(), Pass::All, |sprite, newer| match sprite.purpose {
+            // Whatever kept its work from being stored is unlikely to have passed.
+            Purpose::Uncollected => is_time_to_sweep,
+            _ => sprite.is_left_over() || sprite.used <= old || newer >= MOST_KEPT_SPRITES,
         })?;
         self.store.keep_reserve();
-        let marker = self.store.path(MARKER);
-        match modified(&marker) {
+        match swept_at {
             None => std::fs::write(&marker, "").at("write", &marker),
-            Some(time) if time < cutoff(DAY) => collect_content(&self.store, old, Duration::ZERO).map(drop),
+            Some(_) if is_time_to_sweep => collect_content(&self.store, old, Duration::ZERO).map(drop),
             Some(_) => Ok(()),
         }
     }
 
-    /// `is_due` is also given how many such sprites are newer.
-    fn collect_sprites(&self, collected: &mut Collected, is_due: impl Fn(&SpriteRecord, usize) -> bool) -> Result<()> {
+    /// `is_due` is also given how many of the sprites that turns left are newer.
+    fn collect_sprites(
+        &self,
+        collected: &mut Collected,
+        pass: Pass,
+        is_due: impl Fn(&SpriteRecord, usize) -> bool,
+    ) -> Result<()> {
         let scope = &self.capabilities.scope;
+        let mut abandoned = self.store.abandoned()?;
+        abandoned.retain(|turn| turn.scope == *scope);
+        let was_cut_short =
+            |name: &str| abandoned.iter().any(|turn| turn.sprite.as_deref() == Some(name) && turn.checkpoint.is_some());
         let mut sprites = self.store.sprites()?;
         sprites.retain(|sprite| sprite.scope == *scope);
         sprites.sort_by_key(|sprite| std::cmp::Reverse(sprite.used));
-        let is_ours = |sprite: &SpriteRecord| matches!(sprite.purpose, Purpose::Turn | Purpose::Inspection);
         let mut newer = 0;
-        for listed in sprites.iter().filter(|sprite| is_ours(sprite) || sprite.own_policy.is_some()) {
-            if is_ours(listed) && !is_due(listed, newer) {
-                newer += usize::from(listed.purpose == Purpose::Inspection);
+        for listed in sprites.iter().filter(|sprite| is_for_turns(sprite) || sprite.own_policy.is_some()) {
+            let has_lone_work = was_cut_short(&listed.name);
+            if is_for_turns(listed) && !is_due(listed, newer) && listed.own_policy.is_none() {
+                newer += usize::from(listed.purpose == Purpose::Inspection || has_lone_work);
                 continue;
             }
-            let _held = match self.hold_sprite(&listed.name) {
-                Err(Error::Sprite { .. }) => continue,
-                held => held?,
-            };
-            // Its turn may have ended since the list was read.
-            let Some(mut sprite) = self.store.sprite(scope, &listed.name)? else { continue };
-            let done = if !is_ours(&sprite) && sprite.own_policy.is_some() {
-                match self.stop_orphans(&sprite.name).and_then(|()| self.return_policy(&mut sprite)) {
-                    Err(BackendError::NoSuchSprite) => {
-                        self.store.forget_sprite(scope, &sprite.name).map_err(Into::into)
-                    }
-                    returned => returned,
+            if pass != Pass::All && has_lone_work != (pass == Pass::WithLoneWork) {
+                continue;
+            }
+            match self.collect_sprite(&listed.name, collected, |sprite| is_due(sprite, newer)) {
+                Ok(()) | Err(Error::Sprite { cause: BackendError::Busy, .. }) => {}
+                Err(error) => {
+                    let message = format!("The sprite `{}` was left as it is: {error}", listed.name);
+                    collected.notices.push(Notice::new("gc.sprite_failed", message));
                 }
-            } else if is_ours(&sprite) && is_due(&sprite, newer) {
-                self.remove_sprite(&sprite.name).map(|()| collected.sprites.push(sprite.name.clone()))
-            } else {
-                Ok(())
-            };
-            collected.notices.extend(done.err().map(|cause| {
-                Notice::new("gc.sprite_failed", format!("The sprite `{}` was left as it is: {cause}", sprite.name))
-            }));
+            }
         }
         // A turn that changed a sprite which still exists stays on record, for `rollback`.
-        for turn in self.store.abandoned()?.iter().filter(|turn| turn.scope == *scope && turn.reported) {
+        for turn in abandoned.iter().filter(|turn| turn.reported) {
             let sprite = turn.sprite.as_deref().map_or(Ok(None), |name| self.store.sprite(scope, name))?;
             if sprite.is_none() || (turn.checkpoint.is_none() && !turn.fresh) {
                 self.store.forget_unfinished(&turn.id)?;
@@ -162,6 +178,38 @@ impl Runner {
         }
         Ok(())
     }
+
+    fn collect_sprite(
+        &self,
+        name: &str,
+        collected: &mut Collected,
+        is_due: impl Fn(&SpriteRecord) -> bool,
+    ) -> Result<()> {
+        let _held = self.hold_sprite(name)?;
+        // Its turn may have ended since the list was read.
+        let Some(mut sprite) = self.store.sprite(&self.capabilities.scope, name)? else { return Ok(()) };
+        if sprite.own_policy.is_some() {
+            match self.stop_orphans(name).and_then(|()| self.return_policy(&mut sprite)) {
+                Err(BackendError::NoSuchSprite) => return self.store.forget_sprite(&sprite.scope, name),
+                returned => returned.map_err(Error::sprite("give its network policy back to", name))?,
+            }
+        }
+        if !is_for_turns(&sprite) || !is_due(&sprite) {
+            return Ok(());
+        }
+        collected.salvaged.extend(self.salvage(&mut sprite)?.map(|turn| turn.id));
+        match sprite.purpose {
+            Purpose::Uncollected => return Ok(()),
+            _ if sprite.is_left_over() => self.remove_leftover(name)?,
+            _ => self.remove_sprite(name)?,
+        }
+        collected.sprites.push(name.into());
+        Ok(())
+    }
+}
+
+fn is_for_turns(sprite: &SpriteRecord) -> bool {
+    matches!(sprite.purpose, Purpose::Turn | Purpose::Inspection | Purpose::Uncollected)
 }
 
 /// Returns false, having done nothing, if the store is in use for longer than `patience`.
@@ -177,22 +225,14 @@ pub(crate) fn collect_content(store: &Store, old: i64, patience: Duration) -> Re
             std::fs::rename(path, &doomed).at("move", path)?;
         }
     }
-    let is_stat_cache = |path: &Path| {
-        path.file_name().is_some_and(|name| {
-            [&b"source-"[..], b"remote-"].iter().any(|kind| name.as_encoded_bytes().starts_with(kind))
-        })
-    };
-    let (stat_caches, leftovers): (Vec<_>, Vec<_>) = files::entries(&store.path("cache"))
-        .into_iter()
-        .partition(|path| is_stat_cache(path) && modified(path) > Some(old));
-    leftovers.iter().try_for_each(|path| remove(path))?;
+    let is_worth_keeping = |path: &PathBuf| repair::is_stat_cache(path) && modified(path) > Some(old);
+    files::entries(&store.path("cache"))
+        .iter()
+        .filter(|path| !is_worth_keeping(path))
+        .try_for_each(|path| remove(path))?;
     store.remove_stale_locks();
 
-    store.sweep(&alone, &live_objects(store, old)?, || {
-        #[cfg(target_os = "linux")]
-        crate::backend::local::forget_stat_caches(store)?;
-        stat_caches.iter().try_for_each(|path| remove(path))
-    })?;
+    store.sweep(&alone, &live_objects(store, old)?, || repair::forget_stat_caches(store))?;
     std::fs::write(store.path(MARKER), unix_seconds().to_string()).doing("note the collection")?;
     Ok(true)
 }
@@ -210,11 +250,19 @@ fn live_objects(store: &Store, old: i64) -> Result<HashSet<Id>> {
     #[cfg(target_os = "linux")]
     trees.extend(crate::backend::local::checkpoints::trees(store)?);
     let mut others = Vec::new();
-    store.each_turn(|turn| {
+    let unreadable = store.each_turn(|turn| {
         trees.extend(turn.changes.iter().flat_map(|changes| [changes.base_tree, changes.result_tree]));
         others.extend(turn.receipt_files().map(|(_, id)| id).chain(turn.output.into_iter().flatten()));
         Ok(())
     })?;
+    if unreadable > 0 {
+        // Somebody may yet mend the record, so all that it seems to name is kept.
+        for text in store.unreadable::<Turn>("SELECT record, record FROM turns")? {
+            for [key, _, value] in text.split('"').collect::<Vec<_>>().array_windows() {
+                if key.ends_with("Tree") { &mut trees } else { &mut others }.extend(value.parse::<Id>());
+            }
+        }
+    }
     // Trees go first: an artifact could have the very bytes of one, and would hide its entries.
     let (objects, mut live) = (store.objects(), HashSet::new());
     trees.into_iter().try_for_each(|tree| object::reach(&objects, tree, &mut live))?;

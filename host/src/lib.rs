@@ -35,6 +35,7 @@
 
 mod apply;
 mod artifacts;
+mod audit;
 pub mod backend;
 pub mod component;
 pub mod conformance;
@@ -54,6 +55,7 @@ mod id;
 mod net;
 mod project;
 pub mod receipt;
+mod repair;
 mod rollback;
 mod runner;
 mod sprite_exec;

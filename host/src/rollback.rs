@@ -1,11 +1,15 @@
 //! Undoing turns in a sprite. The component decides what to restore; this keeps the history true.
 
-use crate::backend::BackendError;
+use serde::{Deserialize, Serialize};
+
+use crate::backend::{BackendError, Checkpoint};
 use crate::component::wit::turns::{self, RollbackRequest};
 use crate::component::wit::types::TurnResult;
+use crate::custody::{Held, SpriteChange};
 use crate::error::{Error, Result};
 use crate::history::{SpriteRecord, Turn, Unfinished};
 use crate::id;
+use crate::repair::Sources;
 use crate::runner::Runner;
 
 /// What to roll back.
@@ -37,6 +41,23 @@ pub struct RolledBack {
     pub undone: Vec<String>,
 }
 
+/// A restore, as it is on record until the sprite is whole.
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct Restore {
+    pub to: RestorePoint,
+    /// The comment of the checkpoint that was taken first.
+    pub saved_as: Option<String>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum RestorePoint {
+    Id(String),
+    /// The newest checkpoint with this comment, or with the default one.
+    Comment(Option<String>),
+}
+
 fn is_of_earlier_sprite(sprite: &SpriteRecord, saved: &TurnResult) -> bool {
     // The result's time is cut to milliseconds.
     let ended = saved.turn.ended_at.as_deref().and_then(|time| humantime::parse_rfc3339(time).ok());
@@ -47,31 +68,31 @@ impl Runner {
     /// Restores a turn's sprite to its state before the turn. The user's files are not touched.
     /// With `save_first`, a checkpoint is taken before that.
     pub fn rollback_turn(&self, turn: &Turn, save_first: bool) -> Result<RolledBack> {
+        if !turn.has_receipt() {
+            let _held = self.hold_for_rollback(turn.sprite())?;
+            return self.restore_if_there(turn.sprite(), turn.checkpoint(), save_first);
+        }
         let saved = self.component()?.parse_result(turn.result.to_string().as_bytes())?;
         self.rollback(Rollback::Result(saved.into()), save_first)
     }
 
     /// As [`Runner::rollback_turn`], for a turn that need not be in this history.
     pub fn rollback(&self, target: Rollback, save_first: bool) -> Result<RolledBack> {
-        let (name, request) = match target {
-            Rollback::Result(saved) => (
-                saved.sprite_id.clone(),
-                RollbackRequest { saved: Some(*saved), sprite_name: None, checkpoint_comment: None },
-            ),
-            Rollback::Sprite { name, comment } => {
-                (name.clone(), RollbackRequest { saved: None, sprite_name: Some(name), checkpoint_comment: comment })
+        let (name, to, saved) = match target {
+            Rollback::Result(saved) => {
+                (saved.sprite_id.clone(), RestorePoint::Id(saved.checkpoint_id.clone()), Some(*saved))
             }
+            Rollback::Sprite { name, comment } => (name, RestorePoint::Comment(comment), None),
         };
-        let _held = self.hold_named_sprite(&name)?;
-        let mut sprite = self.sprite_record(&name)?;
+        self.component()?.check_sprite_name(&name)?;
+        let _held = self.hold_for_rollback(&name)?;
+        let Some(saved) = saved else { return self.restore(&name, to.clone(), save_first, || self.go_to(&name, &to)) };
         // A sprite that was destroyed and made again has other checkpoints under the same ids.
-        if let Some(saved) = request.saved.as_ref().filter(|saved| is_of_earlier_sprite(&sprite, saved)) {
-            return Err(Error::sprite("restore", &saved.sprite_id)(BackendError::NoSuchCheckpoint));
+        if is_of_earlier_sprite(&self.sprite_record(&name)?, &saved) {
+            return Err(Error::sprite("restore", &name)(BackendError::NoSuchCheckpoint));
         }
-        self.restore(&mut sprite, save_first, || match self.component()?.rollback(self.backend(), &request)? {
-            turns::RolledBack::Restored(id) => Ok(Some(id)),
-            turns::RolledBack::NothingToRestore => Ok(None),
-        })
+        let request = RollbackRequest { saved: Some(saved), sprite_name: None, checkpoint_comment: None };
+        self.restore(&name, to, save_first, || self.ask_component(&request))
     }
 
     /// Undoes a turn whose runner died: its fresh sprite is destroyed, its reused one restored.
@@ -81,42 +102,100 @@ impl Runner {
         }
         let mut rolled_back = RolledBack::default();
         if let Some(name) = &turn.sprite {
-            let _held = self.hold_sprite(name)?;
             rolled_back.sprite = name.clone();
             if turn.fresh {
-                self.remove_sprite(name).map_err(Error::sprite("destroy", name))?;
-            } else {
-                rolled_back = self.restore(&mut self.sprite_record(name)?, save_first, || {
-                    match turn
-                        .checkpoint
-                        .clone()
-                        .map(|id| self.backend.restore(name, &crate::backend::Checkpoint::Id(id)))
-                    {
-                        None | Some(Err(BackendError::NoSuchSprite)) => Ok(None),
-                        restored => restored.transpose().map_err(Error::sprite("restore", name)),
-                    }
-                })?;
+                let _held = self.hold_as_it_is(name)?;
+                self.remove_sprite(name)?;
+            } else if let Some(checkpoint) = &turn.checkpoint {
+                let _held = self.hold_for_rollback(name)?;
+                rolled_back = self.restore_if_there(name, checkpoint, save_first)?;
             }
         }
         self.store.forget_unfinished(&turn.id)?;
         Ok(rolled_back)
     }
 
+    /// A rollback that was cut short need not be finished before another.
+    fn hold_for_rollback(&self, name: &str) -> Result<Held> {
+        let held = self.hold_as_it_is(name)?;
+        if let Ok(Some(SpriteChange::Create | SpriteChange::Destroy)) = self.unsettled_change(name) {
+            self.settle_sprite(name)?;
+        }
+        Ok(held)
+    }
+
+    fn ask_component(&self, request: &RollbackRequest) -> Result<Option<String>> {
+        match self.component()?.rollback(self.backend(), request)? {
+            turns::RolledBack::Restored(id) => Ok(Some(id)),
+            turns::RolledBack::NothingToRestore => Ok(None),
+        }
+    }
+
+    /// Returns the checkpoint's id, or `None` if the sprite is gone and that is no error.
+    fn go_to(&self, name: &str, point: &RestorePoint) -> Result<Option<String>> {
+        match point.clone() {
+            RestorePoint::Comment(checkpoint_comment) => {
+                self.ask_component(&RollbackRequest { saved: None, sprite_name: Some(name.into()), checkpoint_comment })
+            }
+            RestorePoint::Id(id) => match self.backend.restore(name, &Checkpoint::Id(id)) {
+                Err(BackendError::NoSuchSprite) => Ok(None),
+                restored => restored.map(Some).map_err(Error::sprite("restore", name)),
+            },
+        }
+    }
+
+    fn restore_if_there(&self, name: &str, checkpoint: &str, save_first: bool) -> Result<RolledBack> {
+        let to = RestorePoint::Id(checkpoint.into());
+        self.restore(name, to.clone(), save_first, || self.go_to(name, &to))
+    }
+
+    /// `act` restores the sprite, as `go_to` would.
     fn restore(
         &self,
-        sprite: &mut SpriteRecord,
+        name: &str,
+        to: RestorePoint,
         save_first: bool,
-        restore: impl FnOnce() -> Result<Option<String>>,
+        act: impl Fn() -> Result<Option<String>>,
     ) -> Result<RolledBack> {
         let comment = format!("before-rollback-{}", &id::random_name()[..6]);
-        let saved_as = match save_first.then(|| self.checkpoint_held(sprite, &comment)) {
-            None | Some(Err(Error::Sprite { cause: BackendError::NoSuchSprite, .. })) => None,
-            Some(saved) => saved.map(|_| Some(comment))?,
+        let saved_as = match self.unsettled_change(name) {
+            // What is there now is half of a rollback, and what was there before has been saved.
+            Ok(Some(SpriteChange::Restore(earlier))) => earlier.saved_as,
+            _ if !save_first => None,
+            _ => match self.checkpoint_held(&mut self.sprite_record(name)?, &comment) {
+                Err(Error::Sprite { cause: BackendError::NoSuchSprite, .. }) => None,
+                saved => saved.map(|_| Some(comment))?,
+            },
         };
+        let restore = Restore { to, saved_as };
+        let record = self.intend_change(name, &SpriteChange::Restore(restore.clone()))?;
+        let restored = self.carry_out(name, &restore, act);
+        if let Err(Error::Sprite { cause: BackendError::NoSuchSprite | BackendError::NoSuchCheckpoint, .. }) = restored
+        {
+            self.store.drop_intent(record)?;
+        }
+        restored
+    }
+
+    /// Carries out a restore that is on record.
+    pub(crate) fn finish_restore(&self, name: &str, restore: &Restore) -> Result<()> {
+        match self.carry_out(name, restore, || self.go_to(name, &restore.to)) {
+            Err(Error::Sprite { cause: BackendError::NoSuchSprite, .. }) => self.note_whole(name),
+            // It was cut short before it found that out, and so changed nothing. An earlier one may have.
+            Err(Error::Sprite { cause: BackendError::NoSuchCheckpoint, .. }) => self.drop_last_change(name),
+            restored => restored.map(drop),
+        }
+    }
+
+    /// It can be repeated.
+    fn carry_out(&self, name: &str, restore: &Restore, act: impl Fn() -> Result<Option<String>>) -> Result<RolledBack> {
+        let mut sprite = self.sprite_record(name)?;
+        let project = sprite.project.as_ref().and_then(|project| project.root.as_deref());
+        let restored = self.mending(Sources { project, sprite: Some(name) }, act)?;
         let mut rolled_back =
-            RolledBack { sprite: sprite.name.clone(), restored: restore()?, saved_as, undone: Vec::new() };
-        let Some(id) = &rolled_back.restored else { return Ok(rolled_back) };
-        self.return_policy(sprite).map_err(Error::sprite("give its network policy back to", &sprite.name))?;
+            RolledBack { sprite: name.into(), restored, saved_as: restore.saved_as.clone(), undone: Vec::new() };
+        let Some(id) = &rolled_back.restored else { return self.note_whole(name).map(|()| rolled_back) };
+        self.return_policy(&mut sprite).map_err(Error::sprite("give its network policy back to", name))?;
 
         // Of a checkpoint that was taken elsewhere, nothing is known.
         let head = sprite.heads.get(id).cloned().flatten();
@@ -128,7 +207,8 @@ impl Runner {
         }
         rolled_back.undone = undone.into();
         sprite.head = head;
-        self.store.save_sprite(sprite)?;
+        self.store.save_sprite(&sprite)?;
+        self.note_whole(name)?;
         Ok(rolled_back)
     }
 

@@ -144,7 +144,12 @@ impl Runner {
 
     /// The latest turn on the project at `dir`.
     pub fn latest_turn_of(&self, dir: &Path) -> Result<Option<Turn>> {
-        Ok(self.store.turns_of(&Location::find(dir)?.root, 1)?.pop())
+        self.store.latest_turn(&Location::find(dir)?.root, false)
+    }
+
+    /// The latest of the turns that [`Runner::turns`] gives for `dir`. If its record is damaged, that is an error.
+    pub fn latest_turn_here(&self, dir: &Path) -> Result<Option<Turn>> {
+        self.store.latest_turn(&Location::find(dir)?.root, true)
     }
 
     /// What `list` shows in a folder, newest first: the turns of the project there. In a folder that
@@ -184,7 +189,12 @@ impl Runner {
 
     /// A turn's patch, for `git apply`. It is valid UTF-8.
     pub fn patch(&self, turn: &Turn) -> Result<impl Read + use<>> {
-        self.open_object(turn.changes.as_ref().ok_or_else(|| Error::NoProject(turn.id.clone()))?.patch)
+        let id = turn.changes.as_ref().ok_or_else(|| Error::NoProject(turn.id.clone()))?.patch;
+        // It is checked first, since whoever reads it may act on its start before they reach its end.
+        self.mending_turn(turn, || {
+            std::io::copy(&mut self.open_object(id)?, &mut std::io::sink()).doing("read the patch")
+        })?;
+        self.open_object(id)
     }
 
     /// A turn's patch for people, which `git apply` takes too. It is [`Runner::patch`], except that
@@ -199,7 +209,7 @@ impl Runner {
         let objects = self.store.objects();
         let changes = diff::between_stored(&objects, trees.base_tree, trees.result_tree)?;
         let mut file = BufWriter::new(tempfile::tempfile_in(self.store.path("cache")).doing(WRITING)?);
-        patch::write(&objects, &changes, turn.object_format, OtherEncodings::Lines, &mut file)?;
+        patch::write(&objects, &changes, turn.object_format, OtherEncodings::Lines, &|| false, &mut file)?;
         let mut file = file.into_inner().map_err(|error| error.into_error()).doing(WRITING)?;
         file.rewind().doing(WRITING)?;
         Ok(Box::new(file))

@@ -3,9 +3,11 @@
 use std::path::{Path, PathBuf};
 
 use crate::backend::BackendError;
+use crate::custody::SpriteChange;
 use crate::error::{Error, Result};
 use crate::history::{Notice, Purpose, SpriteRecord};
-use crate::project::Location;
+use crate::project::{Frozen, Location};
+use crate::repair::Sources;
 use crate::runner::Runner;
 use crate::turn::confine;
 
@@ -28,27 +30,46 @@ impl Runner {
     /// Makes a sprite that lasts until it is destroyed, with a copy of the project at `dir`.
     pub fn create_sprite(&self, name: &str, dir: Option<&Path>, lend: &[PathBuf]) -> Result<Vec<Notice>> {
         let _held = self.hold_named_sprite(name)?;
-        let mut notices = Vec::new();
-        let location = dir.map(Location::find).transpose()?;
-        let frozen = location
-            .map(|location| confine::freeze(self, &mut self.component()?.pure()?, &location, lend, &mut notices))
-            .transpose()?;
-        let (project, seed) = frozen.map(|frozen| (frozen.project, frozen.seed)).unzip();
-        match self.make_sprite(name, None, seed) {
-            Err(cause) if cause != BackendError::NameTaken && project.is_some() => {
-                let _ = self.backend.destroy(name);
-                Err(cause)
-            }
-            made => made,
+        let exists = self.sprite_exists(name);
+        if exists == Some(true) {
+            return Err(Error::sprite("create", name)(BackendError::NameTaken));
         }
-        .map_err(Error::sprite("create", name))?;
-        self.forget_unfinished_on(name)?;
-        self.store.save_sprite(&SpriteRecord::new(&self.capabilities.scope, name, Purpose::Named, project))?;
-        Ok(notices)
+        let location = dir.map(Location::find).transpose()?;
+        self.mending(Sources::default(), || {
+            let mut notices = Vec::new();
+            let frozen = location
+                .as_ref()
+                .map(|location| confine::freeze(self, &mut self.component()?.pure()?, location, lend, &mut notices))
+                .transpose()?;
+            self.make_named(name, frozen, exists.is_some()).map(|()| notices)
+        })
+    }
+
+    /// Only a name that `is_free` can be on record as ours before the backend has given it to us.
+    fn make_named(&self, name: &str, frozen: Option<Frozen>, is_free: bool) -> Result<()> {
+        let (project, seed) = frozen.map(|frozen| (frozen.project, frozen.seed)).unzip();
+        let scope = &self.capabilities.scope;
+        if is_free {
+            // It is of an earlier sprite, which was destroyed from elsewhere.
+            self.store.forget_sprite(scope, name)?;
+            self.intend_change(name, &SpriteChange::Create)?;
+        }
+        let made = self.make_sprite(name, None, seed).map_err(Error::sprite("create", name)).and_then(|()| {
+            self.store.forget_unfinished_on(scope, name)?;
+            self.store.save_sprite(&SpriteRecord::new(scope, name, Purpose::Named, project))
+        });
+        // If either of these fails, the sprite's next holder does it.
+        let _ = match made {
+            Ok(()) | Err(Error::Sprite { cause: BackendError::NameTaken, .. }) => self.note_whole(name),
+            Err(_) if is_free => self.remove_sprite(name),
+            Err(_) => Ok(()),
+        };
+        made
     }
 
     /// Every sprite of the backend, by name.
     pub fn sprites(&self) -> Result<Vec<SpriteInfo>> {
+        self.settle_sprites()?;
         let mut names = self
             .backend
             .list()
@@ -69,22 +90,15 @@ impl Runner {
 
     /// Destroys a sprite and its checkpoints. The history keeps its turns.
     pub fn destroy_sprite(&self, name: &str) -> Result<()> {
-        let _held = self.hold_named_sprite(name)?;
+        self.component()?.check_sprite_name(name)?;
+        let _held = self.hold_as_it_is(name)?;
         let failed = || Error::sprite("destroy", name);
-        let recorded = self.store.sprite(&self.capabilities.scope, name)?.is_some();
-        if !recorded && !self.backend.list().map_err(failed())?.iter().any(|listed| listed == name) {
+        let is_known = self.store.sprite(&self.capabilities.scope, name)?.is_some()
+            || !matches!(self.unsettled_change(name), Ok(None));
+        if !is_known && !self.backend.list().map_err(failed())?.iter().any(|listed| listed == name) {
             return Err(failed()(BackendError::NoSuchSprite));
         }
-        self.remove_sprite(name).map_err(failed())?;
-        self.forget_unfinished_on(name)
-    }
-
-    /// Their checkpoints went with the sprite, and a new one of its name uses the same ids.
-    fn forget_unfinished_on(&self, name: &str) -> Result<()> {
-        let turns = self.unfinished()?;
-        let mut on_it =
-            turns.iter().filter(|turn| turn.scope == self.capabilities.scope && turn.sprite.as_deref() == Some(name));
-        on_it.try_for_each(|turn| self.store.forget_unfinished(&turn.id))
+        self.remove_sprite(name)
     }
 
     /// Takes a checkpoint, and returns its id.

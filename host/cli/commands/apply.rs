@@ -1,5 +1,6 @@
 //! `apply`.
 
+use std::collections::HashSet;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
@@ -62,8 +63,8 @@ pub fn apply(args: Args) -> Result<Exit> {
     (options.commit, options.branch, options.message) = (args.commit, args.branch, args.message);
     (options.dry_run, options.merge, options.reverse) = (args.dry_run, args.merge, args.reverse);
     // An apply is short, and a signal must not leave it for the next command to undo.
-    super::cancel_on_signals()?;
-    let applied = runner.apply(&turn, &options)?;
+    crate::signals::cancel_on_signals()?;
+    let applied = crate::signals::uncut(|| runner.apply(&turn, &options))?;
 
     if args.json {
         let mut json = serde_json::to_value(&applied)?;
@@ -71,8 +72,9 @@ pub fn apply(args: Args) -> Result<Exit> {
         json["branch"] = options.branch.clone().filter(|_| applied.commit.is_some()).into();
         terminal::print_json(&json)?;
     } else {
+        let merged: HashSet<&String> = applied.merged.iter().collect();
         let line = |path: &String| {
-            format!("{}{}\n", one_line(path, 4096), if applied.merged.contains(path) { " (merged)" } else { "" })
+            format!("{}{}\n", one_line(path, 4096), if merged.contains(path) { " (merged)" } else { "" })
         };
         io::stdout().write_all(applied.paths.iter().map(line).collect::<String>().as_bytes())?;
     }

@@ -82,12 +82,15 @@ pub fn batch(args: Args) -> Result<Exit> {
         .iter()
         .filter(|turn| turn.fresh && turn.resume_key.as_ref().is_some_and(|key| key.starts_with(&run)))
     {
-        runner.rollback_unfinished(turn, false)?;
+        // Its request is run again, but what it had done is not thrown away.
+        if let Err(error) = runner.collect_unfinished(turn) {
+            terminal::warning(&format!("The work of turn {} stays in its sprite. {error}", turn.id));
+        }
     }
 
     super::allow_many_turns();
     let tally = Mutex::new(Tally { total: jobs.len(), running: 0, done: 0, unsuccessful: 0, exit: Exit::Done });
-    let batch = Batch { runner, options, control: super::cancel_on_signals()?, tally };
+    let batch = Batch { runner, options, control: crate::signals::cancel_on_signals()?, tally };
     let queues = by_sprite(jobs);
     let workers = args.jobs.get().min(queues.len());
     let queues = Mutex::new(queues.into_iter());
@@ -257,7 +260,7 @@ impl Batch {
 
     fn perform(&self, job: &Job) {
         self.update(None, |tally| tally.running += 1);
-        let (exit, words, result) = match self.turn(job) {
+        let (exit, words, result) = match crate::signals::uncut(|| self.turn(job)) {
             Ok((turn, result)) => {
                 (Exit::of_turn(&turn), format!("turn {} {}", turn.id, report::verdict(&turn)), result)
             }

@@ -60,7 +60,12 @@ pub struct ShowArgs {
 
 fn state(turn: &Turn) -> String {
     let failed_check = turn.check.as_ref().is_some_and(|check| check.exit_code != Some(0));
-    let marks = [(failed_check, ", check failed"), (turn.applied, ", applied"), (turn.rolled_back, ", rolled back")];
+    let marks = [
+        (!turn.has_receipt(), ", no receipt"),
+        (failed_check, ", check failed"),
+        (turn.applied, ", applied"),
+        (turn.rolled_back, ", rolled back"),
+    ];
     marks.into_iter().filter(|(marked, _)| *marked).fold(turn.status.to_string(), |state, (_, mark)| state + mark)
 }
 
@@ -69,6 +74,9 @@ pub fn list(args: &ListArgs) -> Result<Exit> {
     let limit = args.limit.or((!args.json && !args.all).then_some(50)).filter(|limit| *limit > 0).unwrap_or(usize::MAX);
     let turns = if args.all { runner.turns(None, limit)? } else { runner.turns_here(Path::new("."), limit)? };
     let unfinished = runner.unfinished()?;
+    if runner.has_met_damage() {
+        terminal::warning("Some records are damaged, and are not listed. `run-agent doctor` names them");
+    }
     if args.json {
         let unfinished = unfinished.iter().rev().map(|turn| {
             json!({ "id": turn.id, "status": "unfinished", "startedAt": turn.started_at, "agent": turn.agent, "project": turn.project, "backend": turn.backend, "spriteId": turn.sprite })
@@ -77,7 +85,7 @@ pub fn list(args: &ListArgs) -> Result<Exit> {
             json!({
                 "id": turn.id, "status": turn.status, "startedAt": turn.started_at(), "agent": turn.agent, "project": turn.project, "backend": turn.backend,
                 "spriteId": turn.sprite(), "prompt": one_line(&turn.prompt, 200), "files": turn.changes.as_ref().map(|changes| changes.files.len()),
-                "check": turn.check, "applied": turn.applied, "rolledBack": turn.rolled_back,
+                "check": turn.check, "applied": turn.applied, "rolledBack": turn.rolled_back, "receipt": turn.has_receipt(),
             })
         });
         return terminal::print_json(&unfinished.chain(finished).collect::<Value>()).map(|()| Exit::Done);
@@ -134,18 +142,19 @@ fn describe(turn: &Turn) -> io::Result<()> {
     let mut stdout = io::stdout();
     writeln!(stdout, "{}", paint(&stdout, Style::Bold, format_args!("Turn {} {}", turn.id, report::verdict(turn))))?;
     let sprite = format!("{} on {}, checkpoint {}", turn.sprite(), turn.backend, turn.checkpoint());
+    let ended = if turn.has_receipt() { turn.ended_at() } else { "a time that is not known" };
     let facts = [
         ("Agent", Some(turn.agent.clone())),
         ("Prompt", Some(turn.prompt.clone()).filter(|prompt| !prompt.is_empty())),
         ("Project", turn.project.as_ref().map(|path| path.display().to_string())),
         ("State", Some(state(turn))),
-        ("Ran", Some(format!("{} to {}", turn.started_at(), turn.ended_at()))),
+        ("Ran", Some(format!("{} to {ended}", turn.started_at()))),
         ("Sprite", Some(sprite)),
         ("Follows", turn.previous.clone()),
         ("Model", report::usage(turn)),
         ("Check", turn.check.as_ref().map(|check| check.command.clone())),
         ("Failure", turn.failure.clone()),
-        ("Attested", Some(turn.attestation_ref().into())),
+        ("Attested", turn.has_receipt().then(|| turn.attestation_ref().into())),
     ];
     let notices = turn.notices.iter().map(|notice| ("Note", Some(notice.message.clone())));
     for (name, value) in facts.into_iter().chain(notices).filter_map(|(name, value)| Some((name, value?))) {

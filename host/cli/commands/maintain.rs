@@ -77,6 +77,11 @@ pub fn gc(args: &GcArgs) -> Result<Exit> {
     options.turns_older_than = args.turns_older_than.map(|time| time.0);
     let collected = runner.gc(&options)?;
     terminal::notices(&collected.notices);
+    for id in &collected.salvaged {
+        terminal::say(format_args!(
+            "Collected the work of turn {id}, which was cut short. `run-agent show {id}` has it"
+        ));
+    }
     if args.json {
         terminal::print_json(&collected)?;
     } else {

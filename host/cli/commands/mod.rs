@@ -12,37 +12,21 @@ pub mod serve;
 pub mod sprite;
 
 use std::path::Path;
-use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 
 use anyhow::Result;
-use run_agent::{BackendKind, Control, Error, Runner, Turn};
-use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+use run_agent::{BackendKind, Error, Runner, Turn};
 
-use crate::exit::Exit;
 use crate::terminal;
 
 /// Opens the store, and deals with what a killed command left there.
 fn open(backend: Option<BackendKind>) -> Result<Runner> {
     let runner = Runner::open(&Runner::default_home()?)?;
-    for apply in runner.recover_applies()? {
-        let state = if apply.completed { "it had been completed" } else { "it has been undone" };
-        terminal::warning(&format!(
-            "The apply of turn {} to `{}` was cut short; {state}",
-            apply.turn,
-            apply.project.display()
-        ));
-        if let Some(kept) = apply.kept {
-            terminal::warning(&format!(
-                "Some of its paths have been written since, so their earlier contents are in `{}`",
-                kept.display()
-            ));
-        }
-    }
+    runner.recover()?.iter().for_each(|notice| terminal::warning(&notice.message));
     for turn in runner.newly_unfinished()? {
         let id = &turn.id;
+        let keep = if turn.fresh { "`run-agent gc` collects its work, and " } else { "" };
         terminal::warning(&format!(
-            "Turn {id} is unfinished: its runner was killed. Your files are untouched. `run-agent rollback {id}` undoes it and cleans up"
+            "Turn {id} is unfinished: its runner was cut short. Your files are untouched. {keep}`run-agent rollback {id}` throws the turn away"
         ));
     }
     Ok(backend.map_or(Ok(runner.clone()), |kind| runner.with_kind(kind))?)
@@ -52,10 +36,9 @@ fn open(backend: Option<BackendKind>) -> Result<Runner> {
 fn find_turn(runner: &Runner, id: Option<&str>) -> Result<Turn, Error> {
     match id {
         Some(id) => runner.turn(id),
-        None => runner
-            .turns(Some(Path::new(".")), 1)?
-            .pop()
-            .ok_or_else(|| Error::NoSuchTurn("turn in this project yet".into())),
+        None => {
+            runner.latest_turn_here(Path::new("."))?.ok_or_else(|| Error::NoSuchTurn("turn in this project yet".into()))
+        }
     }
 }
 
@@ -67,16 +50,6 @@ fn find_turn_with_patch(runner: &Runner, id: Option<&str>) -> Result<Turn, Error
         }
         turn => Ok(turn),
     }
-}
-
-/// The first signal cancels, so that the work is still collected. A second Ctrl-C does not wait.
-fn cancel_on_signals() -> Result<Control> {
-    let cancelled = Arc::new(AtomicBool::new(false));
-    signal_hook::flag::register_conditional_shutdown(SIGINT, Exit::Signal as i32, cancelled.clone())?;
-    for signal in [SIGINT, SIGTERM, SIGHUP] {
-        signal_hook::flag::register(signal, cancelled.clone())?;
-    }
-    Ok(Control::with_flag(cancelled))
 }
 
 /// Each running turn holds about twenty descriptors.

@@ -22,6 +22,9 @@ pub struct ExportArgs {
     /// Export a turn that wrote down a known secret
     #[arg(long)]
     allow_secrets: bool,
+    /// Write only the patch and the artifacts, which a turn with no receipt has too
+    #[arg(long, conflicts_with = "cosign")]
+    unsigned: bool,
     /// Have cosign sign the statement: keyless, or as the arguments after `--` say
     #[arg(long)]
     cosign: bool,
@@ -63,9 +66,11 @@ pub fn export(args: ExportArgs) -> Result<Exit> {
     let turn = super::find_turn(&runner, args.turn.turn.as_deref())?;
     let mut options = ExportOptions::default();
     (options.allow_secrets, options.cosign) = (args.allow_secrets, args.cosign.then_some(args.cosign_args));
+    options.unsigned = args.unsigned;
     runner.export(&turn, &args.dir, &options)?;
     terminal::say(format_args!(
-        "Wrote the receipt of turn {} to `{}`",
+        "Wrote the {} of turn {} to `{}`",
+        if args.unsigned { "files" } else { "receipt" },
         turn.id,
         terminal::plain(&args.dir.to_string_lossy())
     ));

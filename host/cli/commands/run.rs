@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::Result;
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -10,11 +11,16 @@ use run_agent::{Error, Image, Request};
 
 use crate::config::{TurnFlags, read_input, read_text};
 use crate::exit::Exit;
+use crate::live::Live;
 use crate::{report, terminal};
 
 pub const MAX_REQUEST_BYTES: u64 = 64 << 20;
 const MAX_PROMPT_BYTES: u64 = 8 << 20;
+/// The component has these three limits too, but it sees only what has been read.
+const MAX_IMAGES: usize = 20;
 const MAX_IMAGE_BYTES: u64 = 10 << 20;
+const MAX_ALL_IMAGES_BYTES: usize = 32 << 20;
+const STDERR_PATIENCE: Duration = Duration::from_millis(500);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -85,13 +91,18 @@ pub fn run(mut args: Args) -> Result<Exit> {
     let runner = super::open(flags.backend)?;
     let options = flags.into_options(dir)?;
 
-    let control = super::cancel_on_signals()?;
-    let turn = runner.run_with(&request, &options, Arc::new(report::Live), &control)?;
+    let control = crate::signals::cancel_on_signals()?;
+    let live = Arc::new(Live::start());
+    let ran = crate::signals::uncut(|| runner.run_with(&request, &options, live.clone(), &control));
+    // A program may read the result before it reads stderr.
+    live.catch_up(if ran.is_ok() { STDERR_PATIENCE } else { Duration::MAX });
+    let turn = ran?;
     let printed = if json {
         terminal::print_json(&runner.result_json(&turn)?)
     } else {
         report::print_work(&turn).map_err(Into::into)
     };
+    live.catch_up(Duration::MAX);
     report::conclude(&turn);
     super::tidy(&runner);
     // A closed stdout must not turn a failed turn into a success.
@@ -107,17 +118,33 @@ fn request(args: Args) -> Result<Request> {
         }
         (None, None) => Request::new(args.agent.unwrap_or_default(), args.prompt.unwrap_or_default()),
     };
-    for path in &args.image {
-        request.images.push(image(path)?);
-    }
+    request.images.extend(images(&args.image)?);
     request.sprite_name = args.sprite.or(request.sprite_name);
     request.source_ref = args.source_ref.or(request.source_ref);
     request.checkpoint_comment = args.checkpoint_comment.or(request.checkpoint_comment);
     Ok(request)
 }
 
-fn image(path: &Path) -> Result<Image, Error> {
-    let bytes = read_input("image", path, MAX_IMAGE_BYTES)?;
+fn images(paths: &[PathBuf]) -> Result<Vec<Image>, Error> {
+    if paths.len() > MAX_IMAGES {
+        return Err(Error::invalid("image", format!("there are more than {MAX_IMAGES}")));
+    }
+    let (mut images, mut total) = (Vec::new(), 0);
+    for path in paths {
+        let bytes = read_input("image", path, MAX_IMAGE_BYTES)?;
+        total += bytes.len();
+        if total > MAX_ALL_IMAGES_BYTES {
+            return Err(Error::invalid(
+                "image",
+                format!("together they are larger than {} MiB", MAX_ALL_IMAGES_BYTES >> 20),
+            ));
+        }
+        images.push(image(path, bytes)?);
+    }
+    Ok(images)
+}
+
+fn image(path: &Path, bytes: Vec<u8>) -> Result<Image, Error> {
     let kind = match bytes[..] {
         [0x89, b'P', b'N', b'G', ..] => "png",
         [0xff, 0xd8, 0xff, ..] => "jpeg",

@@ -70,9 +70,9 @@ pub fn worker(args: WorkerArgs) -> Result<Exit> {
         task_queue: args.task_queue,
         jobs: args.jobs.get(),
     };
-    run_agent::temporal::work(runner, options, &settings, &super::cancel_on_signals()?, &|line| {
-        crate::terminal::say(line)
-    })?;
+    let control = crate::signals::cancel_on_signals()?;
+    let say = |line: &str| crate::terminal::say(line);
+    crate::signals::uncut(|| run_agent::temporal::work(runner, options, &settings, &control, &say))?;
     Ok(Exit::Done)
 }
 

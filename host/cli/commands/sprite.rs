@@ -81,7 +81,7 @@ pub fn sprite(args: Args) -> Result<Exit> {
             } else {
                 Box::new(io::empty())
             };
-            let control = if lossy { run_agent::Control::default() } else { super::cancel_on_signals()? };
+            let control = if lossy { run_agent::Control::default() } else { crate::signals::cancel_on_signals()? };
             let code = runner.exec(
                 &name,
                 &command,

@@ -22,6 +22,7 @@ pub fn refuse_unless_passed(turn: &Turn) -> Result<()> {
         _ if turn.succeeded() => return Ok(()),
         Status::Completed => "its check did not pass",
         Status::Failed => "its agent failed",
+        Status::Interrupted if !turn.has_receipt() => "it was cut short, and has no receipt",
         Status::Interrupted => "it was interrupted",
     };
     Err(refusal(turn, problem, format!("To take it all the same, run `run-agent apply {} --force`", turn.id)))

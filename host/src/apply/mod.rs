@@ -4,14 +4,15 @@ mod choice;
 mod commit;
 mod journal;
 mod plan;
+pub(crate) mod recovery;
+mod stage;
 
 use std::collections::HashMap;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-pub use journal::RecoveredApply;
+pub use recovery::RecoveredApply;
 
-use crate::component::wit::receipts::Claims;
 use crate::error::{Doing, Error, Result};
 use crate::files;
 use crate::history::{Changes, Notice, Turn, a_few};
@@ -19,7 +20,7 @@ use crate::project::Location;
 use crate::receipt::PublicKey;
 use crate::runner::Runner;
 use crate::tree::diff::{self, Change};
-use commit::{Draft, Target};
+use commit::{Draft, Pending, Target};
 use journal::Journal;
 use plan::{Found, Plan};
 
@@ -100,11 +101,19 @@ impl Runner {
     /// Verifies a turn's receipt, and then changes the user's files, all or nothing.
     pub fn apply(&self, turn: &Turn, options: &ApplyOptions) -> Result<Applied> {
         options.check()?;
+        self.mending_turn(turn, || self.apply_once(turn, options))
+    }
+
+    fn apply_once(&self, turn: &Turn, options: &ApplyOptions) -> Result<Applied> {
         let no_project = || Error::NoProject(turn.id.clone());
         let Changes { base_tree, result_tree, .. } = *turn.changes.as_ref().ok_or_else(no_project)?;
         let elsewhere = options.dir.as_deref().map(Location::find).transpose()?;
         let project = elsewhere.map(|location| location.root).or(turn.project.clone()).ok_or_else(no_project)?;
-        let claims = self.refuse_unless_authentic(turn, options.keys.clone(), options.action())?;
+        // A salvaged turn has no receipt. It did not pass, so it is taken only by force, and no commit names it.
+        let needs_receipt = turn.has_receipt() || options.commit || options.branch.is_some();
+        let claims = needs_receipt
+            .then(|| self.refuse_unless_authentic(turn, options.keys.clone(), options.action()))
+            .transpose()?;
         if !options.allow_secrets && !options.reverse {
             turn.refuse_leaks(options.action())?;
         }
@@ -113,8 +122,7 @@ impl Runner {
         }
 
         let _hold = self.store.hold()?;
-        let _lock = journal::lock(&self.store, &project)?;
-        journal::recover(&self.store, &project)?;
+        let (_lock, notices) = recovery::lock(&self.store, &project)?;
         let objects = self.store.objects();
         let trees = if options.reverse { [result_tree, base_tree] } else { [base_tree, result_tree] };
         let earlier = if options.reverse { None } else { self.earlier_change(turn)? };
@@ -126,44 +134,53 @@ impl Runner {
                     turn,
                     target,
                     trees,
-                    base: claims.base_commit.as_deref(),
+                    base: claims.as_ref().and_then(|claims| claims.base_commit.as_deref()),
                     earlier: earlier.as_ref(),
                 },
             )
         };
-        let mut applied = Applied { project: project.clone(), ..Applied::default() };
+        let mut applied = Applied { project: project.clone(), notices, ..Applied::default() };
         let still_matters = |notice: &&Notice| REPEATED_NOTICES.contains(&notice.code.as_str()) && !options.reverse;
         applied.notices.extend(turn.notices.iter().filter(still_matters).cloned());
 
-        let draft = if let Some(name) = &options.branch {
+        let root = files::open_root(&project).at("open", &project)?;
+        let (draft, plan) = if let Some(name) = &options.branch {
             let draft = draft(Target::Branch(name))?;
             applied.paths = draft.paths().map(text).collect();
-            Some(draft)
+            (Some(draft), None)
         } else {
-            let root = files::open_root(&project).at("open", &project)?;
-            let plan = self.plan(
-                turn,
-                earlier.as_ref(),
-                root.as_fd(),
-                &diff::between_stored(&objects, trees[0], trees[1])?,
-                options,
-            )?;
-            let draft = options.commit.then(|| draft(Target::Head)).transpose()?;
+            let changes = diff::between_stored(&objects, trees[0], trees[1])?;
+            let plan = self.plan(turn, earlier.as_ref(), root.as_fd(), &changes, options)?;
             applied.paths = plan.steps.iter().map(|step| text(&step.path)).collect();
             applied.merged =
                 plan.steps.iter().filter(|step| step.merged.is_some()).map(|step| text(&step.path)).collect();
-            if !options.dry_run {
-                self.write_files(turn, &project, root.as_fd(), &plan, !options.reverse)?;
-            }
-            draft
+            (options.commit.then(|| draft(Target::Head)).transpose()?, Some(plan))
         };
         if options.dry_run {
             return Ok(applied);
         }
+
+        let pending = draft.as_ref().map(|draft| self.prepare_commit(turn, draft, options)).transpose()?;
+        applied.commit = pending.as_ref().and_then(|pending| pending.commit.clone());
+        match (plan, pending) {
+            (Some(plan), None) if plan.steps.is_empty() => {
+                self.store.update_turn(&turn.id, |turn| turn.applied = !options.reverse)?;
+            }
+            (Some(plan), pending) => {
+                let journal = Journal::new(&turn.id, !options.reverse, &project, &plan, pending);
+                journal.carry_out(&self.store, root.as_fd(), &plan.steps)?;
+            }
+            // A branch appears in one step.
+            (None, pending) => {
+                if !pending.map_or(Ok(true), |pending| pending.finish(&project)).map_err(commit_refused(turn))? {
+                    return Err(commit_refused(turn)(Error::invalid("branch", "git has removed the new commit")));
+                }
+            }
+        }
         // On a full disk, the next bare `apply` merely asks which turn is meant.
         let _ = self.store.forget_shown(turn.project.as_deref().unwrap_or(&project));
-        if let Some(draft) = draft {
-            self.commit(turn, &draft, &claims, options, &mut applied)?;
+        if let (Some(draft), Some(claims), Some(commit), false) = (draft, claims, &applied.commit, options.reverse) {
+            applied.notices.extend(draft.check_clone(commit, &claims));
         }
         Ok(applied)
     }
@@ -204,35 +221,21 @@ impl Runner {
         Ok(plan)
     }
 
-    fn write_files(&self, turn: &Turn, project: &Path, root: BorrowedFd, plan: &Plan, applies: bool) -> Result<()> {
-        if plan.steps.is_empty() {
-            return self.store.update_turn(&turn.id, |turn| turn.applied = applies);
-        }
-        Journal::new(&turn.id, applies, project, plan).carry_out(&self.store, root, &plan.steps)
-    }
-
-    fn commit(
-        &self,
-        turn: &Turn,
-        draft: &Draft,
-        claims: &Claims,
-        options: &ApplyOptions,
-        applied: &mut Applied,
-    ) -> Result<()> {
+    fn prepare_commit(&self, turn: &Turn, draft: &Draft, options: &ApplyOptions) -> Result<Pending> {
         let message = commit::message(turn, options.message.as_deref(), options.reverse);
-        let state = if options.branch.is_some() { "No branch was made" } else { "The files were changed" };
-        applied.commit = draft.commit(&self.store, &message).map_err(|error| Error::Refused {
-            action: format!("commit turn `{}`", turn.id),
-            problem: error.to_string(),
-            hint: format!("{state}. Put git right, and run the same command again"),
-        })?;
-        let made = applied.commit.as_deref().filter(|_| !options.reverse);
-        applied.notices.extend(made.and_then(|commit| draft.check_clone(commit, claims)));
-        Ok(())
+        draft.prepare(&self.store, &message).map_err(commit_refused(turn))
     }
 
-    /// Finishes or undoes every apply whose process was killed. The command does this when it starts.
+    /// Finishes or undoes every apply whose process was killed. [`Runner::recover`] does this, and more.
     pub fn recover_applies(&self) -> Result<Vec<RecoveredApply>> {
-        journal::recover_all(&self.store)
+        recovery::settle_all(&self.store)
+    }
+}
+
+fn commit_refused(turn: &Turn) -> impl FnOnce(Error) -> Error {
+    move |error| Error::Refused {
+        action: format!("commit turn `{}`", turn.id),
+        problem: error.to_string(),
+        hint: "Nothing was changed. Put that right, and run the same command again".into(),
     }
 }

@@ -4,6 +4,7 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 use std::io::Read;
 use std::os::fd::{AsFd, BorrowedFd};
 
+use gix_merge::blob::{Resolution, builtin_driver};
 use rayon::prelude::*;
 use rustix::fs::{AtFlags, OFlags, statat};
 use rustix::io::Errno;
@@ -185,5 +186,9 @@ fn three_way(objects: &Objects, root: BorrowedFd, change: &Change, current: Entr
 /// `None` if the two edits overlap, or a side is binary or too large.
 pub fn merge_text(base: &[u8], ours: &[u8], theirs: &[u8]) -> Option<Vec<u8>> {
     let is_text = |side: &&[u8]| side.len() as u64 <= MAX_MERGE_BYTES && !side.contains(&0);
-    [base, ours, theirs].iter().all(is_text).then(|| diffy::merge_bytes(base, ours, theirs).ok())?
+    [base, ours, theirs].iter().all(is_text).then_some(())?;
+    let (mut merged, mut lines) = (Vec::new(), Default::default());
+    let resolution =
+        builtin_driver::text(&mut merged, &mut lines, Default::default(), ours, base, theirs, Default::default());
+    (resolution == Resolution::Complete).then_some(merged)
 }

@@ -20,7 +20,7 @@ use crate::project::Seed;
 use crate::store::{Objects, Store};
 use crate::tree::object::{self, Sink};
 use crate::tree::select::{self, Selection, Snapshot};
-use crate::tree::{DIRECTORY, LINK, MAX_ENTRIES, Node, REGULAR, Stamp, Unhashed, cache};
+use crate::tree::{DIRECTORY, LINK, MAX_DEPTH, MAX_ENTRIES, Node, REGULAR, Stamp, TOO_DEEP, Unhashed, cache};
 
 /// Prints each path's kind, permissions, size, ctime and inode. The pause lets the clock tick, so
 /// that any later change gives another ctime. Of a git repository, the small files are enough to tell
@@ -29,7 +29,7 @@ const LIST: &str = r"
 : >list
 if [ -d /work/project ] && [ ! -L /work/project ]; then
   chmod u+rx /work/project
-  find /work/project -mindepth 1 \( -path '*/.git/objects' -o -path '*/.git/lfs' -o -path '*/.git/run-agent' \) -prune -o \
+  find /work/project -mindepth 1 -maxdepth $depth \( -path '*/.git/objects' -o -path '*/.git/lfs' -o -path '*/.git/run-agent' \) -prune -o \
     \( -type d ! -perm -500 -exec chmod u+rx {} \; -o -type f ! -perm -400 -exec chmod u+r {} \; -o -true \) \
     -printf '%y %m %s %C@ %i %P\0' >list
 fi
@@ -89,6 +89,10 @@ fn changed_meanwhile() -> Error {
     Error::Io { action: UNPACKING.into(), source: std::io::Error::other("they changed while they were collected") }
 }
 
+fn list_script() -> String {
+    format!("depth={}{LIST}", MAX_DEPTH + 1)
+}
+
 impl Workspace for Scripted {
     fn create(&self, name: &str, image: Option<&str>, seed: Seed) -> BackendResult<()> {
         let objects = self.store.objects();
@@ -103,7 +107,8 @@ impl Workspace for Scripted {
         created?;
         packed?;
         let script = format!(
-            "mkdir -p {PROJECT}\ntar -C {PROJECT} --touch --no-same-owner -xpzf project.tar.gz\n{REFRESH}\n{LIST}"
+            "mkdir -p {PROJECT}\ntar -C {PROJECT} --touch --no-same-owner -xpzf project.tar.gz\n{REFRESH}\n{}",
+            list_script()
         );
         let repositories =
             seed.repositories.iter().flat_map(|(path, _)| [PROJECT.as_bytes(), b"/", path, b"\0"].concat());
@@ -114,18 +119,20 @@ impl Workspace for Scripted {
         let job = self.job(name);
         let mut tree = parse_listing(GzDecoder::new(job.run(&script, inputs)?))?;
         carry_ids(&uploaded, &mut tree, &|_, _| true);
-        Ok(cache::save(&self.cache(name), b"", &tree)?)
+        // Without the cache, the first snapshot only fetches more.
+        let _ = cache::save(&self.cache(name), b"", &tree);
+        Ok(())
     }
 
     fn snapshot(&self, sprite: &str, selection: Selection) -> BackendResult<Snapshot> {
-        let mut tree = parse_listing(GzDecoder::new(self.job(sprite).run(LIST, Vec::new())?))?;
+        let mut tree = parse_listing(GzDecoder::new(self.job(sprite).run(&list_script(), Vec::new())?))?;
         if let Some((_, known)) = cache::load(&self.cache(sprite)) {
             carry_ids(&known, &mut tree, &|old, new| old.stamp == new.stamp);
         }
         let objects = self.store.objects();
         let snapshot =
             select::snapshot(&objects, &mut tree, selection, |unhashed| self.fetch(sprite, &objects, unhashed))?;
-        cache::save(&self.cache(sprite), b"", &tree)?;
+        let _ = cache::save(&self.cache(sprite), b"", &tree);
         Ok(snapshot)
     }
 
@@ -227,13 +234,15 @@ fn parse_entry(line: &[u8]) -> Option<(Vec<u8>, Node)> {
     let ((seconds, fraction), inode) = (text()?.split_once('.')?, text()?.parse().ok()?);
     let ctime =
         seconds.parse::<i64>().ok()?.checked_mul(1_000_000_000)?.checked_add(fraction.get(..9)?.parse().ok()?)?;
+    let path = fields.next()?;
     let mode = match kind {
         "f" => REGULAR | permissions,
+        "d" if memchr::memchr_iter(b'/', path).count() >= MAX_DEPTH => TOO_DEEP,
         "d" => DIRECTORY | permissions,
         "l" => LINK,
         _ => FIFO,
     };
-    Some((fields.next()?.into(), Node { mode, stamp: Stamp { ctime, mtime: 0, inode, size }, ..Node::default() }))
+    Some((path.into(), Node { mode, stamp: Stamp { ctime, mtime: 0, inode, size }, ..Node::default() }))
 }
 
 /// Gives the files in `new` the ids of those in `old` that are the same.

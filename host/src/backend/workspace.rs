@@ -36,10 +36,23 @@ pub trait Workspace: Send + Sync {
     /// Opens a regular file with no link in its path, as the running agent sees it.
     fn open_resolved(&self, sprite: &str, path: &str) -> BackendResult<Box<dyn Read + Send>>;
 
+    /// The store has lost some content. Whatever of it is in the sprite should be stored again, now
+    /// or by the next snapshot.
+    fn restock(&self, sprite: &str) -> BackendResult<()> {
+        self.forget(sprite);
+        Ok(())
+    }
+
+    /// Whether nobody but this store can have touched a sprite, or have taken its name. Only then is
+    /// a change that was cut short finished unasked.
+    fn is_private(&self) -> bool {
+        false
+    }
+
     /// The caller is about to let go of the sprite's lock.
     fn release(&self, _sprite: &str) {}
 
-    /// The sprite has been destroyed.
+    /// Drops what is cached of the sprite, as when it has been destroyed.
     fn forget(&self, _sprite: &str) {}
 }
 

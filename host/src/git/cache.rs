@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use crate::environment::unix_seconds;
 use crate::error::Result;
 use crate::id::Id;
-use crate::store::{Store, to_record};
+use crate::store::{Store, sealed};
 
 const DAY: i64 = 24 * 60 * 60;
 
@@ -21,18 +21,21 @@ pub struct Cached<T> {
 }
 
 pub fn get<T: DeserializeOwned>(store: &Store, name: &str) -> Result<Option<Cached<T>>> {
-    let found: Option<(i64, Cached<T>)> =
-        store.records("SELECT '[' || time || ',' || record || ']' FROM git_cache WHERE name = ?", [name])?.pop();
+    let found = store.records("SELECT record FROM git_cache WHERE name = ?", [name])?.pop();
     // `gc` goes by the time of the last use, to within a day.
-    if found.as_ref().is_some_and(|(used, _)| *used < unix_seconds() - DAY) {
-        store.database().execute("UPDATE git_cache SET time = ? WHERE name = ?", params![unix_seconds(), name])?;
-    }
-    Ok(found.map(|(_, cached)| cached))
+    let touch = "UPDATE git_cache SET time = ?1 WHERE name = ?2 AND time < ?1 - ?3";
+    store.database().prepare_cached(touch)?.execute(params![unix_seconds(), name, DAY])?;
+    Ok(found)
+}
+
+pub fn forget_all(store: &Store) -> Result<()> {
+    store.database().execute("DELETE FROM git_cache", [])?;
+    Ok(())
 }
 
 /// The tree must have been committed.
 pub fn put(store: &Store, name: &str, cached: &Cached<impl Serialize>) -> Result<()> {
-    let columns = params![name, unix_seconds(), to_record(cached)];
+    let columns = params![name, unix_seconds(), sealed(cached)];
     store.database().execute("INSERT OR REPLACE INTO git_cache VALUES (?, ?, ?)", columns)?;
     Ok(())
 }

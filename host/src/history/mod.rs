@@ -24,13 +24,17 @@ fn project_column(project: Option<&Path>) -> &str {
 impl Store {
     /// Stores a turn for good, as its sprite's latest, and no longer as unfinished.
     pub fn add_turn(&self, turn: &Turn, sprite: &SpriteRecord, resume_key: Option<&str>) -> Result<()> {
+        // A turn that is salvaged after others have run must not become the one that commands take by default.
+        let is_older = |latest: &Turn| turn.started_at() < latest.started_at();
+        let goes_first = !turn.has_receipt() && self.turns(turn.project.as_deref(), 1)?.first().is_some_and(is_older);
         self.durably(|database| {
             let transaction = database.unchecked_transaction()?;
-            let columns =
-                params![turn.id, project_column(turn.project.as_deref()), resume_key, unix_seconds(), to_record(turn)];
+            let project = project_column(turn.project.as_deref());
             transaction
-                .prepare_cached("INSERT INTO turns (id, project, resume_key, time, record) VALUES (?, ?, ?, ?, ?)")?
-                .execute(columns)?;
+                .prepare_cached(
+                    "INSERT INTO turns VALUES ((SELECT min(min(number), 0) - 1 FROM turns WHERE ?), ?, ?, ?, ?, ?)",
+                )?
+                .execute(params![goes_first, turn.id, project, resume_key, unix_seconds(), to_record(turn)])?;
             sprite.save_in(&transaction)?;
             transaction.prepare_cached("DELETE FROM unfinished_turns WHERE id = ?")?.execute([&turn.id])?;
             transaction.commit()
@@ -51,10 +55,10 @@ impl Store {
     }
 
     pub fn turn_by_prefix(&self, prefix: &str) -> Result<Turn> {
-        let mut found =
-            self.records("SELECT record FROM turns WHERE id >= ?1 AND id < ?1 || 'g' AND ?1 != '' LIMIT 2", [prefix])?;
+        let query = "SELECT record FROM turns WHERE id >= ?1 AND id < ?1 || 'g' AND ?1 != '' LIMIT 2";
+        let mut found = self.try_records(query, [prefix])?;
         match found.pop() {
-            Some(turn) if found.is_empty() => Ok(turn),
+            Some(turn) if found.is_empty() => turn,
             Some(_) => Err(Error::AmbiguousTurn(prefix.into())),
             None => Err(Error::NoSuchTurn(format!("turn `{prefix}`"))),
         }
@@ -70,6 +74,14 @@ impl Store {
                 params![project_column(project), limit],
             ),
         }
+    }
+
+    /// The latest of a project's turns and, if asked, of those that had none. If its record cannot be
+    /// read, no other is taken for it.
+    pub fn latest_turn(&self, project: &Path, or_none: bool) -> Result<Option<Turn>> {
+        let query = "SELECT record FROM turns WHERE number = (SELECT max(number) FROM turns WHERE project IN (?, ?))";
+        let project = project_column(Some(project));
+        self.try_records(query, [project, if or_none { "" } else { project }])?.pop().transpose()
     }
 
     /// Newest first, and only the project's own.
@@ -101,16 +113,24 @@ impl Store {
         Ok(self.records("SELECT record FROM turns WHERE resume_key = ? ORDER BY number DESC LIMIT 1", [key])?.pop())
     }
 
-    /// Calls `visit` on every turn, a few in memory at a time.
-    pub fn each_turn(&self, mut visit: impl FnMut(&Turn) -> Result<()>) -> Result<()> {
-        let mut after = String::new();
-        loop {
-            let page: Vec<Turn> =
-                self.records("SELECT record FROM turns WHERE id > ? ORDER BY id LIMIT 64", [&after])?;
-            let Some(last) = page.last() else { return Ok(()) };
-            after = last.id.clone();
-            page.iter().try_for_each(&mut visit)?;
+    /// Calls `visit` on every turn that can be read, a few in memory at a time. Returns how many cannot.
+    pub fn each_turn(&self, mut visit: impl FnMut(&Turn) -> Result<()>) -> Result<usize> {
+        let numbers: Vec<i64> = {
+            let database = self.database();
+            let mut query = database.prepare("SELECT number FROM turns ORDER BY number")?;
+            query.query_map([], |row| row.get(0))?.collect::<Result<_, _>>()?
+        };
+        let mut unreadable = 0;
+        for page in numbers.chunks(64) {
+            let ends = [page[0], page[page.len() - 1]];
+            for turn in self.try_records("SELECT record FROM turns WHERE number BETWEEN ? AND ?", ends)? {
+                match turn {
+                    Ok(turn) => visit(&turn)?,
+                    Err(_) => unreadable += 1,
+                }
+            }
         }
+        Ok(unreadable)
     }
 
     /// Returns how many there were.

@@ -77,6 +77,12 @@ impl Turn {
         self.result.pointer(pointer).and_then(Value::as_str).unwrap_or_default()
     }
 
+    /// Whether it was attested. A turn that was salvaged from its sprite has a patch and no receipt,
+    /// since nobody saw it end.
+    pub fn has_receipt(&self) -> bool {
+        !self.bundle.is_empty()
+    }
+
     /// Its sprite's name.
     pub fn sprite(&self) -> &str {
         self.result_text("/spriteId")

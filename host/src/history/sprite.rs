@@ -10,17 +10,17 @@ use crate::backend::NetworkRule;
 use crate::environment::unix_seconds;
 use crate::error::Result;
 use crate::project::Project;
-use crate::store::{Store, to_record};
+use crate::store::{Store, sealed};
 
 /// Why a sprite exists, and so when `gc` may destroy it.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Purpose {
-    /// For one turn or check. With nobody holding it, it is left over.
+    /// For one turn or check.
     Turn,
     /// Left by a turn that did not complete. It goes when it is old.
     Inspection,
-    /// It has the only copy of some of a turn's work. It is never collected.
+    /// It has the only copy of some of a turn's work. It goes only once that is in the store.
     Uncollected,
     /// Made by name. It is never collected.
     Named,
@@ -62,6 +62,12 @@ impl SpriteRecord {
         }
     }
 
+    /// For a sprite that nobody holds: whether it is of no more use, since no agent has had it or
+    /// its turn is stored. It may be half made, or half destroyed.
+    pub fn is_left_over(&self) -> bool {
+        self.purpose == Purpose::Turn && (self.heads.is_empty() || self.head.is_some())
+    }
+
     pub fn note_checkpoint(&mut self, id: &str) {
         self.heads.insert(id.into(), self.head.clone());
     }
@@ -69,7 +75,7 @@ impl SpriteRecord {
     pub(super) fn save_in(&self, database: &Connection) -> rusqlite::Result<()> {
         database
             .prepare_cached("INSERT OR REPLACE INTO sprites VALUES (?, ?, ?)")?
-            .execute([&self.scope, &self.name, &to_record(self)])
+            .execute([&self.scope, &self.name, &sealed(self)])
             .map(drop)
     }
 }

@@ -2,12 +2,14 @@
 
 use std::path::PathBuf;
 
+use rusqlite::Connection;
 use serde::{Deserialize, Serialize};
 
+use super::SpriteRecord;
 use crate::error::Result;
-use crate::store::{Lock, Store, to_record};
+use crate::store::{Lock, Store, sealed};
 
-/// A turn whose runner was killed, or that could not undo itself.
+/// A turn whose runner was killed, that could not undo itself, or whose work could not be collected.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
@@ -33,6 +35,16 @@ pub struct Unfinished {
     /// Its [`Options::resume_key`](crate::Options::resume_key).
     pub resume_key: Option<String>,
     pub(crate) scope: String,
+    /// Whether its agent could have written a secret down.
+    #[serde(default)]
+    pub(crate) had_secrets: bool,
+}
+
+impl Unfinished {
+    fn save_in(&self, database: &Connection) -> rusqlite::Result<()> {
+        let mut insert = database.prepare_cached("INSERT OR REPLACE INTO unfinished_turns VALUES (?, ?)")?;
+        insert.execute([&self.id, &sealed(self)]).map(drop)
+    }
 }
 
 impl Store {
@@ -42,15 +54,38 @@ impl Store {
     }
 
     pub fn save_unfinished(&self, turn: &Unfinished) -> Result<()> {
-        self.database()
-            .prepare_cached("INSERT OR REPLACE INTO unfinished_turns VALUES (?, ?)")?
-            .execute([&turn.id, &to_record(turn)])?;
-        Ok(())
+        Ok(turn.save_in(&self.database())?)
     }
 
     pub fn forget_unfinished(&self, id: &str) -> Result<()> {
         self.database().prepare_cached("DELETE FROM unfinished_turns WHERE id = ?")?.execute([id])?;
         Ok(())
+    }
+
+    /// Records that the agent is about to have the sprite.
+    pub fn note_begun(&self, turn: &Unfinished, sprite: &SpriteRecord) -> Result<()> {
+        let mut database = self.database();
+        let transaction = database.transaction()?;
+        turn.save_in(&transaction)?;
+        sprite.save_in(&transaction)?;
+        Ok(transaction.commit()?)
+    }
+
+    /// Those on a sprite, running or not, oldest first.
+    fn unfinished_on(&self, scope: &str, sprite: &str) -> Result<Vec<Unfinished>> {
+        let mut turns = self.records::<Unfinished>("SELECT record FROM unfinished_turns", [])?;
+        turns.retain(|turn| turn.scope == scope && turn.sprite.as_deref() == Some(sprite));
+        turns.sort_by(|a, b| a.started_at.cmp(&b.started_at));
+        Ok(turns)
+    }
+
+    /// Those of them whose agent has had the sprite.
+    pub fn begun_on(&self, scope: &str, sprite: &str) -> Result<Vec<Unfinished>> {
+        Ok(self.unfinished_on(scope, sprite)?.into_iter().filter(|turn| turn.checkpoint.is_some()).collect())
+    }
+
+    pub fn forget_unfinished_on(&self, scope: &str, sprite: &str) -> Result<()> {
+        self.unfinished_on(scope, sprite)?.iter().try_for_each(|turn| self.forget_unfinished(&turn.id))
     }
 
     /// Oldest first, and without those that are running.

@@ -13,7 +13,7 @@ use crate::id::Id;
 use crate::tree::ignore::{IGNORE_FILE, MAX_IGNORE_BYTES, Rules};
 use crate::tree::object::{self, Form, Sink};
 use crate::tree::walk::{Filter, Walk, always_excluded};
-use crate::tree::{Exclusion, Node, PathSet, REGULAR, cache};
+use crate::tree::{Exclusion, Node, PathSet, REGULAR, cache, live};
 
 const SECRETS: &str = "\
 .env\n.env.*\n*.env\n.envrc\n!.env.example\n!.env.sample\n!.env.template\n!.env.dist\n\
@@ -59,13 +59,14 @@ impl Source<'_> {
 
         let root = files::open_root(self.root).at("open", self.root)?;
         let changed = Walk::new(&judge, true).refresh(root.as_fd(), &mut tree, &context)?;
-        sink.put_paths(root.as_fd(), tree.unhashed(b"", &|node| node.excluded.is_none())?)?;
+        live::hash_files(sink, root.as_fd(), &mut tree)?;
         object::write_tree(sink, &mut tree, Form::Source)?;
         if let Sink::Store(objects) = sink {
             objects.commit()?;
         }
         if let Some(path) = cache.filter(|_| changed || label != old_label) {
-            cache::save(&path, &label, &tree)?;
+            // Without it, the next turn only has more to read.
+            let _ = cache::save(&path, &label, &tree);
         }
         Ok(tree)
     }
@@ -176,6 +177,9 @@ impl Filter for Judge<'_> {
 }
 
 fn read_ignore_file(dir: BorrowedFd) -> std::io::Result<Vec<u8>> {
-    files::open_regular(dir, IGNORE_FILE)?
-        .map_or(Ok(Vec::new()), |(file, _)| files::read_at_most(file, MAX_IGNORE_BYTES))
+    match files::open_regular(dir, IGNORE_FILE) {
+        Ok(Some((file, _))) => files::read_at_most(file, MAX_IGNORE_BYTES),
+        Ok(None) | Err(rustix::io::Errno::NOENT) => Ok(Vec::new()),
+        Err(errno) => Err(errno.into()),
+    }
 }

@@ -18,6 +18,8 @@ use crate::{environment, files};
 /// A private key's PEM text, or the path of a file that holds it.
 pub const SUPPLIED: &str = "RUN_AGENT_SIGNING_KEY";
 const OWN_FILE: &str = "signing-key.pem";
+/// Its public half, by which a key that is lost or swapped is noticed.
+const OWN_PUBLIC_FILE: &str = "signing-key.pub";
 const MAX_PEM_BYTES: u64 = 64 << 10;
 
 /// A public key to trust.
@@ -107,28 +109,39 @@ impl Signer {
             Err(error) if error.kind() == std::io::ErrorKind::NotFound => Ok(None),
             text => Self::parse(&text.at("read", &path)?)
                 .map(Some)
-                .ok_or_else(|| Error::Damaged(format!("`{}` is not a key", path.display()))),
+                .ok_or_else(|| Error::KeyLost { path, problem: "is damaged" }),
         }
     }
 
+    /// Whether a key would be made, with nothing to say that there has been one before.
+    pub fn is_absent(home: &Path) -> bool {
+        environment::variable(&[SUPPLIED]).is_none() && !home.join(OWN_FILE).exists()
+    }
+
     pub fn load_or_make(home: &Path) -> Result<Self> {
-        if let Some(signer) = Self::supplied()?.map_or_else(|| Self::stored(home), |supplied| Ok(Some(supplied)))? {
+        if let Some(signer) = Self::supplied()? {
             return Ok(signer);
         }
-        let key = SecretKey::generate();
-        let write = || {
-            // It has mode 0600, and is whole before it has its name.
-            let mut file = tempfile::NamedTempFile::new_in(home.join("cache"))?;
-            file.write_all(key.to_pkcs8_pem(LineEnding::LF).map_err(std::io::Error::other)?.as_bytes())?;
-            file.as_file().sync_all()?;
-            file.persist_noclobber(home.join(OWN_FILE))?;
-            files::sync_dir(home)
+        // It is read before the key, since another process writes it after the key.
+        let public = home.join(OWN_PUBLIC_FILE);
+        let known =
+            public.try_exists().at("read", &public)?.then(|| read_pem(&public).at("read", &public)).transpose()?;
+        let lost = |problem| Error::KeyLost { path: home.join(OWN_FILE), problem };
+        let signer = match Self::stored(home)? {
+            Some(signer) => signer,
+            None if known.is_some() => return Err(lost("is missing")),
+            None => {
+                let pem = SecretKey::generate().to_pkcs8_pem(LineEnding::LF).expect("a P-256 key can be encoded");
+                write_once(home, OWN_FILE, &pem).doing("make a signing key")?;
+                Self::stored(home)?.ok_or_else(|| lost("is missing"))?
+            }
         };
-        match write() {
-            // Another process was first.
-            Err(error) if error.kind() == std::io::ErrorKind::AlreadyExists => Self::load_or_make(home),
-            written => written.doing("make a signing key").map(|()| Self(key.into())),
+        match known.map(|text| VerifyingKey::from_public_key_pem(last_block(&text))) {
+            None => write_once(home, OWN_PUBLIC_FILE, &signer.public_key().to_pem()).at("write", &public)?,
+            Some(Ok(key)) if key == signer.public_key().0 => {}
+            Some(_) => return Err(lost("does not match the signing-key.pub beside it")),
         }
+        Ok(signer)
     }
 
     pub fn public_key(&self) -> PublicKey {
@@ -138,5 +151,16 @@ impl Signer {
     pub(super) fn sign(&self, message: &[u8]) -> Vec<u8> {
         let signature: Signature = self.0.sign(message);
         signature.to_der().as_bytes().into()
+    }
+}
+
+/// The file has mode 0600, and is whole before it has its name. If another process is first, its file stands.
+fn write_once(home: &Path, name: &str, text: &str) -> std::io::Result<()> {
+    let mut file = tempfile::NamedTempFile::new_in(home.join("cache"))?;
+    file.write_all(text.as_bytes())?;
+    file.as_file().sync_all()?;
+    match file.persist_noclobber(home.join(name)) {
+        Err(failure) if failure.error.kind() != std::io::ErrorKind::AlreadyExists => Err(failure.error),
+        _ => files::sync_dir(home),
     }
 }

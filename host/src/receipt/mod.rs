@@ -1,7 +1,7 @@
 //! Receipts: a turn's signed statement with the files that it names, and checking one offline.
 
 pub(crate) mod bundle;
-mod export;
+pub(crate) mod export;
 pub(crate) mod key;
 mod verify;
 
@@ -23,6 +23,7 @@ const MANIFEST: &str = "tree.json";
 impl Turn {
     /// The SLSA statement, exactly as it was signed.
     pub fn statement(&self) -> Result<String> {
+        self.refuse_without_receipt()?;
         let payload = bundle::Bundle::parse(self.bundle.as_bytes()).and_then(|bundle| bundle.payload());
         payload
             .map(String::from_utf8_lossy_owned)
@@ -37,10 +38,14 @@ impl Turn {
             .chain(self.artifacts.iter().map(|(name, id)| (name.as_str(), *id)))
     }
 
-    fn result_tree(&self, objects: &Objects) -> Result<Option<Node>> {
+    pub(crate) fn result_tree(&self, objects: &Objects) -> Result<Option<Node>> {
         let mut tree = self.changes.as_ref().map(|changes| Node::stored_folder(b"", changes.result_tree));
         tree.iter_mut().try_for_each(|tree| object::load_all(objects, tree))?;
         Ok(tree)
+    }
+
+    fn refuse_without_receipt(&self) -> Result<()> {
+        self.has_receipt().ok_or_else(|| Error::NoReceipt(self.id.clone()))
     }
 
     pub(crate) fn refuse_leaks(&self, action: &str) -> Result<()> {

@@ -201,6 +201,7 @@ fn hash_files(folder: &OwnedFd, prefix: &str, statement: &str, found: &mut Vec<R
 impl Runner {
     /// Verifies a stored turn, as [`verify_folder`] would its receipt.
     pub fn verify(&self, turn: &Turn, options: &VerifyOptions) -> Result<Verification> {
+        turn.refuse_without_receipt()?;
         let keys = if options.keys.is_empty() { PublicKey::own(self.home())? } else { options.keys.clone() };
         let statement = match statement_of(turn.bundle.as_bytes(), &keys) {
             Ok(statement) => statement,
@@ -229,6 +230,14 @@ impl Runner {
             contents.patch_headers = patch_headers(objects.open(changes.patch)?).doing("read the patch")?;
         }
         judge(&self.component()?, statement, contents, options, None)
+    }
+
+    /// Whether a turn that names one of `keys` as its signer fails to verify. Another signer's cannot be judged.
+    pub(crate) fn has_damaged_receipt(&self, turn: &Turn, keys: &[PublicKey]) -> Result<bool> {
+        let names_ours =
+            keys.iter().any(|key| turn.bundle.contains(&key.hint()) || turn.bundle.contains(&key.key_id()));
+        let options = VerifyOptions { keys: keys.into(), ..VerifyOptions::default() };
+        Ok(names_ours && self.verify(turn, &options)?.verdict == Verdict::Forged)
     }
 
     /// Returns what the receipt says.

@@ -2,7 +2,7 @@
 
 use std::fs::{self, File, TryLockError};
 use std::os::unix::fs::MetadataExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use super::Store;
@@ -23,7 +23,7 @@ impl Drop for Lock {
     }
 }
 
-/// While any shared hold exists, no object is removed.
+/// A lock that others may share. While the store has any, no object is removed.
 pub struct Hold(File);
 
 impl Drop for Hold {
@@ -35,7 +35,11 @@ impl Drop for Hold {
 impl Store {
     /// `None` if somebody else has it.
     pub fn try_lock(&self, name: &str) -> Result<Option<Lock>> {
-        Self::try_lock_file(self.path("locks").join(Id::of(name).short()))
+        Self::try_lock_file(self.lock_path(name))
+    }
+
+    fn lock_path(&self, name: &str) -> PathBuf {
+        self.path("locks").join(Id::of(name).short())
     }
 
     /// Removes the files of locks whose holders were killed.
@@ -44,15 +48,19 @@ impl Store {
     }
 
     fn try_lock_file(path: PathBuf) -> Result<Option<Lock>> {
+        Ok(Self::try_with(&path, File::try_lock)?.map(|file| Lock { file, path }))
+    }
+
+    fn try_with(path: &Path, lock: fn(&File) -> Result<(), TryLockError>) -> Result<Option<File>> {
         loop {
-            let file = File::create(&path).at("make", &path)?;
-            match file.try_lock() {
+            let file = File::options().read(true).append(true).create(true).open(path).at("make", path)?;
+            match lock(&file) {
                 Err(TryLockError::WouldBlock) => return Ok(None),
-                locked => locked.at("lock", &path)?,
+                locked => locked.at("lock", path)?,
             }
             // The last holder may have removed the file between the two calls above.
-            if file.metadata().at("read", &path)?.nlink() > 0 {
-                return Ok(Some(Lock { file, path }));
+            if file.metadata().at("read", path)?.nlink() > 0 {
+                return Ok(Some(file));
             }
         }
     }
@@ -64,6 +72,11 @@ impl Store {
                 None => std::thread::sleep(Duration::from_millis(10)),
             }
         }
+    }
+
+    /// Shares a name with all but the holder of its [`Lock`]. `None` if somebody has that.
+    pub fn try_share(&self, name: &str) -> Result<Option<Hold>> {
+        Ok(Self::try_with(&self.lock_path(name), File::try_lock_shared)?.map(Hold))
     }
 
     pub fn hold(&self) -> Result<Hold> {

@@ -1,9 +1,12 @@
 //! What is kept between commands: one private folder, safe for many processes at once.
 //! `docs/architecture.md` lists what is in it.
 
+mod damage;
 pub mod database;
+mod intents;
 mod lock;
 mod objects;
+mod records;
 mod sweep;
 
 use std::os::unix::fs::OpenOptionsExt;
@@ -11,11 +14,11 @@ use std::path::{Path, PathBuf};
 use std::sync::{Mutex, MutexGuard};
 
 use rusqlite::Connection;
-use serde::Serialize;
-use serde::de::DeserializeOwned;
 
+pub use intents::{Intent, Recorded};
 pub use lock::{Hold, Lock};
 pub use objects::{ObjectReader, Objects};
+pub use records::{sealed, to_record};
 
 use crate::error::{Doing, Error, Result};
 use crate::{environment, files};
@@ -30,6 +33,7 @@ const MIGRATIONS: [&str; 2] = [include_str!("schema-1.sql"), include_str!("schem
 pub struct Store {
     home: PathBuf,
     database: Mutex<database::Database>,
+    pub damage: damage::Damage,
 }
 
 impl Store {
@@ -49,7 +53,7 @@ impl Store {
             Err(Error::Database(_)) if std::fs::remove_file(home.join(RESERVE)).is_ok() => open(),
             opened => opened,
         }?;
-        Ok(Self { home, database: Mutex::new(database) })
+        Ok(Self { home, database: Mutex::new(database), damage: Default::default() })
     }
 
     /// Sets room aside, if there is any, so that `gc` can work on a full disk.
@@ -81,19 +85,4 @@ impl Store {
     pub fn durably<T>(&self, write: impl FnOnce(&Connection) -> rusqlite::Result<T>) -> Result<T> {
         self.database().durably(write)
     }
-
-    /// The JSON records in the first column of a query.
-    pub fn records<T: DeserializeOwned>(&self, query: &str, parameters: impl rusqlite::Params) -> Result<Vec<T>> {
-        let database = self.database();
-        let mut statement = database.prepare_cached(query)?;
-        let rows = statement.query_and_then(parameters, |row| {
-            let text: String = row.get(0)?;
-            serde_json::from_str(&text).map_err(|error| Error::Damaged(format!("a record cannot be read: {error}")))
-        })?;
-        rows.collect()
-    }
-}
-
-pub fn to_record(value: &impl Serialize) -> String {
-    serde_json::to_string(value).expect("records have string keys and UTF-8 paths")
 }

@@ -11,6 +11,7 @@ use std::sync::{Arc, Mutex};
 use rusqlite::{OptionalExtension, params};
 
 use super::Store;
+use super::damage::Damage;
 use crate::error::{Doing, Error, Result};
 use crate::id::{self, Hashing, Id};
 use crate::{files, lock};
@@ -18,7 +19,7 @@ use crate::{files, lock};
 /// A batch up to this size goes in the database, and a stream past it gets its own pack.
 const INLINE_BYTES: usize = 512 << 10;
 const LARGE_BYTES: usize = 4 << 20;
-const MOST_OPEN_PACKS: usize = 32;
+const MOST_OPEN_PACKS: usize = 8;
 pub(super) const INLINE: i64 = 0;
 
 #[derive(Clone, Copy)]
@@ -28,12 +29,20 @@ pub(super) struct Place {
     pub size: u64,
 }
 
+impl Place {
+    /// From a row that starts with `pack`, `offset` and `size`.
+    pub fn of(row: &rusqlite::Row) -> rusqlite::Result<Self> {
+        Ok(Self { pack: row.get(0)?, offset: row.get::<_, i64>(1)? as u64, size: row.get::<_, i64>(2)? as u64 })
+    }
+}
+
 /// Reads and writes objects. What was put can be read once it is committed. The caller must have
 /// a `Hold` from before the first use until what it needs is named by a record.
 pub struct Objects<'a> {
     store: &'a Store,
     batch: Mutex<Batch>,
-    open_packs: Mutex<HashMap<i64, Arc<File>>>,
+    /// Each with its length.
+    open_packs: Mutex<HashMap<i64, (Arc<File>, u64)>>,
 }
 
 #[derive(Default)]
@@ -79,8 +88,9 @@ impl Store {
                 insert.execute(params![id.0, pack.number, offset as i64, size as i64])?;
             }
         }
-        transaction.commit()?;
-        pack.path.keep().map(drop).doing(WRITING)
+        // A commit that reports a failure may still have happened. `gc` removes a pack that no row names.
+        pack.path.keep().doing(WRITING)?;
+        Ok(transaction.commit()?)
     }
 }
 
@@ -114,7 +124,8 @@ impl<'a> Objects<'a> {
                 Some(pack) => pack,
                 none => none.insert(self.store.new_pack(create_private).doing(WRITING)?),
             };
-            pack.file.write_all(&batch.unwritten).doing(WRITING)?;
+            // At its own offset, so that a write which failed half way is simply made again.
+            pack.file.write_all_at(&batch.unwritten, batch.size - batch.unwritten.len() as u64).doing(WRITING)?;
             batch.unwritten.clear();
         }
         Ok(())
@@ -133,7 +144,7 @@ impl<'a> Objects<'a> {
 
     /// Takes in a file that never changes and whose id is known, by a hard link where possible.
     pub fn adopt(&self, path: &Path, id: Id) -> Result<()> {
-        if self.place(id)?.is_some() {
+        if self.is_intact(id)? {
             return Ok(());
         }
         let size = path.metadata().at("read", path)?.len();
@@ -145,9 +156,9 @@ impl<'a> Objects<'a> {
     }
 
     pub fn commit(&self) -> Result<()> {
-        let Batch { placed, unwritten, pack, .. } = std::mem::take(&mut *lock(&self.batch));
-        if let Some(mut pack) = pack {
-            pack.file.write_all(&unwritten).doing(WRITING)?;
+        let Batch { placed, size, unwritten, pack } = std::mem::take(&mut *lock(&self.batch));
+        if let Some(pack) = pack {
+            pack.file.write_all_at(&unwritten, size - unwritten.len() as u64).doing(WRITING)?;
             return self.store.record_pack(pack, placed.into_iter().collect());
         }
         if placed.is_empty() {
@@ -167,14 +178,36 @@ impl<'a> Objects<'a> {
     fn place(&self, id: Id) -> Result<Option<Place>> {
         let database = self.store.database();
         let mut query = database.prepare_cached("SELECT pack, offset, size FROM objects WHERE id = ?")?;
-        let place = query.query_row([id.0], |row| {
-            Ok(Place { pack: row.get(0)?, offset: row.get::<_, i64>(1)? as u64, size: row.get::<_, i64>(2)? as u64 })
-        });
-        Ok(place.optional()?)
+        Ok(query.query_row([id.0], Place::of).optional()?)
+    }
+
+    fn damaged(&self, id: Id) -> Error {
+        self.store.damage.note();
+        Error::Damaged(format!("the object {id} is missing"))
     }
 
     fn find(&self, id: Id) -> Result<Place> {
-        self.place(id)?.ok_or_else(|| Error::Damaged(format!("the object {id} is missing")))
+        self.place(id)?.ok_or_else(|| self.damaged(id))
+    }
+
+    /// Whether the index has it. Its bytes may be damaged all the same.
+    pub fn has(&self, id: Id) -> Result<bool> {
+        Ok(self.place(id)?.is_some())
+    }
+
+    fn is_intact(&self, id: Id) -> Result<bool> {
+        self.place(id)?.map_or(Ok(false), |place| self.is_intact_at(id, place))
+    }
+
+    pub(super) fn is_intact_at(&self, id: Id, place: Place) -> Result<bool> {
+        let reads_whole = || -> Result<bool> {
+            match self.open_at(id, place) {
+                Err(Error::Damaged(_)) => Ok(false),
+                reader => Ok(io::copy(&mut reader?, &mut io::sink()).is_ok()),
+            }
+        };
+        // A disk may fail one read and not the next.
+        Ok(reads_whole()? || reads_whole()?)
     }
 
     pub fn size(&self, id: Id) -> Result<u64> {
@@ -182,32 +215,45 @@ impl<'a> Objects<'a> {
     }
 
     pub fn open(&self, id: Id) -> Result<ObjectReader> {
-        let place = self.find(id)?;
-        let source: Box<dyn Read + Send> = if place.pack == INLINE {
+        self.open_at(id, self.find(id)?)
+    }
+
+    /// The index may be what is damaged, so a size is believed only if that many bytes are there.
+    fn open_at(&self, id: Id, place: Place) -> Result<ObjectReader> {
+        let source: Option<Box<dyn Read + Send>> = if place.pack == INLINE {
             let database = self.store.database();
-            let mut query = database.prepare_cached("SELECT bytes FROM inline_objects WHERE number = ?")?;
-            Box::new(Cursor::new(query.query_row([place.offset as i64], |row| row.get::<_, Vec<u8>>(0))?))
+            let mut query =
+                database.prepare_cached("SELECT CAST(bytes AS BLOB) FROM inline_objects WHERE number = ?")?;
+            let bytes = query.query_row([place.offset as i64], |row| row.get::<_, Vec<u8>>(0)).optional()?;
+            bytes.filter(|bytes| bytes.len() as u64 == place.size).map(|bytes| Box::new(Cursor::new(bytes)) as _)
         } else {
-            Box::new(Span { file: self.open_pack(place.pack)?, offset: place.offset }.take(place.size))
+            let pack =
+                self.open_pack(place.pack)?.filter(|(_, length)| place.offset.saturating_add(place.size) <= *length);
+            pack.map(|(file, _)| Box::new(Span { file, offset: place.offset }.take(place.size)) as _)
         };
-        Ok(ObjectReader { source: Hashing::new(source), id, remaining: place.size })
+        let source = source.filter(|_| place.size > 0 || id == Id::of("")).ok_or_else(|| self.damaged(id))?;
+        Ok(ObjectReader { source: Hashing::new(source), id, remaining: place.size, damage: self.store.damage.clone() })
     }
 
     pub fn read(&self, id: Id) -> Result<Vec<u8>> {
         self.open(id)?.into_bytes()
     }
 
-    fn open_pack(&self, number: i64) -> Result<Arc<File>> {
+    /// `None` if its file is gone.
+    fn open_pack(&self, number: i64) -> Result<Option<(Arc<File>, u64)>> {
         let mut open = lock(&self.open_packs);
-        if let Some(file) = open.get(&number) {
-            return Ok(file.clone());
+        if let Some(pack) = open.get(&number) {
+            return Ok(Some(pack.clone()));
         }
         if open.len() >= MOST_OPEN_PACKS {
             open.clear();
         }
-        let file = Arc::new(File::open(self.store.pack_path(number)).doing(READING)?);
-        open.insert(number, file.clone());
-        Ok(file)
+        let file = match File::open(self.store.pack_path(number)) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+            file => file.doing(READING)?,
+        };
+        let length = file.metadata().doing(READING)?.len();
+        Ok(Some(open.entry(number).or_insert((Arc::new(file), length)).clone()))
     }
 }
 
@@ -219,11 +265,18 @@ pub struct ObjectWriter<'o, 'a> {
 }
 
 impl ObjectWriter<'_, '_> {
+    /// A copy that is stored already is read first, and replaced if it is damaged.
     pub fn finish(self) -> Result<Id> {
-        let Some((pack, mut writer)) = self.large else { return self.objects.put(&self.small) };
+        let Some((pack, mut writer)) = self.large else {
+            let id = Id::of(&self.small);
+            if !self.objects.is_intact(id)? {
+                self.objects.append(id, &self.small)?;
+            }
+            return Ok(id);
+        };
         writer.flush().doing(WRITING)?;
         let id = writer.id();
-        if self.objects.place(id)?.is_none() {
+        if !self.objects.is_intact(id)? {
             self.objects.store.record_pack(pack, vec![(id, (0, self.size))])?;
         }
         Ok(id)
@@ -269,6 +322,7 @@ pub struct ObjectReader {
     source: Hashing<Box<dyn Read + Send>>,
     id: Id,
     remaining: u64,
+    damage: Damage,
 }
 
 impl ObjectReader {
@@ -288,9 +342,10 @@ impl Read for ObjectReader {
         if self.remaining == 0 || buffer.is_empty() {
             return Ok(0);
         }
-        let count = self.source.read(buffer)?;
+        let count = self.source.read(buffer).inspect_err(|_| self.damage.note())?;
         self.remaining = self.remaining.saturating_sub(count as u64);
         if count == 0 || (self.remaining == 0 && self.source.id() != self.id) {
+            self.damage.note();
             return Err(io::Error::new(
                 io::ErrorKind::InvalidData,
                 format!("the stored object {} is damaged", self.id),

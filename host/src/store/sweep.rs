@@ -37,7 +37,8 @@ impl Store {
         if !dead.is_empty() {
             forget_caches()?;
         }
-        self.repack_sparse(&packs)?;
+        // It only saves more room, and on a full disk there is none to do it in.
+        let _ = self.repack_sparse(&packs);
         self.durably(|database| {
             let transaction = database.unchecked_transaction()?;
             for id in dead {
@@ -56,10 +57,10 @@ impl Store {
     fn repack_sparse(&self, packs: &HashMap<i64, PackUse>) -> Result<()> {
         let objects = self.objects();
         for (&number, pack) in packs {
-            let path = self.pack_path(number);
-            if pack.live_bytes < path.metadata().at("read", &path)?.len() / 4 * 3 {
-                for &id in &pack.live {
-                    objects.append(id, &objects.read(id)?)?;
+            if self.pack_path(number).metadata().is_ok_and(|file| pack.live_bytes < file.len() / 4 * 3) {
+                // What cannot be read stays where it is, and so does its pack.
+                for (id, bytes) in pack.live.iter().filter_map(|&id| Some((id, objects.read(id).ok()?))) {
+                    objects.append(id, &bytes)?;
                 }
             }
         }

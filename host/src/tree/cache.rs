@@ -1,9 +1,12 @@
 //! A tree with its stamps, on disk. It is only a cache: one that cannot be used counts as absent.
+//! Its ids are signed unread, so it ends in a checksum.
 
 use std::fs::File;
 use std::io::{self, BufReader, BufWriter, Read, Write};
 use std::path::Path;
 use std::sync::LazyLock;
+
+use flate2::{CrcReader, CrcWriter};
 
 use super::{Exclusion, MAX_DEPTH, MAX_ENTRIES, Node, Stamp};
 use crate::error::{Doing, Result};
@@ -22,7 +25,7 @@ const EXCLUSIONS: [Option<Exclusion>; 6] = [
 /// The format's version, and the boot. Caches and the files that they describe are not synced to
 /// disk, so after a power cut they may disagree.
 static HEADER: LazyLock<Vec<u8>> = LazyLock::new(|| {
-    [b"run-agent stat cache 3\n".to_vec(), std::fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default()]
+    [b"run-agent stat cache 4\n".to_vec(), std::fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default()]
         .concat()
 });
 
@@ -33,19 +36,23 @@ const LONGEST_FIELD_BYTES: usize = 4096;
 /// `label` is the caller's, and comes back from `load`.
 pub fn save(path: &Path, label: &[u8], node: &Node) -> Result<()> {
     let write = |file: &mut File| {
-        let mut out = BufWriter::with_capacity(BUFFER_BYTES, file);
+        let mut out = BufWriter::with_capacity(BUFFER_BYTES, CrcWriter::new(file));
         write_sized(&mut out, &HEADER)?;
         write_sized(&mut out, label)?;
         write_node(&mut out, node)?;
-        out.flush()
+        let mut summed = out.into_inner()?;
+        summed.write_all(&summed.crc().sum().to_le_bytes())
     };
     files::replace_cache(path, write).at("write", path)
 }
 
 pub fn load(path: &Path) -> Option<(Vec<u8>, Node)> {
-    let input = &mut BufReader::with_capacity(BUFFER_BYTES, File::open(path).ok()?);
-    read_sized(input).filter(|header| *header == *HEADER)?;
-    Some((read_sized(input)?, read_node(input, 0)?))
+    let file = File::open(path).ok()?;
+    let length = file.metadata().ok()?.len().checked_sub(4)?;
+    let mut input = BufReader::with_capacity(BUFFER_BYTES, CrcReader::new((&file).take(length)));
+    read_sized(&mut input).filter(|header| *header == *HEADER)?;
+    let contents = (read_sized(&mut input)?, read_node(&mut input, 0)?);
+    (take(&mut &file) == Some(input.get_ref().crc().sum().to_le_bytes())).then_some(contents)
 }
 
 fn write_sized(out: &mut impl Write, field: &[u8]) -> io::Result<()> {

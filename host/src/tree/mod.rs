@@ -5,6 +5,7 @@ mod builder;
 pub mod cache;
 pub mod diff;
 pub mod ignore;
+pub mod live;
 pub mod manifest;
 pub mod object;
 pub mod patch;
@@ -23,10 +24,19 @@ const KIND: u32 = 0o170_000;
 pub const DIRECTORY: u32 = 0o040_000;
 pub const REGULAR: u32 = 0o100_000;
 pub const LINK: u32 = 0o120_000;
+/// Stands for a folder in a sprite that lies past the limit on depth. No file system has this kind.
+pub const TOO_DEEP: u32 = KIND;
 
 pub const MAX_DEPTH: usize = 200;
 pub const MAX_ENTRIES: usize = 2_000_000;
 const MAX_NEW_BYTES: u64 = 16 << 30;
+
+pub fn too_deep(path: &[u8]) -> Error {
+    Error::PastLimit {
+        what: format!("The depth of `{}`", files::as_path(path).display()),
+        limit: MAX_DEPTH.to_string(),
+    }
+}
 
 /// For recursion on rayon's threads, whose stacks we do not size and which nest stolen work on them.
 fn one_level_down<T>(descend: impl FnOnce() -> T) -> T {

@@ -1,5 +1,6 @@
 //! git's blobs and trees, in their SHA-256 form.
 
+use std::collections::{HashMap, HashSet};
 use std::io::{self, Read, Write};
 use std::os::fd::BorrowedFd;
 
@@ -243,13 +244,35 @@ pub fn has_folder(objects: &Objects, mut tree: Id, path: &str) -> Result<bool> {
     Ok(true)
 }
 
-/// Adds a stored tree, and all that it names, to `found`.
-pub fn reach(objects: &Objects, tree: Id, found: &mut std::collections::HashSet<Id>) -> Result<()> {
-    for child in if found.insert(tree) { read_tree(objects, tree)? } else { Vec::new() } {
+/// Adds a stored tree, and all that it names, to `found`. A damaged tree names nothing.
+pub fn reach(objects: &Objects, tree: Id, found: &mut HashSet<Id>) -> Result<()> {
+    if !found.insert(tree) {
+        return Ok(());
+    }
+    let children = match read_tree(objects, tree) {
+        Err(Error::Damaged(_)) => Vec::new(),
+        Err(Error::Io { source, .. }) if source.kind() == io::ErrorKind::InvalidData => Vec::new(),
+        children => children?,
+    };
+    for child in children {
         match child.id {
             Some(id) if child.is_dir() => reach(objects, id, found)?,
             id => found.extend(id),
         }
     }
     Ok(())
+}
+
+/// Whether the store has a tree and all that it names. `known` keeps the answers for folders.
+pub fn is_whole(objects: &Objects, tree: Id, known: &mut HashMap<Id, bool>) -> Result<bool> {
+    if let Some(whole) = known.get(&tree) {
+        return Ok(*whole);
+    }
+    let mut whole = tree == empty_tree() || objects.has(tree)?;
+    for child in if whole { read_tree(objects, tree)? } else { Vec::new() } {
+        let id = child.id.expect("a stored entry has an id");
+        whole = whole && if child.is_dir() { is_whole(objects, id, known)? } else { objects.has(id)? };
+    }
+    known.insert(tree, whole);
+    Ok(whole)
 }

@@ -5,7 +5,7 @@ use super::ignore::{IGNORE_FILE, MAX_IGNORE_BYTES, Rules};
 use super::object::{self, Form, Sink};
 use super::patch::MAX_CHANGED_BYTES;
 use super::walk::always_excluded;
-use super::{Exclusion, Node, PathSet, REGULAR, Unhashed, manifest};
+use super::{Exclusion, Node, PathSet, REGULAR, TOO_DEEP, Unhashed, manifest, too_deep};
 use crate::error::{Error, Result};
 use crate::files;
 use crate::id::Id;
@@ -120,6 +120,8 @@ impl Selector<'_> {
             let mut path = files::join(path, &child.name);
             let ignored = above.ignored || rules.ignores(&path, child.is_dir());
             match child.excluded {
+                Some(_) if child.mode == TOO_DEEP && (above.ignored || rules.ignores(&path, true)) => {}
+                Some(_) if child.mode == TOO_DEEP => return Err(too_deep(&path)),
                 Some(Exclusion::Special) => self.snapshot.special.push(path),
                 Some(_) => {}
                 None if ignored && in_base.is_none() && !self.tracked.has(&path, child.is_dir()) => {

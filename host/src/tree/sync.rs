@@ -35,7 +35,14 @@ const PERMISSIONS: u32 = 0o1777;
 
 impl Sync<'_> {
     /// `current` must describe the folder as it is, and does so again afterwards.
-    pub fn folder(&self, dir: BorrowedFd, current: &mut Node, target: &Node) -> Result<()> {
+    pub fn tree(&self, root: BorrowedFd, current: &mut Node, target: &Node) -> Result<()> {
+        self.folder(root, b"", current, target)
+    }
+
+    fn folder(&self, root: BorrowedFd, path: &[u8], current: &mut Node, target: &Node) -> Result<()> {
+        let open = || files::open_beneath(root, path, fs::OFlags::DIRECTORY).at("open", as_path(path));
+        let opened = open()?;
+        let dir = opened.as_fd();
         let wanted = match target.id {
             Some(id) if target.children.is_empty() => Cow::Owned(object::read_tree(self.objects, id)?),
             _ => Cow::Borrowed(&target.children[..]),
@@ -46,9 +53,10 @@ impl Sync<'_> {
             altered = true;
         }
 
-        // First, or new entries would inherit a default ACL. A folder with no stamp is one just made.
+        // First, or new entries would inherit a default ACL and flags. A folder with no stamp is one just made.
         if self.scrub && current.touched && current.stamp != Stamp::default() {
             remove_attributes(dir)
+                .and_then(|()| reset_flags(dir, root))
                 .and_then(|()| fs::futimens(dir, &self.timestamps(target)))
                 .at("clean", as_path(&current.name))?;
         }
@@ -81,13 +89,14 @@ impl Sync<'_> {
                 folders.push((child, new));
             }
         }
+        // A deep tree must not use up the descriptors.
+        drop(opened);
         folders.into_par_iter().try_for_each(|(child, new)| {
-            let opened = files::open_dir(dir, &new.name).at("open", as_path(&new.name))?;
-            one_level_down(|| self.folder(opened.as_fd(), child, new))
+            one_level_down(|| self.folder(root, &files::join(path, &new.name), child, new))
         })?;
 
         if altered {
-            self.finish_folder(dir, current, target).at("restore", as_path(&current.name))?;
+            self.finish_folder(open()?.as_fd(), current, target).at("restore", as_path(&current.name))?;
         }
         current.id = target.id.filter(|_| current.is_plain());
         Ok(())
@@ -155,6 +164,20 @@ impl Sync<'_> {
         fs::fchmod(dir, files::mode(target.mode & PERMISSIONS))?;
         (current.mode, current.stamp, current.touched) = (target.mode, Stamp::of(&fs::fstat(dir)?), false);
         Ok(())
+    }
+}
+
+/// Gives a folder the flags of `chattr` that the root has, which no agent can reach.
+fn reset_flags(dir: BorrowedFd, root: BorrowedFd) -> rustix::io::Result<()> {
+    cfg_select! {
+        target_os = "linux" => {
+            // Some file systems have none.
+            let (Ok(found), Ok(usual)) = (fs::ioctl_getflags(dir), fs::ioctl_getflags(root)) else { return Ok(()) };
+            // The flags that rustix does not name are the file system's own.
+            let wanted = (found - fs::IFlags::from_bits_truncate(found.bits())) | fs::IFlags::from_bits_truncate(usual.bits());
+            if found == wanted { Ok(()) } else { fs::ioctl_setflags(dir, wanted) }
+        }
+        _ => Ok(()),
     }
 }
 

@@ -1,26 +1,31 @@
-//! The stat walk, which brings a tree up to date with the disk and reads no file. It goes from
-//! descriptor to descriptor, so it follows no link.
+//! The stat walk, which brings a tree up to date with the disk and reads no file. It follows no
+//! link, and has only one folder open on each thread, however deep the tree.
 
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::UNIX_EPOCH;
 
 use rayon::prelude::*;
-use rustix::fs::{AtFlags, Stat, statat};
+use rustix::fs::{AtFlags, OFlags, Stat, statat};
 use rustix::io::Errno;
 
-use super::{DIRECTORY, Exclusion, KIND, LINK, MAX_DEPTH, MAX_ENTRIES, Node, REGULAR, Stamp, one_level_down, pair};
+use super::{
+    DIRECTORY, Exclusion, KIND, LINK, MAX_DEPTH, MAX_ENTRIES, Node, REGULAR, Stamp, TOO_DEEP, one_level_down, pair,
+    too_deep,
+};
 use crate::error::{Doing, Error, Result};
 use crate::files::{self, as_path};
 
 const SET_ID: u32 = 0o6000;
+/// The mode of a node whose path vanished while it was being read.
+pub(super) const GONE: u32 = 0;
 
 /// Decides which paths a walk leaves out.
 pub trait Filter: Sync {
     /// What is known in a folder from those above it.
     type Context: Sync;
-    /// The folders between the walk's root and a project's.
-    const LEVELS_ABOVE_PROJECT: usize = 0;
+    /// The depth at which folders are marked [`TOO_DEEP`] and not entered. With none, the limit is an error.
+    const STOPS_AT: Option<usize> = None;
 
     /// Called once a folder's entries have their stamps. Sets `excluded` on them, and clears the
     /// folder's id if that changes it. Returns the context for its subfolders.
@@ -32,7 +37,8 @@ pub struct Everything;
 
 impl Filter for Everything {
     type Context = ();
-    const LEVELS_ABOVE_PROJECT: usize = 2;
+    /// The project lies two folders down. What is too deep may be ignored, and then does no harm.
+    const STOPS_AT: Option<usize> = Some(MAX_DEPTH + 2);
 
     fn judge(&self, dir: BorrowedFd, path: &[u8], folder: &mut Node, (): &()) -> Result<()> {
         for child in &mut folder.children {
@@ -89,15 +95,26 @@ impl<'a, F: Filter> Walk<'a, F> {
     /// `relist` is whether the folder's own stamp changed. If not, it has the same names.
     fn folder(
         &self,
-        dir: BorrowedFd,
+        root: BorrowedFd,
         path: &[u8],
         node: &mut Node,
         relist: bool,
         above: &F::Context,
         depth: usize,
     ) -> Result<bool> {
+        let opened = match files::open_beneath(root, path, OFlags::DIRECTORY) {
+            Err(Errno::NOENT | Errno::NOTDIR | Errno::LOOP) if depth > 0 => {
+                node.mode = GONE;
+                return Ok(true);
+            }
+            opened => opened.at("open", as_path(path))?,
+        };
+        let dir = opened.as_fd();
         if relist {
-            let mut names = files::list(dir).at("list", as_path(path))?;
+            let mut names = match files::list(dir) {
+                Err(Errno::NOENT) => Vec::new(),
+                names => names.at("list", as_path(path))?,
+            };
             self.count(path, names.len(), depth)?;
             names.sort_unstable();
             let pairs = pair(names, std::mem::take(&mut node.children), |name, child| name.cmp(&child.name));
@@ -113,7 +130,7 @@ impl<'a, F: Filter> Walk<'a, F> {
         let stat = |child: &mut Node| match statat(dir, &child.name[..], AtFlags::SYMLINK_NOFOLLOW) {
             Ok(stat) => Ok(self.update(child, &stat)),
             Err(Errno::NOENT) => {
-                child.mode = 0;
+                child.mode = GONE;
                 Ok(true)
             }
             Err(errno) => Err(errno).at("read", as_path(&files::join(path, &child.name))),
@@ -123,34 +140,36 @@ impl<'a, F: Filter> Walk<'a, F> {
             changed |= child.excluded.is_none();
             stale_folders.extend(child.is_dir().then(|| child.name.clone()));
         }
-        node.children.retain(|child| child.mode != 0);
+        node.children.retain(|child| child.mode != GONE);
 
         let context = self.filter.judge(dir, path, node, above)?;
+        drop(opened);
         let mut folders: Vec<&mut Node> = node.children.iter_mut().filter(|child| child.is_dir()).collect();
         let descend = |child: &mut &mut Node| {
             if child.excluded.is_some() {
                 (child.children, child.id) = (Vec::new(), None);
                 return Ok(false);
             }
+            if F::STOPS_AT == Some(depth) {
+                child.mode = TOO_DEEP;
+                return Ok(true);
+            }
             let path = files::join(path, &child.name);
             // An empty list may be that of a folder that was left out until now.
             let relist = child.children.is_empty() || stale_folders.binary_search(&child.name).is_ok();
-            let opened = files::open_dir(dir, &child.name).at("open", as_path(&path))?;
-            one_level_down(|| self.folder(opened.as_fd(), &path, child, relist, &context, depth + 1))
+            one_level_down(|| self.folder(root, &path, child, relist, &context, depth + 1))
         };
         changed |= folders.par_iter_mut().map(descend).try_reduce(|| false, |a, b| Ok::<_, Error>(a | b))?;
         if changed {
+            node.children.retain(|child| child.mode != GONE);
             node.id = None;
         }
         Ok(node.id.is_none())
     }
 
     fn count(&self, path: &[u8], entries: usize, depth: usize) -> Result<()> {
-        if depth > MAX_DEPTH + F::LEVELS_ABOVE_PROJECT {
-            return Err(Error::PastLimit {
-                what: format!("The depth of `{}`", as_path(path).display()),
-                limit: MAX_DEPTH.to_string(),
-            });
+        if depth > F::STOPS_AT.unwrap_or(MAX_DEPTH) {
+            return Err(too_deep(path));
         }
         if self.entries.fetch_add(entries, Ordering::Relaxed) + entries > MAX_ENTRIES {
             return Err(Error::PastLimit { what: "The number of files".into(), limit: MAX_ENTRIES.to_string() });

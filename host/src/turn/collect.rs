@@ -2,6 +2,7 @@
 
 use std::io::Read;
 
+use super::secrets::SEARCHING;
 use super::session::{Session, State};
 use crate::backend::BackendResult;
 use crate::backend::workspace::MAX_FILE_BYTES;
@@ -13,56 +14,33 @@ use crate::history::{Changes, Check, Notice, Purpose, Status, Turn, a_few};
 use crate::id::Id;
 use crate::lock;
 use crate::receipt::bundle;
-use crate::store::Objects;
-use crate::tree::diff::Change;
-use crate::tree::object;
+use crate::store::{Objects, Store};
 
 const MANIFESTS: [&str; 5] = ["package.json", "pyproject.toml", "requirements.txt", "Cargo.toml", "Gemfile"];
-const SEARCHING: &str = "search the turn's work for secrets";
 
 fn parse_id(text: &str) -> Result<Id> {
     text.parse().map_err(|_| Error::Component(format!("`{text}` is not a digest")))
 }
 
-impl Session {
-    pub fn keep_artifact(&self, reader: Box<dyn Read + Send>) -> BackendResult<Id> {
-        let objects = self.runner.store.objects();
-        let mut reader = reader.take(MAX_FILE_BYTES + 1);
-        let mut writer = objects.writer();
-        if crate::id::copy(&mut reader, &mut writer)? > MAX_FILE_BYTES {
-            return Err(Error::PastLimit { what: "The artifact".into(), limit: "16 GiB".into() }.into());
-        }
-        let id = writer.finish()?;
-        objects.commit()?;
-        Ok(id)
+pub fn keep_artifact(store: &Store, reader: Box<dyn Read + Send>) -> BackendResult<Id> {
+    let objects = store.objects();
+    let mut reader = reader.take(MAX_FILE_BYTES + 1);
+    let mut writer = objects.writer();
+    if crate::id::copy(&mut reader, &mut writer)? > MAX_FILE_BYTES {
+        return Err(Error::PastLimit { what: "The artifact".into(), limit: "16 GiB".into() }.into());
     }
+    let id = writer.finish()?;
+    objects.commit()?;
+    Ok(id)
+}
 
+impl Session {
     pub fn previous_turn(&self, state: &State) -> Result<Option<Turn>> {
         state
             .sprite
             .as_ref()
             .and_then(|sprite| sprite.head.as_deref())
             .map_or(Ok(None), |id| self.runner.store.turn(id))
-    }
-
-    /// Files are searched as well as the patch, which hides a secret in a binary hunk or across lines.
-    pub fn search_changes(&self, objects: &Objects, changes: &[Change], patch: Id, state: &mut State) -> Result<()> {
-        let secrets = &self.display.secrets;
-        if !secrets.any() {
-            return Ok(());
-        }
-        for (change, stat) in changes.iter().zip(&state.files) {
-            for entry in change.new.into_iter().chain(change.old.filter(|_| stat.binary)) {
-                let found = secrets.find(object::open_blob(objects, entry.id)?).doing(SEARCHING)?;
-                state.leaks.extend(found.map(|name| format!("{name} is in `{}`", stat.path)));
-            }
-        }
-        if state.leaks.is_empty() {
-            state.leaks.extend(
-                secrets.find(objects.open(patch)?).doing(SEARCHING)?.map(|name| format!("{name} is in the patch")),
-            );
-        }
-        Ok(())
     }
 
     pub fn observe(&self) -> Observations {

@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use super::Options;
+use crate::apply::recovery;
 use crate::backend::workspace::{PROJECT, WORK};
 use crate::backend::{Access, Command, HostMount, Network, View};
 use crate::component::instance::Instance;
@@ -47,6 +48,7 @@ pub fn freeze<I>(
     notices: &mut Vec<Notice>,
 ) -> Result<Frozen> {
     judge.admit_root(&protected(runner), &location.root)?;
+    let _whole = recovery::share(&runner.store, &location.root, notices)?;
     let frozen = Project::freeze(&runner.store, location, lend, runner.capabilities.network == Network::Gateway)?;
     if !frozen.secrets.is_empty() {
         let message = format!(

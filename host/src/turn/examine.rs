@@ -1,157 +1,133 @@
 //! A turn's work on its project: the files that come back, the names of both trees, and whatever
 //! else the agent did with git.
 
-use std::io::BufWriter;
-
-use super::confine;
-use super::session::Session;
-use crate::backend::workspace::PROJECT;
-use crate::backend::{BackendError, BackendResult};
-use crate::component::wit::{projects, types};
-use crate::error::Result;
+use super::confine::Confinement;
+use super::secrets::{SEARCHING, Secrets};
+use crate::backend::BackendResult;
+use crate::error::{Doing, Result};
 use crate::files::as_path;
 use crate::git::GitName;
 use crate::git::checkout::{Checkout, Staging};
 use crate::git::survey::{self, Survey, Surveyed};
 use crate::history::{Notice, a_few};
 use crate::id::Id;
-use crate::lock;
-use crate::project::{Project, Seed};
+use crate::project::Project;
+use crate::runner::Runner;
 use crate::store::Objects;
 use crate::tree::diff::{self, Change};
 use crate::tree::object::{self, Form, Sink};
-use crate::tree::patch::{self, OtherEncodings};
+use crate::tree::patch::{self, FileChange};
 use crate::tree::select::{Selection, Snapshot};
 use crate::tree::{Node, PathSet};
 
-/// What `collect` found, besides the patch.
-pub struct Examined {
-    findings: projects::Findings,
-    /// The project's checkout and the result in it, unless the project has none.
-    staged: Option<(Checkout, Staging)>,
+/// Takes the work out of a sprite that the caller holds, and in which no agent runs.
+pub struct Examiner<'a> {
+    pub runner: &'a Runner,
+    pub project: &'a Project,
+    pub sprite: &'a str,
+    pub confinement: &'a Confinement,
+    pub secrets: &'a Secrets,
+    /// Where HEAD was after the sprite's turn before.
+    pub earlier_head: Option<String>,
+    /// See [`patch::write`].
+    pub must_end: &'a (dyn Fn() -> bool + Sync),
+    /// Whether this process has held the sprite since its checkpoint, and so can tell what was written.
+    pub was_watched: bool,
+}
+
+/// What was in a sprite. All that it names is in the store.
+pub struct Work {
+    pub result: Snapshot,
+    pub patch: Id,
+    pub files: Vec<FileChange>,
+    /// The places that hold a known secret.
+    pub leaks: Vec<String>,
+    pub notices: Vec<Notice>,
     pub survey: Survey,
+    pub base_name: Option<GitName>,
+    /// The project's checkout and the result in it, unless the project has none.
+    pub staged: Option<(Checkout, Staging)>,
     /// See [`Turn::permission_masks`](crate::Turn).
     pub permission_masks: Vec<(usize, u32)>,
 }
 
-impl Examined {
-    pub fn has_other_work(&self) -> bool {
-        !self.findings.other_work.is_empty()
+impl Work {
+    /// What the sprite has and the result does not, in words.
+    pub fn other_work(&self) -> Vec<String> {
+        let result_name = self.staged.as_ref().and_then(|(_, staging)| staging.name().ok());
+        self.survey.other_work(result_name.as_deref())
     }
 }
 
-impl Session {
-    fn own_project(&self) -> BackendResult<&Project> {
-        self.project.as_ref().ok_or_else(|| BackendError::failed("the turn has no project"))
-    }
-
-    fn snapshot(&self, sprite: &str, base: Id, tracked: &PathSet) -> BackendResult<Snapshot> {
-        let selection = Selection { base, excludes: self.own_project()?.excludes.as_bytes(), tracked };
-        self.runner.workspace.snapshot(sprite, selection)
-    }
-
-    pub fn open_project(&self, sprite: &str) -> BackendResult<Option<projects::Project>> {
-        let Some(project) = &self.project else { return Ok(None) };
-        let mut state = lock(&self.state);
-        let mut tree = project.tree;
-        let mut dir = confine::start_dir(Some(project));
-        if !state.unfinished.fresh {
-            let known =
-                self.previous_turn(&state)?.and_then(|turn| turn.changes).map_or(tree, |changes| changes.result_tree);
-            let snapshot = self.snapshot(sprite, known, &PathSet::default())?;
-            if snapshot.tree == object::empty_tree() && project.root.is_none() {
-                return Ok(None);
-            }
-            (tree, state.base_manifest) = (snapshot.tree, Some(snapshot.manifest));
-            // An earlier turn may have removed the folder.
-            if !object::has_folder(&self.runner.store.objects(), tree, &project.start)? {
-                dir = PROJECT.into();
-            }
-        }
-        Ok(Some(projects::Project { tree: tree.to_string(), commit: project.commit.clone(), dir }))
-    }
-
-    pub fn collect(&self, sprite: &str, base: Id) -> BackendResult<types::Changes> {
-        let (project, objects) = (self.own_project()?, self.runner.store.objects());
+impl Examiner<'_> {
+    pub fn examine(&self, base: Id) -> BackendResult<Work> {
+        let (project, objects) = (self.project, self.runner.store.objects());
         let checkout = project.checkout.map(|id| Checkout::load(&objects, id)).transpose()?;
-        let (snapshot, mut survey) = self.snapshot_with_survey(sprite, base, checkout.as_ref())?;
-        let changes = diff::between_stored(&objects, base, snapshot.tree)?;
+        let (result, mut survey) = self.snapshot_with_survey(base, checkout.as_ref())?;
+        let changes = diff::between_stored(&objects, base, result.tree)?;
         let (patch, staged) = rayon::join(
-            || write_patch(&objects, &changes, project),
-            || stage(&self.runner.store.objects(), checkout, base, snapshot.tree),
+            || patch::store(&objects, &changes, project.format, self.must_end),
+            || stage(&self.runner.store.objects(), checkout, base, result.tree),
         );
         let ((patch, files), (base_name, staged)) = (patch?, staged?);
 
-        let mut state = lock(&self.state);
-        state.files = files;
-        self.search_changes(&objects, &changes, patch, &mut state)?;
-        state.notices.extend(left_behind(project, &snapshot));
+        let mut notices = left_behind(project, &result);
         if let Some((checkout, staging)) = &staged {
             survey.add_paths("changes that only git records", &checkout.only_in_index(staging, &survey.staged));
-            state.notices.extend(reverted(staging, &changes));
+            notices.extend(reverted(staging, &changes));
         }
-        let result_name = staged.as_ref().map(|(_, staging)| staging.name());
-        let findings = projects::Findings {
-            other_work: survey.other_work(result_name.as_ref().and_then(|name| name.as_deref().ok())),
-            base: names(
-                project,
-                state.base_manifest.ok_or_else(|| BackendError::failed("the project was not opened"))?,
-                base_name,
-            ),
-            result: names(project, snapshot.manifest, result_name),
-            left_out: project.left_out.iter().map(Id::digest).collect(),
-        };
-        let permission_masks = permission_masks(&changes, &project.private, &snapshot.private);
-        state.examined = Some(Examined { findings, staged, survey, permission_masks });
-        Ok(types::Changes {
-            base_tree: base.to_string(),
-            result_tree: snapshot.tree.to_string(),
-            patch: patch.digest(),
-        })
+        let leaks = self.find_leaks(&objects, &changes, &files, patch)?;
+        let permission_masks = permission_masks(&changes, &project.private, &result.private);
+        Ok(Work { result, patch, files, leaks, notices, survey, base_name, staged, permission_masks })
     }
 
-    pub fn findings(&self) -> BackendResult<projects::Findings> {
-        let findings = lock(&self.state).examined.as_ref().map(|examined| examined.findings.clone());
-        findings.ok_or_else(|| BackendError::failed("nothing has been collected"))
-    }
-
-    pub fn seed_of_result(&self, tree: Id) -> BackendResult<Seed> {
-        let state = lock(&self.state);
-        let staged = state.examined.as_ref().and_then(|examined| examined.staged.as_ref());
-        let staged = staged.filter(|(_, staging)| staging.files == tree).map(|(checkout, staging)| (checkout, staging));
-        Ok(Seed::of_result(&self.runner.store.objects(), self.own_project()?, tree, staged)?)
-    }
-
-    /// git is asked only if the agent has written to a repository.
-    fn snapshot_with_survey(
+    /// Files are searched as well as the patch, which hides a secret in a binary hunk or across lines.
+    fn find_leaks(
         &self,
-        sprite: &str,
-        base: Id,
-        checkout: Option<&Checkout>,
-    ) -> BackendResult<(Snapshot, Survey)> {
-        let project = self.own_project()?;
-        let snapshot = self.snapshot(sprite, base, &PathSet::default())?;
-        if project.git.is_none() || !snapshot.git_was_written {
+        objects: &Objects,
+        changes: &[Change],
+        files: &[FileChange],
+        patch: Id,
+    ) -> Result<Vec<String>> {
+        let mut leaks = Vec::new();
+        if !self.secrets.any() {
+            return Ok(leaks);
+        }
+        for (change, stat) in changes.iter().zip(files) {
+            for entry in change.new.into_iter().chain(change.old.filter(|_| stat.binary)) {
+                let found = self.secrets.find(object::open_blob(objects, entry.id)?).doing(SEARCHING)?;
+                leaks.extend(found.map(|name| format!("{name} is in `{}`", stat.path)));
+            }
+        }
+        if leaks.is_empty() {
+            let found = self.secrets.find(objects.open(patch)?).doing(SEARCHING)?;
+            leaks.extend(found.map(|name| format!("{name} is in the patch")));
+        }
+        Ok(leaks)
+    }
+
+    fn snapshot(&self, base: Id, tracked: &PathSet) -> BackendResult<Snapshot> {
+        let selection = Selection { base, excludes: self.project.excludes.as_bytes(), tracked };
+        self.runner.workspace.snapshot(self.sprite, selection)
+    }
+
+    /// git is asked only if the agent may have written to a repository.
+    fn snapshot_with_survey(&self, base: Id, checkout: Option<&Checkout>) -> BackendResult<(Snapshot, Survey)> {
+        let snapshot = self.snapshot(base, &PathSet::default())?;
+        if self.project.git.is_none() || (self.was_watched && !snapshot.git_was_written) {
             return Ok((snapshot, Survey::default()));
         }
-        let earlier_head = self.previous_turn(&lock(&self.state))?.and_then(|turn| turn.git_head);
-        let repositories = surveyed(project, checkout, earlier_head);
-        let output = self
-            .runner
-            .workspace
-            .inspect(sprite, &survey::script(&repositories), &|command| self.confinement.apply(command));
-        let survey = match output {
-            Ok(output) => {
-                Survey::parse(&repositories, &output).unwrap_or_else(|| Survey::failed("git's answer makes no sense"))
-            }
-            Err(error) => Survey::failed(&error.to_string()),
-        };
+        let repositories = surveyed(self.project, checkout, self.earlier_head.clone());
+        let script = survey::script(&repositories);
+        let survey =
+            match self.runner.workspace.inspect(self.sprite, &script, &|command| self.confinement.apply(command)) {
+                Ok(output) => Survey::parse(&repositories, &output)
+                    .unwrap_or_else(|| Survey::failed("git's answer makes no sense")),
+                Err(error) => Survey::failed(&error.to_string()),
+            };
         let is_tracked = |path: &Vec<u8>| survey.tracked.has(path.trim_suffix(b"/"), path.ends_with(b"/"));
-        let snapshot = if snapshot.ignored.iter().any(is_tracked) {
-            self.snapshot(sprite, base, &survey.tracked)?
-        } else {
-            snapshot
-        };
+        let snapshot =
+            if snapshot.ignored.iter().any(is_tracked) { self.snapshot(base, &survey.tracked)? } else { snapshot };
         Ok((keep_absent_files(&self.runner.store.objects(), base, snapshot, &survey)?, survey))
     }
 }
@@ -192,18 +168,6 @@ fn surveyed(project: &Project, checkout: Option<&Checkout>, earlier_head: Option
     [own].into_iter().chain(submodules).collect()
 }
 
-fn write_patch(
-    objects: &Objects,
-    changes: &[Change],
-    project: &Project,
-) -> BackendResult<(Id, Vec<patch::FileChange>)> {
-    let mut writer = BufWriter::with_capacity(64 << 10, objects.writer());
-    let files = patch::write(objects, changes, project.format, OtherEncodings::Binary, &mut writer)?;
-    let patch = writer.into_inner().map_err(|error| error.into_error())?.finish()?;
-    objects.commit()?;
-    Ok((patch, files))
-}
-
 /// git's name for the base, and the result as git would stage it.
 fn stage(
     objects: &Objects,
@@ -216,14 +180,6 @@ fn stage(
         if base == checkout.state.files { checkout.state.name.clone() } else { checkout.stage(objects, base)?.name() };
     let staging = checkout.stage(objects, result)?;
     Ok((Some(base_name), Some((checkout, staging))))
-}
-
-fn names(project: &Project, manifest: Id, git_name: Option<GitName>) -> projects::TreeNames {
-    let no_checkout = match project.git {
-        Some(_) => "The sprite was made by an earlier release",
-        None => "The project is not known to be a git repository",
-    };
-    projects::TreeNames { manifest: manifest.digest(), git_tree: git_name.unwrap_or_else(|| Err(no_checkout.into())) }
 }
 
 fn left_behind(project: &Project, snapshot: &Snapshot) -> Vec<Notice> {

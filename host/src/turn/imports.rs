@@ -38,6 +38,7 @@ impl observer::Host for Services {
         let step = match progress {
             observer::Progress::AgentStarted(sprite) => {
                 display.begin(*known_agent, options.keep_transcript.then(|| runner.store.path("cache")).as_deref());
+                lock(state).started = Some(std::time::Instant::now());
                 Progress::AgentStarted { turn: lock(state).unfinished.id.clone(), sprite }
             }
             observer::Progress::CheckStarted => {
@@ -73,11 +74,13 @@ impl observer::Host for Services {
 
 impl projects::Host for Services {
     fn create(&mut self, name: String, image: Option<String>, seed: Seed) -> Result<(), SpriteError> {
-        let seed = match seed {
-            Seed::Result(tree) => Some(self.0.seed_of_result(tree_id(&tree)?)?),
-            Seed::Base => lock(&self.0.state).seed.take(),
-        };
-        Ok(self.0.make(&name, image.as_deref(), seed)?)
+        match seed {
+            Seed::Result(tree) => Ok(self.0.make_for_check(&name, image.as_deref(), tree_id(&tree)?)?),
+            Seed::Base => {
+                let seed = lock(&self.0.state).seed.take();
+                Ok(self.0.make(&name, image.as_deref(), seed)?)
+            }
+        }
     }
 
     fn open(&mut self, sprite: String) -> Result<Option<Project>, SpriteError> {

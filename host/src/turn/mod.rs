@@ -9,6 +9,8 @@ mod options;
 mod output;
 mod plan;
 mod process;
+mod projects;
+mod salvage;
 mod secrets;
 mod session;
 
@@ -18,7 +20,7 @@ use std::time::SystemTime;
 pub use options::{Control, Observer, Options, Progress, Variable};
 
 use crate::artifacts::{self, Mounted};
-use crate::backend::{Backend, Network};
+use crate::backend::{Backend, BackendError, Network};
 use crate::component::instance::Instance;
 use crate::component::sprites::Sprites;
 use crate::component::wit::types::{Outcome, Request};
@@ -28,6 +30,8 @@ use crate::net::gate::Gate;
 use crate::net::gateway::{Budget, Gateway};
 use crate::net::provider;
 use crate::project::Project;
+use crate::receipt::key::Signer;
+use crate::repair::Sources;
 use crate::runner::Runner;
 use crate::{environment, id, lock};
 use confine::Confinement;
@@ -60,6 +64,25 @@ impl Runner {
         observer: Arc<dyn Observer>,
         control: &Control,
     ) -> Result<Turn> {
+        let (damage, mut began) = (self.store.damage.count(), false);
+        match self.attempt(request, options, observer.clone(), control, &mut began) {
+            // The second attempt reads the project, and the sprite if it is reused, again.
+            Err(_) if !began && self.store.damage.count() > damage && self.repair(Sources::default()).is_ok() => {
+                self.attempt(request, options, observer, control, &mut began)
+            }
+            ran => ran,
+        }
+    }
+
+    /// `began` is set if the agent was started.
+    fn attempt(
+        &self,
+        request: &Request,
+        options: &Options,
+        observer: Arc<dyn Observer>,
+        control: &Control,
+        began: &mut bool,
+    ) -> Result<Turn> {
         let mut plan = Plan::new(self, request, options)?;
         let secrets = Secrets::new(&options.env);
         let id = id::random_name();
@@ -78,6 +101,7 @@ impl Runner {
             checkpoint: None,
             reported: false,
             resume_key: options.resume_key.clone(),
+            had_secrets: false,
         };
         self.store.save_unfinished(&unfinished)?;
         let mut state = State::new(unfinished, std::mem::take(&mut plan.notices));
@@ -89,12 +113,13 @@ impl Runner {
         drop(judge);
         (settings.run_id, settings.project, settings.artifact_tool) =
             (Some(id), session.project.is_some(), session.tool.is_some());
-        let keeper = session.clone();
-        let sprites =
-            Sprites::keeping(session.clone() as Arc<dyn Backend>, Box::new(move |reader| keeper.keep_artifact(reader)));
+        let store = self.store.clone();
+        let keeper = Box::new(move |reader| collect::keep_artifact(&store, reader));
+        let sprites = Sprites::keeping(session.clone() as Arc<dyn Backend>, keeper);
         let ran = self.component()?.instantiate(sprites, Services(session.clone())).and_then(
             |Instance { store, exports }| Ok(exports.run_agent_turn_turns().call_run(store, request, &settings)??),
         );
+        *began = lock(&session.state).started.is_some();
         self.conclude(&session, ran)
     }
 
@@ -109,6 +134,10 @@ impl Runner {
         observer: Arc<dyn Observer>,
         control: &Control,
     ) -> Result<Arc<Session>> {
+        if Signer::is_absent(self.home()) && !self.store.turns(None, 1)?.is_empty() {
+            let message = "A new signing key was made. Earlier turns were signed by another, and need it as --key";
+            state.notices.push(Notice::new("key.new", message.into()));
+        }
         let signer = self.signer()?;
         let project = match (&request.sprite_name, &plan.location) {
             (Some(name), location) => self.reuse(name, location.is_some(), &mut state)?,
@@ -165,6 +194,8 @@ impl Runner {
         });
         let keys: Vec<String> = provider::key_variables().filter_map(|name| environment::variable(&[name])).collect();
         let passes_key = options.env.iter().any(|variable| keys.iter().any(|key| variable.value.contains(key)));
+        let key_in_sprite = (plan.upstream.is_some() && gate.is_none()) || passes_key;
+        state.unfinished.had_secrets = key_in_sprite || options.env.iter().any(|variable| variable.secret);
         let tool = tool.map(|tool| Arc::new(Mutex::new(tool)));
         tool.iter().for_each(|tool| control.attach(tool));
 
@@ -177,7 +208,7 @@ impl Runner {
             timeout_ms: plan.settings.timeout_ms,
             rules: (network == Network::Policy)
                 .then(|| [plan.upstream.as_ref(), None].map(|model| plan::network_rules(&plan.egress, model))),
-            key_in_sprite: (plan.upstream.is_some() && gate.is_none()) || passes_key,
+            key_in_sprite,
             display: Arc::new(process::Display::new(secrets, observer)),
             control: control.clone(),
             state: Mutex::new(state),
@@ -192,10 +223,11 @@ impl Runner {
 
     /// The project of a sprite that is reused. `wanted` says to look for one in a sprite made elsewhere.
     fn reuse(&self, name: &str, wanted: bool, state: &mut State) -> Result<Option<Project>> {
-        let sprite = self.sprite_record(name)?;
-        for earlier in self.store.abandoned()?.iter().filter(|turn| {
-            turn.scope == sprite.scope && turn.sprite.as_deref() == Some(name) && turn.checkpoint.is_some()
-        }) {
+        let mut sprite = self.sprite_record(name)?;
+        if sprite.is_left_over() {
+            return Err(Error::sprite("use", name)(BackendError::NoSuchSprite));
+        }
+        for earlier in self.store.begun_on(&sprite.scope, name)? {
             let message = format!(
                 "The sprite may hold half of the unfinished turn {0}; `run-agent rollback {0}` undoes that, and this turn",
                 earlier.id
@@ -204,6 +236,10 @@ impl Runner {
         }
         if sprite.own_policy.is_some() {
             self.stop_orphans(name).map_err(Error::sprite("stop an earlier agent in", name))?;
+        }
+        if sprite.purpose == Purpose::Turn {
+            // Its own turn was cut short, and this one's patch will not hold that work.
+            sprite.purpose = Purpose::Uncollected;
         }
         let unknown = sprite.purpose == Purpose::Foreign && wanted;
         let project = sprite.project.clone().or_else(|| unknown.then(Project::foreign));
@@ -232,13 +268,13 @@ impl Runner {
                 late.push(Notice::new("sprite.policy_not_restored", message));
             }
         }
-        state.held.clear();
-        // A turn that may have left something half done stays on record as unfinished.
-        if half_done {
+        // A turn that may have left something half done, or whose work is only in its sprite, stays on record.
+        if half_done || aftermath == Some(&Aftermath::Kept) {
             let _ = self.store.save_unfinished(&Unfinished { reported: true, ..state.unfinished.clone() });
         } else if ran.is_err() {
             let _ = self.store.forget_unfinished(&id);
         }
+        state.held.clear();
 
         let outcome = ran?;
         let mut turn = state.turn.take().ok_or_else(|| Error::Component("it did not hand over its outcome".into()))?;

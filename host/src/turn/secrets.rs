@@ -14,6 +14,7 @@ use crate::net::{SPRITES_TOKENS, provider};
 const SHORTEST_BYTES: usize = 8;
 /// This much of a secret is masked even without the rest.
 const PIECE_BYTES: usize = 12;
+pub const SEARCHING: &str = "search the turn's work for secrets";
 const MASK: &str = "***";
 
 pub struct Secrets {

@@ -3,17 +3,18 @@
 
 use std::io::Read;
 use std::sync::{Arc, Mutex};
+use std::time::Instant;
 
 use super::confine::Confinement;
-use super::examine::Examined;
 use super::process::{Display, Watched};
+use super::projects::Examined;
 use super::{Control, Options};
 use crate::artifacts::{Mounted, Server};
 use crate::backend::{
     Backend, BackendError, BackendResult, Capabilities, Checkpoint, Command, File, NetworkRule, Process,
 };
 use crate::component::wit::observer::Usage;
-use crate::custody::Held;
+use crate::custody::{Held, SpriteChange};
 use crate::history::{Notice, Purpose, SpriteRecord, Turn, Unfinished};
 use crate::id::Id;
 use crate::lock;
@@ -21,6 +22,7 @@ use crate::net::gate::Gate;
 use crate::net::gateway::Gateway;
 use crate::project::{Project, Seed};
 use crate::receipt::key::Signer;
+use crate::rollback::{Restore, RestorePoint};
 use crate::runner::Runner;
 use crate::tree::patch::FileChange;
 
@@ -61,6 +63,8 @@ pub struct State {
     pub sprite: Option<SpriteRecord>,
     /// The sprites whose network policy is in place.
     restricted: Vec<String>,
+    /// When the agent was started.
+    pub started: Option<Instant>,
     pub checking: bool,
     pub enforced: Vec<(String, u64)>,
     pub server: Option<Server>,
@@ -81,6 +85,7 @@ impl State {
             examined: None,
             sprite: None,
             restricted: Vec::new(),
+            started: None,
             checking: false,
             enforced: Vec::new(),
             server: None,
@@ -107,6 +112,7 @@ impl Session {
         if !state.checking {
             (state.sprite, state.unfinished.sprite) = (Some(record), Some(name.into()));
         }
+        drop(state);
         let made = self.runner.make_sprite(name, image, seed);
         if made == Err(BackendError::NameTaken) {
             store.forget_sprite(scope, name)?;
@@ -159,13 +165,9 @@ impl Backend for Session {
         let id = self.while_restricting(name, || self.backend().checkpoint(name, comment))?;
         let state = &mut *lock(&self.state);
         state.unfinished.checkpoint = Some(id.clone());
-        self.runner.store.save_unfinished(&state.unfinished)?;
-        if let Some(sprite) = &mut state.sprite {
-            sprite.note_checkpoint(&id);
-            if !state.unfinished.fresh {
-                self.runner.store.save_sprite(sprite)?;
-            }
-        }
+        let sprite = state.sprite.as_mut().ok_or(BackendError::NoSuchSprite)?;
+        sprite.note_checkpoint(&id);
+        self.runner.store.note_begun(&state.unfinished, sprite)?;
         Ok(id)
     }
 
@@ -191,13 +193,25 @@ impl Backend for Session {
     fn restore(&self, name: &str, checkpoint: &Checkpoint) -> BackendResult<String> {
         // Or it could write to the sprite after the restore.
         lock(&self.state).server = None;
-        self.backend().restore(name, checkpoint)
+        let to = match checkpoint.clone() {
+            Checkpoint::Id(id) => RestorePoint::Id(id),
+            Checkpoint::Comment(comment) => RestorePoint::Comment(Some(comment)),
+        };
+        self.runner.intend_change(name, &SpriteChange::Restore(Restore { to, saved_as: None }))?;
+        let id = self.backend().restore(name, checkpoint)?;
+        self.runner.note_whole(name)?;
+        Ok(id)
     }
 
     fn destroy(&self, name: &str) -> BackendResult<()> {
         let mut state = lock(&self.state);
         state.server = None;
-        self.runner.remove_sprite(name)?;
+        // Any other is a check's.
+        if state.sprite.as_ref().is_some_and(|sprite| sprite.name == name && !sprite.is_left_over()) {
+            self.runner.remove_sprite(name)?;
+        } else {
+            self.runner.remove_leftover(name)?;
+        }
         state.sprite.take_if(|sprite| sprite.name == name);
         Ok(())
     }

@@ -2,6 +2,7 @@
 //! is made from the store, and not from the files. No hook runs: the turn may have written it.
 
 mod message;
+mod pending;
 mod planner;
 mod rebase;
 mod write;
@@ -10,6 +11,7 @@ use std::path::Path;
 
 use bstr::ByteSlice;
 pub use message::message;
+pub use pending::Pending;
 
 use super::plan::folders_above;
 use crate::component::wit::receipts::Claims;
@@ -44,7 +46,7 @@ pub struct Draft {
     /// For each file under LFS: its pointer and its contents, in the store.
     lfs_objects: Vec<(Id, Id)>,
     index_edits: Edits,
-    /// See [`write::index`].
+    /// See [`write::index_updates`].
     index_flags: Vec<(&'static str, Vec<u8>)>,
 }
 
@@ -168,23 +170,20 @@ impl Draft {
         self.edits.keys().map(Vec::as_slice)
     }
 
-    /// Returns the new commit, or `None` if its parent has the change already.
-    pub fn commit(&self, store: &Store, message: &str) -> Result<Option<String>> {
+    /// Writes the commit's objects, which changes nothing that the user can see.
+    pub fn prepare(&self, store: &Store, message: &str) -> Result<Pending> {
         let repository = &self.repository;
         for (pointer, contents) in &self.lfs_objects {
             write::lfs_object(store, repository, *pointer, *contents)?;
         }
         write::objects(store, repository, [&self.edits, &self.index_edits], &self.tree)?;
-        let commit = (self.tree.id != self.parent_tree).then(|| self.commit_tree(message)).transpose()?;
-        // If this is cut short, the change is staged and not committed, which the same command puts right.
-        write::index(repository, &self.index_edits, &self.index_flags)?;
-        if let Some(commit) = &commit {
-            // git refuses if the ref is no longer where it was.
-            let expected = self.parent.filter(|_| self.reference == "HEAD").map_or_default(|parent| parent.to_string());
-            let reason = format!("commit: {}", message.lines().next().unwrap_or_default());
-            repository.git(&["update-ref", "-m", &reason, &self.reference, commit, &expected]).output()?;
-        }
-        Ok(commit)
+        Ok(Pending {
+            commit: (self.tree.id != self.parent_tree).then(|| self.commit_tree(message)).transpose()?,
+            parent: self.parent.map(|parent| parent.to_string()),
+            reference: self.reference.clone(),
+            reason: format!("commit: {}", message.lines().next().unwrap_or_default()),
+            index: write::index_updates(repository, &self.index_edits, &self.index_flags),
+        })
     }
 
     fn commit_tree(&self, message: &str) -> Result<String> {

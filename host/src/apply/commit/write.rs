@@ -2,8 +2,10 @@
 //! finished bytes, so it has no filter to run.
 
 use std::fs::File;
-use std::io::Write;
+use std::io::{Seek, Write};
 use std::path::Path;
+
+use serde::{Deserialize, Serialize};
 
 use crate::error::{Doing, Error, Result};
 use crate::git::database::NewTree;
@@ -70,11 +72,15 @@ pub fn lfs_object(store: &Store, repository: &Repository, pointer: Id, contents:
     file.persist(&path).map(drop).at("write", &path)
 }
 
-/// Makes the edits in the user's index. `flags` are `update-index` options, each with the paths that had it.
-pub fn index(repository: &Repository, edits: &Edits, flags: &[(&str, Vec<u8>)]) -> Result<()> {
-    if edits.is_empty() {
-        return Ok(());
-    }
+/// One run of `git update-index`.
+#[derive(Serialize, Deserialize)]
+pub struct IndexUpdate {
+    args: Vec<String>,
+    input: Vec<u8>,
+}
+
+/// What makes the edits in an index. `flags` are `update-index` options, each with the paths that had it.
+pub fn index_updates(repository: &Repository, edits: &Edits, flags: &[(&str, Vec<u8>)]) -> Vec<IndexUpdate> {
     let nothing = gix_hash::Kind::from(repository.settings.format).null();
     let (removed, added): (Vec<_>, Vec<_>) = edits.iter().partition(|(_, entry)| entry.is_none());
     let mut lines = Vec::new();
@@ -82,9 +88,26 @@ pub fn index(repository: &Repository, edits: &Edits, flags: &[(&str, Vec<u8>)]) 
         let (mode, id) = entry.map_or((0, nothing), |entry| (entry.mode, entry.id));
         lines.extend([format!("{mode:o} {id}\t").as_bytes(), path, b"\0"].concat());
     }
-    update_index(repository, &["-z", "--index-info"]).output_for(&lines)?;
-    for (flag, paths) in flags.iter().filter(|(_, paths)| !paths.is_empty()) {
-        update_index(repository, &[flag, "-z", "--stdin"]).output_for(paths)?;
+    let update = |args: &[&str], input| IndexUpdate { args: args.iter().map(|&arg| arg.into()).collect(), input };
+    let flags = flags.iter().map(|(flag, paths)| update(&[flag, "-z", "--stdin"], paths.clone()));
+    [update(&["-z", "--index-info"], lines)]
+        .into_iter()
+        .chain(flags)
+        .filter(|update| !update.input.is_empty())
+        .collect()
+}
+
+pub fn index(repository: &Repository, updates: &[IndexUpdate]) -> Result<()> {
+    if updates.is_empty() {
+        return Ok(());
+    }
+    for IndexUpdate { args, input } in updates {
+        // From a pipe whose writer is killed, git would take half a path for a whole one.
+        let mut file = tempfile::tempfile_in(&repository.git_dir).doing(WRITING)?;
+        file.write_all(input).and_then(|()| file.rewind()).doing(WRITING)?;
+        let mut git = update_index(repository, &[]);
+        git.command.args(args).stdin(file);
+        git.output()?;
     }
     // This only gives the entries their stat data, which git's next command would do too.
     let _ = update_index(repository, &["-q", "--ignore-submodules", "--unmerged", "--refresh"]).output();

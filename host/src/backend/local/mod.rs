@@ -60,7 +60,7 @@ impl Local {
         let known = lock(&self.open).get(name).cloned();
         let sprite = match known {
             Some(sprite) => sprite,
-            None => match Sprite::open(self.dir(name)?, false) {
+            None => match Sprite::open(self.dir(name)?) {
                 Err(error) if error.kind() == std::io::ErrorKind::NotFound => return Err(BackendError::NoSuchSprite),
                 sprite => lock(&self.open).entry(name.into()).or_insert(Arc::new(Mutex::new(sprite?))).clone(),
             },
@@ -76,7 +76,7 @@ impl Local {
             rustix::fs::mkdir(&dir, Mode::RWXU).map_err(taken)?;
             Sprite::make_root(&dir)?;
         }
-        let mut sprite = Sprite::open(dir, reused)?;
+        let mut sprite = Sprite::open(dir)?;
         sprite.reset(&self.store.objects(), seed)?;
         if self.whole_root {
             sprite.will_change()?;
@@ -278,6 +278,14 @@ impl Workspace for Local {
         reopen_regular(&self.open_inside(sprite, path, OFlags::PATH, ResolveFlags::NO_SYMLINKS)?, false)
     }
 
+    fn restock(&self, sprite: &str) -> BackendResult<()> {
+        self.with(sprite, |sprite| Ok(sprite.restock(&self.store.objects())?))
+    }
+
+    fn is_private(&self) -> bool {
+        true
+    }
+
     fn release(&self, sprite: &str) {
         let open = lock(&self.open).remove(sprite);
         // Without its cache, the sprite's next user only has more to read.
@@ -285,7 +293,8 @@ impl Workspace for Local {
     }
 }
 
-/// Removes the named sprites' stat caches, which name stored objects.
+/// Removes the sprites' stat caches, which name stored objects. A warm copy's ids are only ever
+/// compared with those of a tree that has just been stored.
 pub fn forget_stat_caches(store: &Store) -> crate::error::Result<()> {
     let mut caches = files::entries(&store.path("sprites")).into_iter().map(|dir| dir.join(sprite::STAT_CACHE));
     caches.try_for_each(|path| files::remove_path(&path).at("remove", &path))

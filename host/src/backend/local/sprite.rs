@@ -41,13 +41,10 @@ pub struct Sprite {
 }
 
 impl Sprite {
-    /// `idle` says that nothing has touched the folder since its stat cache was saved.
-    pub fn open(dir: PathBuf, idle: bool) -> std::io::Result<Self> {
+    pub fn open(dir: PathBuf) -> std::io::Result<Self> {
         let root = files::open_root(&dir.join(ROOT))?;
-        let cached = cache::load(&dir.join(STAT_CACHE));
-        let current = idle && cached.is_some();
-        let (project_key, tree) = cached.unwrap_or_default();
-        let mut sprite = Self { dir, root, tree, project_key, current, stamped_at: 0, sandboxes: Vec::new() };
+        let (project_key, tree) = cache::load(&dir.join(STAT_CACHE)).unwrap_or_default();
+        let mut sprite = Self { dir, root, tree, project_key, current: false, stamped_at: 0, sandboxes: Vec::new() };
         sprite.stamped_at = sprite.file_system_time()?;
         Ok(sprite)
     }
@@ -62,7 +59,8 @@ impl Sprite {
 
     /// Makes the sprite as new, with or without a project.
     pub fn reset(&mut self, objects: &Objects, seed: Option<Seed>) -> Result<()> {
-        self.refresh()?;
+        // Anything may have touched a warm copy while it lay idle.
+        self.walk()?;
         // From here a kill would leave the saved cache out of step with the folder.
         let _ = std::fs::remove_file(self.dir.join(STAT_CACHE));
         let home = Node::folder(b"home", vec![Node::folder(b"sprite", Vec::new())]);
@@ -106,7 +104,7 @@ impl Sprite {
     }
 
     fn sync(&mut self, sync: &Sync, target: &Node) -> Result<()> {
-        let synced = sync.folder(self.root.as_fd(), &mut self.tree, target);
+        let synced = sync.tree(self.root.as_fd(), &mut self.tree, target);
         self.or_forget(synced)?;
         self.mark_current()
     }
@@ -126,12 +124,17 @@ impl Sprite {
         self.or_forget(stored)
     }
 
+    /// Stores every file again, whatever the cache says of it.
+    pub fn restock(&mut self, objects: &Objects) -> Result<()> {
+        self.refresh()?;
+        let mut all = self.tree.clone();
+        all.forget_ids();
+        store_whole(objects, &self.root, &mut all).map(drop)
+    }
+
     fn store_all(&mut self, objects: &Objects) -> Result<Id> {
         self.refresh()?;
-        Sink::Store(objects).put_paths(self.root.as_fd(), self.tree.unhashed(b"", &|_| true)?)?;
-        let tree = object::write_tree(Sink::Store(objects), &mut self.tree, Form::Exact)?;
-        objects.commit()?;
-        Ok(tree)
+        store_whole(objects, &self.root, &mut self.tree)
     }
 
     fn store_project(&mut self, objects: &Objects, selection: Selection) -> Result<Snapshot> {
@@ -209,11 +212,15 @@ impl Sprite {
         if self.current {
             return Ok(());
         }
-        let live = self.live_sandbox().is_some();
         // On tmpfs, a write through a memory map need not move any time.
         if fs::fstatfs(&self.root).is_ok_and(|system| system.f_type == libc::TMPFS_MAGIC) {
             self.tree.forget_ids();
         }
+        self.walk()
+    }
+
+    fn walk(&mut self) -> Result<()> {
+        let live = self.live_sandbox().is_some();
         let walked = Walk::new(&Everything, live).refresh(self.root.as_fd(), &mut self.tree, &());
         self.or_forget(walked)?;
         self.mark_current()?;
@@ -247,4 +254,11 @@ impl Sprite {
         )?;
         Ok(Stamp::of(&fs::stat(&self.dir)?).ctime)
     }
+}
+
+fn store_whole(objects: &Objects, root: &OwnedFd, tree: &mut Node) -> Result<Id> {
+    Sink::Store(objects).put_paths(root.as_fd(), tree.unhashed(b"", &|_| true)?)?;
+    let id = object::write_tree(Sink::Store(objects), tree, Form::Exact)?;
+    objects.commit()?;
+    Ok(id)
 }

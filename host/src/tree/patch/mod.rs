@@ -11,6 +11,7 @@ use sha1::{Digest, Sha1};
 use super::diff::{Change, Entry};
 use super::object;
 use crate::error::{Doing, Error, Result};
+use crate::id::Id;
 use crate::store::Objects;
 
 /// A larger file gets a binary hunk, which needs no memory.
@@ -63,11 +64,13 @@ pub struct FileChange {
     pub binary: bool,
 }
 
+/// Once `must_end` says so, large files soon get one hunk each.
 pub fn write(
     objects: &Objects,
     changes: &[Change],
     format: ObjectFormat,
     other_encodings: OtherEncodings,
+    must_end: &dyn Fn() -> bool,
     out: &mut impl Write,
 ) -> Result<Vec<FileChange>> {
     let mut total = 0;
@@ -77,14 +80,29 @@ pub fn write(
     if total > MAX_CHANGED_BYTES {
         return Err(Error::PastLimit { what: "The size of the files in the patch".into(), limit: "4 GiB".into() });
     }
-    let mut writer = Writer { objects, format, other_encodings, out };
+    let mut writer = Writer { objects, format, other_encodings, patience: text::Patience::until(must_end), out };
     changes.iter().map(|change| writer.change(change)).collect()
+}
+
+/// Writes the patch that is attested to the store.
+pub fn store(
+    objects: &Objects,
+    changes: &[Change],
+    format: ObjectFormat,
+    must_end: &dyn Fn() -> bool,
+) -> Result<(Id, Vec<FileChange>)> {
+    let mut writer = std::io::BufWriter::with_capacity(64 << 10, objects.writer());
+    let files = write(objects, changes, format, OtherEncodings::Binary, must_end, &mut writer)?;
+    let patch = writer.into_inner().map_err(|error| error.into_error()).doing("write the patch")?.finish()?;
+    objects.commit()?;
+    Ok((patch, files))
 }
 
 struct Writer<'a, W> {
     objects: &'a Objects<'a>,
     format: ObjectFormat,
     other_encodings: OtherEncodings,
+    patience: text::Patience<'a>,
     out: W,
 }
 
@@ -145,10 +163,10 @@ impl<W: Write> Writer<'_, W> {
             };
             let (a, b) = (name(old, quoted("a/", path)), name(new, quoted("b/", path)));
             write!(self.out, "--- {a}\n+++ {b}\n").doing(WRITING)?;
-            text::write_hunks(&before, &after, &mut self.out).doing(WRITING)?
+            text::write_hunks(&before, &after, &mut self.patience, &mut self.out).doing(WRITING)?
         } else {
             self.binary_hunk(old, new, stat)?;
-            text::write_hunks(&before, &after, &mut io::sink()).doing(WRITING)?
+            text::write_hunks(&before, &after, &mut self.patience, &mut io::sink()).doing(WRITING)?
         };
         (stat.added, stat.removed) = (stat.added + added, stat.removed + removed);
         Ok(())

@@ -1,0 +1,182 @@
+//! Settling the applies that were cut short, so that nobody is given half of one.
+
+use std::fmt;
+use std::os::fd::AsFd;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use super::journal::{Journal, Phase};
+use super::stage;
+use crate::error::{Doing, Error, Result};
+use crate::files;
+use crate::history::Notice;
+use crate::store::{Hold, Intent, Lock, Recorded, Store};
+
+/// How long a turn waits for an apply to its project.
+const PATIENCE: Duration = Duration::from_secs(120);
+
+/// An apply that was cut short, and what the next command made of it.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct RecoveredApply {
+    /// The turn's id.
+    pub turn: String,
+    /// The project's folder.
+    pub project: PathBuf,
+    /// Whether all of its files had been written. If not, and there is no `problem`, none of them is now.
+    pub completed: bool,
+    /// The folder that holds earlier contents which could not go back, since their paths have
+    /// been written again.
+    pub kept: Option<PathBuf>,
+    /// Why it is neither finished nor undone, if that is so.
+    pub problem: Option<String>,
+}
+
+impl fmt::Display for RecoveredApply {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "The apply of turn {} to `{}` was cut short", self.turn, self.project.display())?;
+        match (&self.problem, &self.kept) {
+            (Some(problem), _) => write!(formatter, ". {problem}"),
+            (None, _) if self.completed => write!(formatter, "; it has been completed"),
+            (None, None) => write!(formatter, "; it has been undone"),
+            (None, Some(kept)) => write!(
+                formatter,
+                "; it has been undone. Some of its paths have been written since, so their earlier contents are in `{}`",
+                kept.display()
+            ),
+        }
+    }
+}
+
+impl From<RecoveredApply> for Notice {
+    fn from(apply: RecoveredApply) -> Self {
+        Self::new(if apply.problem.is_some() { "apply.unsettled" } else { "apply.recovered" }, apply.to_string())
+    }
+}
+
+fn unsettled(journal: &Journal, problem: Option<String>) -> RecoveredApply {
+    let (turn, project) = (journal.turn.clone(), journal.project.clone());
+    RecoveredApply { turn, project, completed: journal.phase == Phase::Done, kept: None, problem }
+}
+
+/// Settles every apply whose process is gone. One that cannot be settled stays on record.
+pub fn settle_all(store: &Store) -> Result<Vec<RecoveredApply>> {
+    let mut recovered = Vec::new();
+    for (project, _lock) in store.abandoned_subjects::<Journal>()? {
+        for mut record in store.intents::<Journal>(Some(&project))?.into_iter().flatten() {
+            recovered.extend(settle(store, &mut record).unwrap_or_else(|error| {
+                Some(unsettled(
+                    &record.intent,
+                    Some(format!("Each command tries to settle it, and this one could not. {error}")),
+                ))
+            }));
+        }
+    }
+    Ok(recovered)
+}
+
+/// Finishes an apply whose files are all in place, and undoes any other. `None` if there is nothing new to say.
+fn settle(store: &Store, record: &mut Recorded<Journal>) -> Result<Option<RecoveredApply>> {
+    let journal = &record.intent;
+    let root = match files::open_root(&journal.project) {
+        Err(error) if matches!(error.kind(), std::io::ErrorKind::NotFound | std::io::ErrorKind::NotADirectory) => {
+            return wait_for_stage(store, record);
+        }
+        root => root.at("open", &journal.project)?,
+    };
+    let has_stage = stage::has(root.as_fd(), journal.stage.as_bytes())?;
+    if journal.phase == Phase::Moving && !has_stage && !stage::has(root.as_fd(), journal.kept_stage().as_bytes())? {
+        return wait_for_stage(store, record);
+    }
+    let mut recovered = unsettled(journal, None);
+    if !recovered.completed {
+        recovered.kept = record.undo(store, root.as_fd())?;
+    } else if let Some(commit) = journal.commit.as_ref().filter(|_| has_stage)
+        && !commit.finish(&journal.project)?
+    {
+        recovered.problem =
+            Some("Its files were written, but git has moved on, so run `apply --commit` again to commit them".into());
+    }
+    record.close(store, root.as_fd())?;
+    Ok(Some(recovered))
+}
+
+/// The project has moved, its disk is away, or the staging folder was removed. The record waits
+/// for that folder to turn up, for as long as its turn is kept.
+fn wait_for_stage(store: &Store, record: &mut Recorded<Journal>) -> Result<Option<RecoveredApply>> {
+    if record.intent.reported_missing {
+        if store.turn(&record.intent.turn)?.is_none() {
+            store.drop_intent(record.number)?;
+        }
+        return Ok(None);
+    }
+    record.intent.reported_missing = true;
+    store.amend_intent(record)?;
+    let problem = format!(
+        "Its folder `{}` is not there. If the project has moved, the next turn or apply in it settles that. If you removed the folder, check your files",
+        record.intent.stage
+    );
+    Ok(Some(unsettled(&record.intent, Some(problem))))
+}
+
+/// The names of the staging folders in a project.
+fn stages_in(project: &Path) -> Result<Vec<String>> {
+    let root = files::open_root(project).at("open", project)?;
+    let names = files::list(root.as_fd()).at("list", project)?.into_iter();
+    Ok(names.filter(|name| name.starts_with(stage::PREFIX.as_bytes())).map(String::from_utf8_lossy_owned).collect())
+}
+
+/// Settles whatever apply was cut short in this folder, wherever the project was at the time.
+fn make_whole(store: &Store, project: &Path, _lock: &Lock) -> Result<Vec<Notice>> {
+    let (subject, stages) = (project.to_string_lossy(), stages_in(project)?);
+    let mut notices = Vec::new();
+    for mut record in store.intents::<Journal>(None)?.into_iter().flatten() {
+        let journal = &mut record.intent;
+        if stages.contains(&journal.stage) && !journal.project.join(&journal.stage).exists() {
+            (journal.project, record.subject) = (project.into(), subject.clone().into());
+            store.amend_intent(&record)?;
+        }
+        if record.subject == subject {
+            let recovered = settle(store, &mut record).map_err(|error| Error::Unsettled {
+                what: format!("The apply of turn `{}`", record.intent.turn),
+                problem: error.to_string(),
+                hint: "Put that right, and run the same command again".into(),
+            })?;
+            notices.extend(recovered.map(Notice::from));
+        }
+    }
+    let Some(unknown) = stages_in(project)?.pop() else { return Ok(notices) };
+    Err(Error::Refused {
+        action: format!("use `{}`", project.display()),
+        problem: format!("an apply was cut short there, and this store has no record of its folder `{unknown}`"),
+        hint: "Any command with the store that began it settles it. Or check your files, whose earlier contents are that folder's `old-` files, and remove the folder".into(),
+    })
+}
+
+/// For changing a project's files: waits for all who read or change them.
+pub fn lock(store: &Store, project: &Path) -> Result<(Lock, Vec<Notice>)> {
+    let lock = store.lock(&Journal::lock_name(&project.to_string_lossy()))?;
+    let notices = make_whole(store, project, &lock)?;
+    Ok((lock, notices))
+}
+
+/// For reading a project's files: while the hold lasts, no apply is half done there.
+pub fn share(store: &Store, project: &Path, notices: &mut Vec<Notice>) -> Result<Hold> {
+    let (name, started) = (Journal::lock_name(&project.to_string_lossy()), Instant::now());
+    while started.elapsed() < PATIENCE {
+        if let Some(hold) = store.try_share(&name)?
+            && stages_in(project)?.is_empty()
+        {
+            return Ok(hold);
+        }
+        match store.try_lock(&name)? {
+            Some(lock) => notices.extend(make_whole(store, project, &lock)?),
+            None => std::thread::sleep(Duration::from_millis(10)),
+        }
+    }
+    Err(Error::Refused {
+        action: format!("read `{}`", project.display()),
+        problem: "an apply has been changing it for two minutes".into(),
+        hint: "Wait for that to end".into(),
+    })
+}

@@ -1,0 +1,110 @@
+//! Healing the store: content that is damaged is set aside, and read again from wherever it can be had.
+
+use std::path::Path;
+
+use crate::error::{Doing, Result};
+use crate::history::{Notice, Turn};
+use crate::project::{Location, Project};
+use crate::receipt::export;
+use crate::runner::Runner;
+use crate::store::Store;
+use crate::tree::{diff, patch};
+use crate::{files, git};
+
+/// Where lost content may still be.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Sources<'a> {
+    pub project: Option<&'a Path>,
+    /// One that the caller holds.
+    pub sprite: Option<&'a str>,
+}
+
+pub(crate) fn is_stat_cache(path: &Path) -> bool {
+    let name = path.file_name().unwrap_or_default().as_encoded_bytes();
+    name.starts_with(b"source-") || name.starts_with(b"remote-")
+}
+
+/// Stat caches name objects, and so must go before any object does.
+pub(crate) fn forget_stat_caches(store: &Store) -> Result<()> {
+    #[cfg(target_os = "linux")]
+    crate::backend::local::forget_stat_caches(store)?;
+    let mut caches = files::entries(&store.path("cache")).into_iter().filter(|path| is_stat_cache(path));
+    caches.try_for_each(|path| files::remove_path(&path).at("remove", &path))
+}
+
+impl Runner {
+    /// Finishes or undoes the applies and exports whose process was killed, and says what became of
+    /// them. The command does this when it starts. A sprite is settled by whoever next uses it.
+    pub fn recover(&self) -> Result<Vec<Notice>> {
+        let applies = self.recover_applies()?.into_iter().map(Notice::from);
+        Ok(applies.chain(export::settle_all(&self.store)?).collect())
+    }
+
+    /// Whether this runner has passed over a damaged record, or met damaged content. [`Runner::doctor`] says more.
+    pub fn has_met_damage(&self) -> bool {
+        self.store.damage.count() > 0
+    }
+
+    /// Reads the whole store. Returns how many objects were damaged.
+    pub(crate) fn set_aside_damage(&self) -> Result<usize> {
+        self.store.set_aside_damage(|| self.forget_caches())
+    }
+
+    fn forget_caches(&self) -> Result<()> {
+        forget_stat_caches(&self.store)?;
+        git::cache::forget_all(&self.store)
+    }
+
+    /// Stores all that is in the sources again, whatever the caches say. One that is gone is passed over.
+    pub(crate) fn restock(&self, sources: Sources) -> Result<()> {
+        self.forget_caches()?;
+        if let Some(location) = sources.project.and_then(|root| Location::find(root).ok()) {
+            let _ = Project::freeze(&self.store, &location, &[], false);
+        }
+        let _ = sources.sprite.map(|sprite| self.workspace.restock(sprite));
+        Ok(())
+    }
+
+    pub(crate) fn repair(&self, sources: Sources) -> Result<()> {
+        let _hold = self.store.hold()?;
+        self.set_aside_damage()?;
+        self.restock(sources)
+    }
+
+    /// A turn's patch follows from its trees, unless it was cut short or another release wrote it.
+    pub(crate) fn rewrite_patch(&self, turn: &Turn) -> Result<()> {
+        let objects = self.store.objects();
+        if let Some(trees) = &turn.changes
+            && !objects.has(trees.patch)?
+        {
+            let changes = diff::between_stored(&objects, trees.base_tree, trees.result_tree)?;
+            patch::store(&objects, &changes, turn.object_format, &|| false)?;
+        }
+        Ok(())
+    }
+
+    /// Runs `act`, and again after `mend` if it failed on damage. It must be safe to repeat.
+    fn retrying<T, E>(&self, mend: impl FnOnce() -> Result<()>, mut act: impl FnMut() -> Result<T, E>) -> Result<T, E> {
+        let before = self.store.damage.count();
+        match act() {
+            Err(_) if self.store.damage.count() > before && mend().is_ok() => act(),
+            done => done,
+        }
+    }
+
+    pub(crate) fn mending<T, E>(&self, sources: Sources, act: impl FnMut() -> Result<T, E>) -> Result<T, E> {
+        self.retrying(|| self.repair(sources), act)
+    }
+
+    /// For what reads a stored turn's content.
+    pub(crate) fn mending_turn<T>(&self, turn: &Turn, act: impl FnMut() -> Result<T>) -> Result<T> {
+        let mend = || {
+            let _hold = self.store.hold()?;
+            self.repair(Sources { project: turn.project.as_deref(), sprite: None })?;
+            // The second attempt says what is still missing.
+            let _ = self.rewrite_patch(turn);
+            Ok(())
+        };
+        self.retrying(mend, act)
+    }
+}
