@@ -7,7 +7,7 @@ COMPONENT := host/component/run-agent.wasm
 # What the committed component was built from, so that a stale one is noticed without a wasm toolchain.
 SOURCES_DIGEST := find guest/Cargo.toml guest/build-component guest/src wit -type f | LC_ALL=C sort | xargs sha256sum | sha256sum
 
-.PHONY: build demo test interop bench lint component check-component check-install fuzz conformance-live
+.PHONY: build demo test faults interop bench lint component check-component check-install fuzz conformance-live
 
 build:
 	cargo build --locked
@@ -18,7 +18,11 @@ demo: build
 test: build $(VENV)/.installed $(GIT_TOOLS)
 	@$(SOURCES_DIGEST) | cmp -s - host/component/sources.sha256 || { echo "The component is stale: run \`make component\`"; exit 1; }
 	cargo test --locked --workspace
-	$(PYTEST) tests/cli
+	$(PYTEST) tests/cli tests/faults
+
+faults: $(VENV)/.installed
+	cargo build --locked --release
+	FAULT_SAMPLE=all RUN_AGENT_BIN=$(CURDIR)/target/release/run-agent $(PYTEST) tests/faults
 
 interop: $(INTEROP_TOOLS) $(NODE_EXAMPLE)
 	cargo build --locked --features temporal

@@ -17,7 +17,7 @@ use crate::store::{Hold, Intent, Lock};
 
 /// A change that leaves half a sprite if it is cut short. Its subject is the sprite's scope and name.
 #[derive(Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
+#[serde(tag = "change", rename_all = "lowercase")]
 pub(crate) enum SpriteChange {
     Create,
     Restore(Restore),

@@ -1,37 +1,19 @@
 """Killed commands, full disks and `gc` lose no finished turn and leave no project half applied."""
 
-import ctypes
 import json
 import os
 import random
 import shutil
 import time
-from contextlib import contextmanager, suppress
 
 import pytest
+from support.disks import fill, mounted, move_store
 from support.evidence import contents, export, notices, verify, wait_for_line, wait_until
 
 PASSED = ("passed", set())
 MB = 1 << 20
-CLONE_NEWNS, MS_REC, MS_SLAVE, MNT_DETACH = 0x20000, 0x4000, 0x80000, 2
 FILES = {f"d{n % 8}/f{n}": f"{n}\n" for n in range(120)}
 REWRITE = "sed -i s/$/x/ d[0-4]/*; mv d5 moved; rm -r d6 d7; touch d6; ln -s d0 d7"
-
-
-@contextmanager
-def mounted(path, size):
-    """A file system in memory, which only this process and its children see."""
-    libc = ctypes.CDLL(None, use_errno=True)
-    path.mkdir()
-    assert libc.unshare(CLONE_NEWNS) == libc.mount(None, b"/", None, ctypes.c_ulong(MS_REC | MS_SLAVE), None) == 0
-    assert libc.mount(b"tmpfs", bytes(path), b"tmpfs", ctypes.c_ulong(0), f"size={size}".encode()) == 0
-    yield path
-    libc.umount2(bytes(path), MNT_DETACH)
-
-
-def move_store(world, disk):
-    world.store = disk / "store"
-    world.env["RUN_AGENT_HOME"] = str(world.store)
 
 
 def move_project(world, disk):
@@ -131,12 +113,6 @@ def test_rolling_back_an_unfinished_turn_restores_its_reused_sprite(world):
     world.cli("rollback", unfinished)
     assert world.cli("sprite", "exec", "box", "--", "cat", "README.md").stdout == "finished\n"
     assert unfinished not in listed(world)
-
-
-def test_gc_cleans_up_after_an_unfinished_turn(world):
-    kill_mid_turn(world)
-    assert len(gc(world)["sprites"]) == 1
-    assert (listed(world), sprites(world)) == ({}, [])
 
 
 def test_gc_frees_old_sprites_and_turns_and_says_how_much(world):
@@ -240,7 +216,8 @@ def test_killed_runs_lose_no_finished_turn(world, in_memory):
     for name in unfinished[::4]:
         world.cli("rollback", name)
     gc(world)
-    assert (listed(world).keys(), sprites(world), os.listdir(world.store / "sprites")) == (finished, [], [])
+    signed = {name for name, turn in listed(world).items() if turn["receipt"]}
+    assert (signed, sprites(world), os.listdir(world.store / "sprites")) == (finished, [], [])
     for name in finished:
         assert verify(world, name) == PASSED
     turn = world.turn(*args[2:])
@@ -285,7 +262,7 @@ def test_what_the_user_wrote_after_a_killed_apply_survives_recovery(world, in_me
         applied = last.exists() and json.loads(world.cli("list", "--json").stdout)[0]["applied"]
     last.write_text("mine\n")
     said = world.cli("list").stderr
-    assert "undone" in said and ".run-agent-apply-" in said
+    assert "undone" in said and ".run-agent-kept-" in said
     assert last.read_text() == "mine\n"
     others = [path.read_text() for path in world.project.glob("f*") if path != last]
     assert len(others) == 1499 and len(set(others)) == 1
@@ -323,14 +300,6 @@ def test_killed_collections_lose_nothing_that_is_kept(world, in_memory):
     assert (listed(world).keys(), sprites(world), verify(world, failed, "--allow-failed")) == (turns, ["mine"], PASSED)
 
 
-def fill(disk, leaving):
-    with open(disk / "ballast", "wb", buffering=0) as ballast:
-        with suppress(OSError):
-            while ballast.write(bytes(MB)):
-                pass
-        ballast.truncate(max(0, ballast.tell() - leaving))
-
-
 def on_full_disk(world, disk, free, *args):
     fill(disk, free)
     done = world.cli(*args, expect=None)
@@ -353,7 +322,7 @@ def test_a_full_store_loses_no_finished_turn(world, small_disk):
     gc(world, "--older-than", "0s")
     for name in finished:
         assert_whole(world, name)
-    assert {sprite["purpose"] for sprite in json.loads(world.cli("sprite", "list", "--json").stdout)} <= {"uncollected"}
+    assert sprites(world) == []
 
 
 def test_gc_makes_room_in_a_full_store(world, small_disk):

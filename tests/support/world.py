@@ -126,7 +126,8 @@ class World:
         self.env["SPRITES_BASE_URL"] = url
         return url
 
-    def close(self):
+    def stop(self):
+        """Ends every program that was started."""
         for process in self.started:
             if process.poll() is None:
                 with suppress(ProcessLookupError):
@@ -135,5 +136,9 @@ class World:
             for stream in filter(None, (process.stdin, process.stdout, process.stderr)):
                 with suppress(OSError):
                     stream.close()
+        self.started.clear()
+
+    def close(self):
+        self.stop()
         subprocess.run(["chmod", "-R", "u+rwX", self.root], check=False, capture_output=True)
         subprocess.run(["rm", "-rf", self.root], check=True)

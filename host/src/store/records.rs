@@ -1,4 +1,4 @@
-//! JSON records in the database. One that is damaged hides no other.
+//! The database's records, which are JSON objects. One that is damaged hides no other.
 
 use rusqlite::{Params, Row};
 use serde::Serialize;

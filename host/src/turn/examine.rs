@@ -35,6 +35,9 @@ pub struct Examiner<'a> {
     pub was_watched: bool,
 }
 
+/// A project's checkout, and the result in it.
+pub type Staged = (Checkout, Staging);
+
 /// What was in a sprite. All that it names is in the store.
 pub struct Work {
     pub result: Snapshot,
@@ -45,8 +48,8 @@ pub struct Work {
     pub notices: Vec<Notice>,
     pub survey: Survey,
     pub base_name: Option<GitName>,
-    /// The project's checkout and the result in it, unless the project has none.
-    pub staged: Option<(Checkout, Staging)>,
+    /// Unless the project has no checkout.
+    pub staged: Option<Staged>,
     /// See [`Turn::permission_masks`](crate::Turn).
     pub permission_masks: Vec<(usize, u32)>,
 }
@@ -174,7 +177,7 @@ fn stage(
     checkout: Option<Checkout>,
     base: Id,
     result: Id,
-) -> Result<(Option<GitName>, Option<(Checkout, Staging)>)> {
+) -> Result<(Option<GitName>, Option<Staged>)> {
     let Some(checkout) = checkout else { return Ok((None, None)) };
     let base_name =
         if base == checkout.state.files { checkout.state.name.clone() } else { checkout.stage(objects, base)?.name() };

@@ -3,13 +3,12 @@
 use std::time::Duration;
 
 use super::confine;
-use super::examine::{Examiner, Work};
+use super::examine::{Examiner, Staged, Work};
 use super::session::Session;
 use crate::backend::workspace::PROJECT;
 use crate::backend::{BackendError, BackendResult};
 use crate::component::wit::{projects, types};
 use crate::git::GitName;
-use crate::git::checkout::{Checkout, Staging};
 use crate::git::survey::Survey;
 use crate::id::Id;
 use crate::lock;
@@ -21,8 +20,7 @@ use crate::tree::{PathSet, object};
 /// What `collect` found, besides the patch.
 pub struct Examined {
     findings: projects::Findings,
-    /// The project's checkout and the result in it, unless the project has none.
-    staged: Option<(Checkout, Staging)>,
+    staged: Option<Staged>,
     pub survey: Survey,
     /// See [`Turn::permission_masks`](crate::Turn).
     pub permission_masks: Vec<(usize, u32)>,

@@ -8,7 +8,7 @@ use super::collect::keep_artifact;
 use super::confine::Confinement;
 use super::examine::{Examiner, Work};
 use super::secrets::Secrets;
-use crate::backend::BackendError;
+use crate::backend::{BackendError, BackendResult};
 use crate::error::{Error, Result};
 use crate::history::{Changes, Notice, Purpose, SpriteRecord, Status, Turn, Unfinished, a_few};
 use crate::id::Id;
@@ -16,6 +16,9 @@ use crate::repair::Sources;
 use crate::runner::Runner;
 
 const OUTPUT: &str = "/work/output";
+
+/// A tree, and the work that was done on it.
+type OnBase = (Id, Work);
 
 impl Runner {
     /// Stores the work of a turn whose runner died, if it ran in a fresh sprite, and destroys that
@@ -103,12 +106,8 @@ impl Runner {
         Ok(Some(turn))
     }
 
-    /// The output, and the base with the work on it.
-    fn read_work(
-        &self,
-        sprite: &SpriteRecord,
-        earlier: Option<&Turn>,
-    ) -> Result<(Option<Id>, Option<(Id, Work)>), BackendError> {
+    /// The output, and the work on the project.
+    fn read_work(&self, sprite: &SpriteRecord, earlier: Option<&Turn>) -> BackendResult<(Option<Id>, Option<OnBase>)> {
         if self.capabilities.lossy {
             self.stop_orphans(&sprite.name)?;
         }
@@ -138,7 +137,7 @@ impl Runner {
     }
 }
 
-fn turn_of(unfinished: &Unfinished, sprite: &SpriteRecord, output: Option<Id>, work: Option<(Id, Work)>) -> Turn {
+fn turn_of(unfinished: &Unfinished, sprite: &SpriteRecord, output: Option<Id>, work: Option<OnBase>) -> Turn {
     let artifacts: Vec<_> = output.iter().map(|id| json!({ "path": OUTPUT, "digest": id.digest() })).collect();
     let message = "It was cut short, and its work was collected from its sprite later, so it has no receipt";
     let mut turn = Turn {

@@ -196,7 +196,7 @@ impl Draft {
     /// Says so if a clone of the commit would not pass `verify --tree`.
     pub fn check_clone(&self, commit: &str, claims: &Claims) -> Option<Notice> {
         let is_result = match &claims.result_git_tree {
-            Some(attested) => *attested == self.tree.id.to_string(),
+            Some(attested) => git::parse_id(attested).is_ok_and(|attested| attested == self.tree.id),
             None => {
                 revision::tree_id(&self.repository.root, commit).ok().map(|id| id.to_string()) == claims.result_tree
             }
