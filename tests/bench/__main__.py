@@ -34,6 +34,7 @@ def parse() -> tuple[list[str], Settings]:
     parser.add_argument("--quick", action="store_true", help="tiny sizes, only to check that the cases work")
     parser.add_argument("--sizes", type=sizes, metavar="N,N", help="how many files the generated projects have")
     parser.add_argument("--repository", type=Path, help="the real code base (default: Python's standard library)")
+    parser.add_argument("--against", type=Path, metavar="BINARY", help="another build, for the case `against`")
     arguments = parser.parse_intermixed_args()
     if unknown := [name for name in arguments.cases if name not in CASES]:
         parser.error(f"there is no case `{unknown[0]}`; use {', '.join(CASES)}")
@@ -41,8 +42,12 @@ def parse() -> tuple[list[str], Settings]:
         parser.error(f"RUN_AGENT_BIN must be the absolute path of the binary, and is `{BINARY}`")
     settings = QUICK if arguments.quick else FULL
     repository = arguments.repository and arguments.repository.resolve()
-    return arguments.cases or list(CASES), settings._replace(
-        sizes=arguments.sizes or settings.sizes, repository=repository
+    if "against" in arguments.cases and not arguments.against:
+        parser.error("the case `against` needs --against BINARY")
+    return arguments.cases or [name for name in CASES if name != "against" or arguments.against], settings._replace(
+        sizes=arguments.sizes or settings.sizes,
+        repository=repository,
+        other_binary=arguments.against and arguments.against.resolve(),
     )
 
 

@@ -15,7 +15,9 @@ class Settings(NamedTuple):
     many_turns: int
     patch_files: int
     text_bytes: int
+    table_lines: tuple[int, ...]
     repository: Path | None = None
+    other_binary: Path | None = None
 
 
 FULL = Settings(
@@ -29,6 +31,7 @@ FULL = Settings(
     many_turns=10_000,
     patch_files=10_000,
     text_bytes=50_000_000,
+    table_lines=(20_000, 200_000),
 )
 
 QUICK = Settings(
@@ -42,4 +45,5 @@ QUICK = Settings(
     many_turns=600,
     patch_files=50,
     text_bytes=200_000,
+    table_lines=(200,),
 )

@@ -355,3 +355,11 @@ def test_a_moved_project_is_reached_with_dir(world, turn):
     assert not world.project.exists()
     assert world.cli("apply", turn["id"], "--dir", ".", cwd=moved).stdout.split() == PATHS
     assert verify(world, turn["id"], "--tree", ".", cwd=moved) == ("passed", set())
+
+
+def test_a_refusal_names_only_a_few_of_many_paths(world):
+    world.commit({f"file{number}": "old\n" for number in range(300)})
+    world.turn("sed -i s/old/new/ file*")
+    world.write({f"file{number}": "mine\n" for number in range(300)})
+    said = refused(world)
+    assert "and 292 more" in said and len(said) < 500

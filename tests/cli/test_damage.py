@@ -12,6 +12,15 @@ MB = 1 << 20
 DATA = random.Random(1).randbytes(5 * MB)
 PIECE = DATA[3 * MB :][:32]
 PASSED = ("passed", set())
+# Prints whether each path has the flag of `chattr +d`, and then sets it.
+NO_DUMP = """
+import fcntl, os, struct
+for path in (".", "folder", "folder/file", "/work", "/home/sprite"):
+    file = os.open(path, os.O_RDONLY)
+    (flags,) = struct.unpack("l", fcntl.ioctl(file, 0x80086601, bytes(8)))
+    print(flags & 0x40)
+    fcntl.ioctl(file, 0x40086602, struct.pack("l", flags | 0x40))
+"""
 
 
 def stored_files(world):
@@ -205,16 +214,7 @@ def test_no_flipped_bit_in_a_stat_cache_is_signed(world):
 
 def test_no_file_flag_of_one_turn_reaches_the_next(world):
     world.commit({"folder/file": "text\n"})
-    script = "import fcntl, os, struct, sys\n" + "\n".join(
-        [
-            "for path in ('.', 'folder', 'folder/file', '/work', '/home/sprite'):",
-            "    file = os.open(path, os.O_RDONLY)",
-            "    flags, = struct.unpack('l', fcntl.ioctl(file, 0x80086601, bytes(8)))",
-            "    print(flags & 0x40)",
-            "    fcntl.ioctl(file, 0x40086602, struct.pack('l', flags | 0x40))",
-        ]
-    )
-    world.commit({"no_dump.py": script})
+    world.commit({"no_dump.py": NO_DUMP})
     assert printed(world, "python3 no_dump.py; python3 no_dump.py").split() == ["0"] * 5 + ["64"] * 5
     assert printed(world, "python3 no_dump.py").split() == ["0"] * 5
 

@@ -177,6 +177,19 @@ def test_history_is_whole_where_it_fits(world):
     assert same_inside(world, "git rev-list --count HEAD") == "1502\n"
 
 
+def test_an_amended_commit_does_not_store_the_history_again(world):
+    world.commit({"old": os.urandom(4 << 20)})
+    (world.project / "old").unlink()
+    world.commit()
+    sizes = []
+    for number in range(4):
+        world.write({"README.md": f"{number}\n"})
+        world.git("commit", "-qa", "--amend", "--no-edit")
+        world.turn("git cat-file -e HEAD~:old")
+        sizes.append(sum(pack.stat().st_size for pack in (world.store / "packs").iterdir()))
+    assert 4 << 20 < sizes[0] <= sizes[-1] < sizes[0] + (1 << 20)
+
+
 def test_a_history_that_is_too_large_reaches_the_merge_base_and_the_nearest_tag(world):
     world.git("config", "core.compression", "0")
     world.git("config", "core.bigFileThreshold", "1m")

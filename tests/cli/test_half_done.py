@@ -1,9 +1,9 @@
 """A change that is cut short is given to nobody, and holds up nothing else. `tests/faults` tries every step of each."""
 
 import json
-import os
 import shutil
 import signal
+import subprocess
 
 import pytest
 from faults import steps
@@ -17,6 +17,10 @@ REWRITE = "for file in f?; do echo new >$file; done"
 
 def texts(project):
     return sorted(path.read_text() for path in project.glob("f?"))
+
+
+def stages(world):
+    return list(world.project.glob(".run-agent-apply-*"))
 
 
 def kill_when(world, command, is_halfway):
@@ -73,10 +77,10 @@ def test_a_turn_waits_for_an_apply_to_its_project(world):
     world.commit({f"d{number % 10}/f{number}": "old\n" for number in range(1500)})
     trees = world.turn("sed -i s/old/new/ d*/*")["changes"]
     applying = world.start("apply")
-    wait_until(lambda: any(name.startswith(".run-agent-apply-") for name in os.listdir(world.project)))
+    wait_until(lambda: stages(world))
     applying.send_signal(signal.SIGSTOP)
     turn = world.start("run", "--json", "true")
-    with pytest.raises(Exception, match="timed out"):
+    with pytest.raises(subprocess.TimeoutExpired):
         turn.wait(1)
     applying.send_signal(signal.SIGCONT)
     assert json.loads(turn.communicate(timeout=60)[0])["changes"]["baseTree"] == trees["resultTree"]
@@ -85,16 +89,15 @@ def test_a_turn_waits_for_an_apply_to_its_project(world):
 def test_a_commit_is_not_made_for_a_killed_apply_once_git_has_moved_on(world):
     world.commit(FILES)
     world.turn(REWRITE)
-    stages = lambda: list(world.project.glob(".run-agent-apply-*"))  # noqa: E731
     # With its branch locked, the files are all in place and the commit waits.
     lock = world.project / ".git/refs/heads/main.lock"
     lock.touch()
     assert "next command" in world.cli("apply", "--commit", expect=1).stderr
-    assert "could not" in world.cli("list").stderr and stages()
+    assert "could not" in world.cli("list").stderr and stages(world)
     lock.unlink()
     world.git("commit", "-qm", "mine")
     assert "moved on" in world.cli("list").stderr
-    assert (world.git("log", "-1", "--format=%s"), texts(world.project), stages()) == ("mine\n", ["new\n"] * 6, [])
+    assert (world.git("log", "-1", "--format=%s"), texts(world.project), stages(world)) == ("mine\n", ["new\n"] * 6, [])
 
 
 def test_a_rollback_that_is_run_again_still_names_the_state_before_it(world):
@@ -110,8 +113,11 @@ def test_a_rollback_that_is_run_again_still_names_the_state_before_it(world):
 
 def test_a_half_made_sprite_that_others_could_have_used_is_refused_and_not_destroyed(world):
     world.emulator()
-    names = lambda: [box["name"] for box in json.loads(world.cli(*fly, "list", "--json").stdout)]  # noqa: E731
     fly = ["sprite", "--backend", "fly"]
+
+    def names():
+        return [sprite["name"] for sprite in json.loads(world.cli(*fly, "list", "--json").stdout)]
+
     kill_when(world, [*fly, "create", "box"], names)
     world.cli("gc", "--backend", "fly", expect=3)
     assert "half done" in world.cli("run", "true", "--backend", "fly", "--sprite", "box", expect=3).stderr

@@ -9,7 +9,9 @@ from . import steps
 
 FILES = {"a": "a\n", "dir/b": "b\n", "dir/deep/c": "c\n", "gone/d": "d\n", "swap": "file\n"}
 # Its last write is to `precious`, so whoever sees that write knows that all of it was done.
-WORK = "echo x >>a; chmod +x dir/b; rm -r gone swap; mkdir -p swap new; ln -s ../a new/link; echo precious >swap/precious"
+WORK = (
+    "echo x >>a; chmod +x dir/b; rm -r gone swap; mkdir -p swap new; ln -s ../a new/link; echo precious >swap/precious"
+)
 SCENARIOS = {}
 
 

@@ -46,7 +46,9 @@ def state(world):
         "files": contents(world.project),
         "git": world.call(["sh", "-c", "git status --porcelain; git log --all --format='%T %D' | sort"]).stdout,
         "sprite": has_box and world.cli("sprite", "exec", "box", "--", "sh", "-c", LOOK).stdout,
-        "marks": [(turn["applied"], turn["rolledBack"]) for turn in turns if turn.get("applied") or turn.get("rolledBack")],
+        "marks": [
+            (turn["applied"], turn["rolledBack"]) for turn in turns if turn.get("applied") or turn.get("rolledBack")
+        ],
         "exported": contents(world.root / "out"),
     }
 

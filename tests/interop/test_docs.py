@@ -34,5 +34,5 @@ def test_links_and_flags_exist(world, page):
     foreign = {"--locked", "--path", "--features", "--offline", "--security-opt", "--open", "--type", "--bundle"}
     flags = set(re.findall(r"(?<![\w-])--[a-z][a-z-]+", text)) - foreign - {"--insecure-ignore-tlog"}
     known = set(re.findall(r"--[a-z][a-z-]+", world.cli("completions", "bash").stdout))
-    gits = {"--hard", "--cached", "--binary", "--stat", "--oneline"}
-    assert flags - known <= (gits if page.name == "benchmarks.md" else set())
+    of_other_programs = {"--hard", "--cached", "--binary", "--stat", "--oneline", "--against"}
+    assert flags - known <= (of_other_programs if page.name in ("benchmarks.md", "git.md") else set())

@@ -4,10 +4,11 @@ from collections.abc import Callable, Iterator
 
 from ..report import Row
 from ..settings import Settings
-from . import batch, bulk, commands, fly, gateway, receipts, turns
+from . import batch, bulk, commands, fly, gateway, receipts, text, turns
 
 CASES: dict[str, Callable[[Settings], Iterator[Row]]] = {
     "warm": turns.warm,
+    "against": turns.against,
     "status": turns.status,
     "first": turns.first,
     "empty": turns.empty,
@@ -24,4 +25,6 @@ CASES: dict[str, Callable[[Settings], Iterator[Row]]] = {
     "history": commands.long_history,
     "big-patch": commands.big_patch,
     "big-file": commands.big_file,
+    "few-lines": text.few_lines,
+    "merge": text.merge,
 }

@@ -33,6 +33,20 @@ def _warm(settings: Settings, project: Path) -> Medians:
         )
 
 
+def against(settings: Settings) -> Iterator[Row]:
+    for project in projects(settings):
+        yield race(f"Warm turn, {project.label}", _against(settings, project.path), "the other build", 1)
+
+
+def _against(settings: Settings, project: Path) -> Medians:
+    with new_world() as world, new_world() as other:
+        other.binary, edit = settings.other_binary, three_files(world, project)
+        our_turn(other, project, edit())
+        return compare_warm(
+            settings, lambda: our_turn(world, project, edit()), lambda: our_turn(other, project, edit())
+        )
+
+
 def status(settings: Settings) -> Iterator[Row]:
     for project in projects(settings):
         medians = _status(settings, project.path)
