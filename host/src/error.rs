@@ -223,6 +223,7 @@ impl Error {
             Self::Database(error) if matches!(error.sqlite_error_code(), Some(DatabaseCorrupt | NotADatabase)) => {
 DATABASE_FIX.into()
             }
+            Self::Io { source, .. } => source.get_ref()?.downcast_ref::<Self>()?.hint()?,
             Self::KeyLost { .. } => {
                 "Put it back from a backup. To sign with another key from now on, move signing-key.pub out of the store, and signing-key.pem too unless it is that key. Earlier turns then need the moved public key as --key".into()
             }

@@ -180,6 +180,15 @@ pub fn remove_path(path: &Path) -> io::Result<()> {
     }
 }
 
+/// `None` if the path is not there for this user. Any other error must not pass for that.
+pub fn if_there<T>(found: io::Result<T>) -> io::Result<Option<T>> {
+    use io::ErrorKind::{IsADirectory, NotADirectory, NotFound, PermissionDenied};
+    match found {
+        Err(error) if matches!(error.kind(), NotFound | NotADirectory | IsADirectory | PermissionDenied) => Ok(None),
+        found => found.map(Some),
+    }
+}
+
 /// The paths in a folder of ours, which may not exist yet.
 pub fn entries(folder: &Path) -> Vec<PathBuf> {
     fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path()).collect()

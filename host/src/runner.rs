@@ -13,7 +13,7 @@ use crate::backend::workspace::{Inert, Workspace};
 use crate::backend::{Backend, Capabilities, Network};
 use crate::component::Component;
 use crate::error::{Doing, Error, Result};
-use crate::history::{Turn, Unfinished};
+use crate::history::{Changes, Turn, Unfinished};
 use crate::id::Id;
 use crate::project::Location;
 use crate::receipt::key::Signer;
@@ -204,6 +204,10 @@ impl Runner {
         let Some(trees) = turn.changes.as_ref().filter(|changes| changes.files.iter().any(is_other_encoding)) else {
             return Ok(Box::new(self.patch(turn)?));
         };
+        self.mending_turn(turn, || self.patch_with_lines(turn, trees))
+    }
+
+    fn patch_with_lines(&self, turn: &Turn, trees: &Changes) -> Result<Box<dyn Read>> {
         const WRITING: &str = "write the patch";
         let _hold = self.store.hold()?;
         let objects = self.store.objects();
@@ -225,9 +229,12 @@ impl Runner {
     pub fn result_json(&self, turn: &Turn) -> Result<Value> {
         let mut result = turn.result.clone();
         if let Some(changes) = turn.changes.as_ref().filter(|_| turn.leaks.is_empty()) {
-            let patch = self.open_object(changes.patch)?;
-            if patch.remaining() <= MAX_INLINE_DIFF_BYTES {
-                result["artifacts"]["diff"] = String::from_utf8_lossy_owned(patch.into_bytes()?).into();
+            let small = self.mending_turn(turn, || {
+                let patch = self.open_object(changes.patch)?;
+                (patch.remaining() <= MAX_INLINE_DIFF_BYTES).then(|| patch.into_bytes()).transpose()
+            })?;
+            if let Some(patch) = small {
+                result["artifacts"]["diff"] = String::from_utf8_lossy_owned(patch).into();
             }
         }
         for (key, value) in [

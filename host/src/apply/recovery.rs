@@ -132,7 +132,8 @@ fn make_whole(store: &Store, project: &Path, _lock: &Lock) -> Result<Vec<Notice>
     let mut notices = Vec::new();
     for mut record in store.intents::<Journal>(None)?.into_iter().flatten() {
         let journal = &mut record.intent;
-        if stages.contains(&journal.stage) && !journal.project.join(&journal.stage).exists() {
+        let at_home = journal.project.join(&journal.stage);
+        if stages.contains(&journal.stage) && files::if_there(at_home.metadata()).at("read", &at_home)?.is_none() {
             (journal.project, record.subject) = (project.into(), subject.clone().into());
             store.amend_intent(&record)?;
         }

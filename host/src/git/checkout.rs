@@ -122,7 +122,7 @@ impl Checkout {
             gitlinks.iter().filter(|path| repository.root.join(as_path(path)).is_dir()).cloned().collect();
 
         let in_sprite = as_path(PROJECT.as_bytes()).join(as_path(path));
-        let texts = private::texts(repository, &commits.refs, &commits.history, &in_sprite.to_string_lossy());
+        let texts = private::texts(repository, &commits.refs, &commits.history, &in_sprite.to_string_lossy())?;
         let submodule_ids: Vec<Id> = submodules.iter().map(|(_, checkout)| checkout.id).collect();
         let packs: Vec<_> = commits.history.files().collect();
         let described = to_record(&(&index_stamp, files.id, &repository.settings, packs, submodule_ids, &with_folders));
@@ -280,7 +280,7 @@ fn store_submodules(
         let checkout = Checkout::store(store, &repository, &commits, files, &files::join(above, &path))?;
         Ok((path, checkout))
     };
-    status::checked_out_submodules(repository, gitlinks).into_par_iter().map(store_one).collect()
+    status::checked_out_submodules(repository, gitlinks)?.into_par_iter().map(store_one).collect()
 }
 
 /// Compares the index with the files, and stores the private repository. Returns that, and the state.

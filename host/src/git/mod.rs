@@ -25,7 +25,7 @@ use std::collections::BTreeMap;
 
 pub use command::Git;
 pub use gix_hash::ObjectId;
-pub use repository::{Repository, work_tree};
+pub use repository::{Repository, read_if_there, work_tree};
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, Result};

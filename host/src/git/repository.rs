@@ -5,15 +5,21 @@ use std::path::{Path, PathBuf};
 use super::config::Config;
 use super::settings::Settings;
 use super::{Git, ObjectId, lfs, parse_id};
-use crate::error::Result;
+use crate::error::{Doing, Result};
 use crate::id::Id;
 use crate::tree::Stamp;
 use crate::tree::patch::ObjectFormat;
 use crate::{environment, files};
 
 /// The top of the git work tree around a resolved folder.
-pub fn work_tree(dir: &Path) -> Option<&Path> {
-    dir.ancestors().find(|folder| folder.join(".git/HEAD").exists() || folder.join(".git").is_file())
+pub fn work_tree(dir: &Path) -> Result<Option<&Path>> {
+    for folder in dir.ancestors() {
+        let look_up = |name: &str| files::if_there(folder.join(name).metadata()).at("read", folder.join(name));
+        if look_up(".git/HEAD")?.is_some() || look_up(".git")?.is_some_and(|link| link.is_file()) {
+            return Ok(Some(folder));
+        }
+    }
+    Ok(None)
 }
 
 pub struct Repository {
@@ -45,9 +51,9 @@ impl Repository {
         let head = lines.next().map(parse_id).transpose()?;
 
         let own = |name: &str| read_if_there(&common_dir.join("info").join(name));
-        let excludes = [global_file(root, &config, "core.excludesfile", "ignore")?, own("exclude")].join(&b'\n');
+        let excludes = [global_file(root, &config, "core.excludesfile", "ignore")?, own("exclude")?].join(&b'\n');
         let global_attributes = global_file(root, &config, "core.attributesfile", "attributes")?;
-        let settings = Settings::new(root, format, &config, global_attributes, own("attributes"));
+        let settings = Settings::new(root, format, &config, global_attributes, own("attributes")?);
         Ok(Self { root: root.into(), git_dir, common_dir, head, config, settings, excludes })
     }
 
@@ -67,8 +73,8 @@ impl Repository {
 }
 
 /// git takes an absent file of rules for an empty one.
-pub fn read_if_there(path: &Path) -> Vec<u8> {
-    std::fs::read(path).unwrap_or_default()
+pub fn read_if_there(path: &Path) -> Result<Vec<u8>> {
+    Ok(files::if_there(std::fs::read(path)).at("read", path)?.unwrap_or_default())
 }
 
 /// The file that a setting names, or else git's default in the user's config folder.
@@ -77,5 +83,5 @@ fn global_file(root: &Path, config: &Config, key: &str, default: &str) -> Result
         Some(_) => Some(root.join(Git::new(root, &["config", "--path", "--get", key]).text()?)),
         None => environment::xdg("XDG_CONFIG_HOME", ".config").map(|folder| folder.join("git").join(default)),
     };
-    Ok(path.map_or_default(|path| read_if_there(&path)))
+    path.map_or(Ok(Vec::new()), |path| read_if_there(&path))
 }

@@ -50,7 +50,7 @@ fn list(root: &Path, prefix: &[u8], commit: &str, entries: &mut Vec<(Vec<u8>, No
         if mode != GITLINK {
             blobs.push((files::join(prefix, path), mode));
             wanted += &format!("{id}\n");
-        } else if work_tree(&folder) == Some(&folder) {
+        } else if work_tree(&folder)? == Some(&folder) {
             list(&folder, &files::join(prefix, path), &id, entries)?;
         }
     }

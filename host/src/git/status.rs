@@ -189,7 +189,7 @@ impl Status {
     pub fn of_folder(repository: &Repository, tree: &Node) -> Result<Self> {
         let staged = Staged::read(repository, &Database::new(&repository.root, repository.settings.format))?;
         let mut pins = Pins::new();
-        for (path, root) in checked_out_submodules(repository, &index::gitlinks(&staged.index)) {
+        for (path, root) in checked_out_submodules(repository, &index::gitlinks(&staged.index))? {
             let Some(files) = tree.descendant(&path) else { continue };
             pins.insert(path, Self::of_folder(&Repository::open(&root)?, files)?.pin);
         }
@@ -206,10 +206,16 @@ pub fn absent_attributes(index: &State) -> Edits {
 }
 
 /// Those of the submodules that have a repository, each with the top of its work tree.
-pub fn checked_out_submodules(repository: &Repository, gitlinks: &[Vec<u8>]) -> Vec<(Vec<u8>, PathBuf)> {
-    let located = gitlinks.iter().map(|path| (path.clone(), repository.root.join(as_path(path))));
-    let is_reached_without_links = |root: &PathBuf| root.canonicalize().is_ok_and(|resolved| resolved == *root);
-    located.filter(|(_, root)| work_tree(root) == Some(root) && is_reached_without_links(root)).collect()
+pub fn checked_out_submodules(repository: &Repository, gitlinks: &[Vec<u8>]) -> Result<Vec<(Vec<u8>, PathBuf)>> {
+    let mut found = Vec::new();
+    for path in gitlinks {
+        let root = repository.root.join(as_path(path));
+        let is_reached_without_links = root.canonicalize().is_ok_and(|resolved| resolved == root);
+        if is_reached_without_links && work_tree(&root)? == Some(&root) {
+            found.push((path.clone(), root));
+        }
+    }
+    Ok(found)
 }
 
 pub fn submodule_changed(path: &[u8]) -> String {

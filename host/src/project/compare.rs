@@ -42,7 +42,7 @@ const ADDED: &str = "it is in the folder, but not in the attested tree";
 /// `receipt` is the receipt's own folder, which may lie in `dir` and is then no part of it.
 pub fn compare(dir: &Path, attested: &Attested, receipt: Option<&Path>) -> Result<Comparison> {
     let root = dir.canonicalize().at("open", dir)?;
-    let repository = (git::work_tree(&root) == Some(&root)).then(|| Repository::open(&root)).transpose()?;
+    let repository = (git::work_tree(&root)? == Some(&root)).then(|| Repository::open(&root)).transpose()?;
     let receipt = receipt.and_then(|dir| dir.canonicalize().ok()?.strip_prefix(&root).ok()?.to_str().map(String::from));
     let mut also_tracked = Vec::new();
     attested.tree.visit(b"", &mut |path, node| {
@@ -66,7 +66,7 @@ pub fn compare(dir: &Path, attested: &Attested, receipt: Option<&Path>) -> Resul
             comparison.problems.push((path, format!("{ADDED}, and no attested ignore file covers it")));
         }
     }
-    if let Some(top) = git::work_tree(&root).filter(|top| *top != root && !comparison.problems.is_empty()) {
+    if let Some(top) = git::work_tree(&root)?.filter(|top| *top != root && !comparison.problems.is_empty()) {
         let message = format!("the folder is only a part of the repository `{}`; try --tree with that", top.display());
         comparison.problems.insert(0, (b"tree".into(), message));
     }
@@ -144,7 +144,7 @@ fn unproven_submodules(
     base_tree: Option<ObjectId>,
 ) -> Result<Vec<Vec<u8>>> {
     let index = index::read(repository)?;
-    let checked_out = status::checked_out_submodules(repository, &index::gitlinks(&index));
+    let checked_out = status::checked_out_submodules(repository, &index::gitlinks(&index))?;
     let mut unproven = Vec::new();
     for entry in index.entries().iter().filter(|entry| entry.mode.bits() == GITLINK) {
         let path = entry.path(&index);

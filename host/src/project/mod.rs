@@ -46,7 +46,7 @@ impl Location {
         if !resolved.is_dir() || resolved.to_str().is_none() {
             return Err(invalid(&"a project must be a folder whose path is UTF-8"));
         }
-        let work_tree = git::work_tree(&resolved);
+        let work_tree = git::work_tree(&resolved)?;
         let root = work_tree.unwrap_or(&resolved);
         let start = resolved.strip_prefix(root).unwrap_or(Path::new("")).to_string_lossy().into();
         Ok(Self { root: root.into(), start, is_git: work_tree.is_some() })
@@ -166,8 +166,8 @@ impl Project {
             .map(|repository| String::from_utf8_lossy(&repository.excludes).into())
             .unwrap_or_default();
         for folder in &found.ignore_files {
-            let text = std::fs::read_to_string(location.root.join(files::as_path(&files::join(folder, IGNORE_FILE))));
-            excludes += &ignore::from_the_top(folder, &text.unwrap_or_default());
+            let text = git::read_if_there(&location.root.join(files::as_path(&files::join(folder, IGNORE_FILE))))?;
+            excludes += &ignore::from_the_top(folder, &String::from_utf8_lossy(&text));
         }
         let project = Self {
             root: Some(location.root.clone()),

@@ -346,10 +346,8 @@ impl Read for ObjectReader {
         self.remaining = self.remaining.saturating_sub(count as u64);
         if count == 0 || (self.remaining == 0 && self.source.id() != self.id) {
             self.damage.note();
-            return Err(io::Error::new(
-                io::ErrorKind::InvalidData,
-                format!("the stored object {} is damaged", self.id),
-            ));
+            let damage = Error::Damaged(format!("the object {} is not as it was stored", self.id));
+            return Err(io::Error::new(io::ErrorKind::InvalidData, damage));
         }
         Ok(count)
     }

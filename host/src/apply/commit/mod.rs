@@ -70,7 +70,7 @@ impl Request<'_> {
 
     /// Refuses where git could not, or should not, make a commit now.
     fn open(&self, root: &Path) -> Result<Repository> {
-        if git::work_tree(root) != Some(root) {
+        if git::work_tree(root)? != Some(root) {
             return Err(self.refuse("the project is not a git repository", "Apply it without a commit"));
         }
         let repository = Repository::open(root)?;

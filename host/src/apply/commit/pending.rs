@@ -25,7 +25,7 @@ pub struct Pending {
 impl Pending {
     /// It can be repeated. Returns false, having done nothing, if git has moved on since the commit was made.
     pub fn finish(&self, root: &Path) -> Result<bool> {
-        if git::work_tree(root) != Some(root) {
+        if git::work_tree(root)? != Some(root) {
             return Ok(false);
         }
         let repository = Repository::open(root)?;

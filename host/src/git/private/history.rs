@@ -48,7 +48,7 @@ struct Layer {
 impl History {
     pub fn of(store: &Store, repository: &Repository, refs: &Refs) -> Result<Self> {
         let name = format!("history {}", repository.root.display());
-        let (shallow, promised) = (read_if_there(&repository.common_dir.join("shallow")), promisor_packs(repository));
+        let (shallow, promised) = (read_if_there(&repository.common_dir.join("shallow"))?, promisor_packs(repository));
         let extent = cache::key(&[&shallow, promised.concat().as_bytes()]);
         let key = cache::key(&[&extent.0, refs.tips.concat().as_bytes(), refs.all_tags.as_bytes()]);
         if let Some(cached) = cache::get(store, &name)?.filter(|cached| cached.key == key) {
@@ -184,7 +184,7 @@ fn choose_cut(packer: &mut Packer, refs: &Refs) -> Result<String> {
         let listed = packer.list(&["--boundary"], &range(&refs.tips, std::slice::from_ref(&floor)))?;
         let boundary = listed.lines().filter_map(|line| line.strip_prefix('-')).filter(|id| *id != floor);
         let cut = range(&boundary.chain([floor.as_str()]).collect::<Vec<_>>(), &[]);
-        let own = String::from_utf8_lossy_owned(read_if_there(&packer.repository.common_dir.join("shallow")));
+        let own = String::from_utf8_lossy_owned(read_if_there(&packer.repository.common_dir.join("shallow"))?);
         packer.cut_at(&(own + &cut))?;
         if fits(packer, &range(&refs.tips, &[]))? {
             return Ok(cut);

@@ -64,7 +64,12 @@ const COPIED_SETTINGS: [&str; 33] = [
 ];
 
 /// The small files of a private repository, by path. All else in it follows from the history, the index and the files.
-pub fn texts(repository: &Repository, refs: &Refs, history: &History, in_sprite: &str) -> Vec<(String, Vec<u8>)> {
+pub fn texts(
+    repository: &Repository,
+    refs: &Refs,
+    history: &History,
+    in_sprite: &str,
+) -> Result<Vec<(String, Vec<u8>)>> {
     let head = match (&refs.current, repository.head) {
         (Some(name), _) => format!("ref: {name}\n"),
         (None, commit) => format!("{}\n", commit.expect("a detached HEAD has a commit")),
@@ -78,15 +83,15 @@ pub fn texts(repository: &Repository, refs: &Refs, history: &History, in_sprite:
         ("info/exclude".into(), repository.excludes.clone()),
         ("info/attributes".into(), repository.settings.own_attributes.clone().into()),
         ("info/global-attributes".into(), repository.settings.global_attributes.clone().into()),
-        ("info/sparse-checkout".into(), read_if_there(&repository.git_dir.join("info/sparse-checkout"))),
+        ("info/sparse-checkout".into(), read_if_there(&repository.git_dir.join("info/sparse-checkout"))?),
     ];
     texts.extend(refs.remote_head.iter().map(|(name, branch)| (name.clone(), format!("ref: {branch}\n").into())));
     if let Some(commit) = &refs.merging {
         texts.push(("MERGE_HEAD".into(), format!("{commit}\n").into()));
-        texts.push(("MERGE_MSG".into(), read_if_there(&repository.git_dir.join("MERGE_MSG"))));
+        texts.push(("MERGE_MSG".into(), read_if_there(&repository.git_dir.join("MERGE_MSG"))?));
     }
     texts.retain(|(_, text)| !text.is_empty());
-    texts
+    Ok(texts)
 }
 
 /// `in_sprite` is the absolute path that the work tree will have.

@@ -76,7 +76,7 @@ impl Refs {
             chosen.iter().map(|(name, id)| (name.to_string(), id.to_string())).collect();
         // If a commit has been made since HEAD was read, the sprite still gets just one answer.
         branches.extend(current.clone().zip(head.clone()));
-        let merge_head = String::from_utf8_lossy_owned(read_if_there(&repository.git_dir.join("MERGE_HEAD")));
+        let merge_head = String::from_utf8_lossy_owned(read_if_there(&repository.git_dir.join("MERGE_HEAD"))?);
         let merging = merge_head.lines().next().filter(|id| crate::git::parse_id(id).is_ok()).map(String::from);
         let mut tips: Vec<String> = branches.values().chain(&head).chain(&merging).cloned().collect();
         tips.sort();
