@@ -51,13 +51,17 @@ impl Runner {
     pub(crate) fn hold_as_it_is(&self, name: &str) -> Result<Held> {
         let lock = self.store.try_lock(&SpriteChange::lock_name(&self.subject(name)))?;
         let lock = lock.ok_or_else(|| Error::sprite("use", name)(BackendError::Busy))?;
+        self.held(name, lock)
+    }
+
+    fn held(&self, name: &str, lock: Lock) -> Result<Held> {
         Ok(Held { name: name.into(), workspace: self.workspace.clone(), _lock: lock, _hold: self.store.hold()? })
     }
 
     /// First settles a change to it that was cut short.
     pub(crate) fn hold_sprite(&self, name: &str) -> Result<Held> {
         let held = self.hold_as_it_is(name)?;
-        self.settle_sprite(name).map(|()| held)
+        self.settle_sprite(name).map(|_| held)
     }
 
     /// Checks the name first.
@@ -86,50 +90,51 @@ impl Runner {
         if let Some(last) = self.store.intents::<SpriteChange>(Some(&self.subject(sprite)))?.pop() {
             self.store.drop_intent(last?.number)?;
         }
-        self.settle_sprite(sprite)
+        self.settle_sprite(sprite).map(drop)
     }
 
     pub(crate) fn note_whole(&self, sprite: &str) -> Result<()> {
         self.store.drop_intents_on::<SpriteChange>(&self.subject(sprite))
     }
 
-    /// The caller holds the sprite.
-    pub(crate) fn settle_sprite(&self, name: &str) -> Result<()> {
-        let Some(change) = self.unsettled_change(name)? else { return Ok(()) };
+    /// The caller holds the sprite. Returns what was done, if anything was.
+    pub(crate) fn settle_sprite(&self, name: &str) -> Result<Option<Notice>> {
+        let Some(change) = self.unsettled_change(name)? else { return Ok(None) };
         let destroy = format!("`run-agent sprite destroy {name}`");
         let (what, hint) = match change {
             SpriteChange::Create => ("making", format!("Remove it with {destroy}")),
             SpriteChange::Restore(_) => ("rollback", format!("Run `run-agent rollback` on it again, or {destroy}")),
             SpriteChange::Destroy => ("destruction", format!("Run {destroy} again")),
         };
-        let unsettled =
-            |problem| Error::Unsettled { what: format!("The {what} of the sprite `{name}`"), problem, hint };
-        let settled = match change {
+        let what = format!("The {what} of the sprite `{name}`");
+        let unsettled = |problem| Error::Unsettled { what: what.clone(), problem, hint };
+        let outcome = match change {
             // Its record is written last.
             SpriteChange::Create if self.store.sprite(&self.capabilities.scope, name)?.is_some() => {
-                self.note_whole(name)
+                self.note_whole(name).map(|()| "it has been completed".into())
             }
             _ if !self.workspace.is_private() && self.sprite_exists(name) != Some(false) => {
                 return Err(unsettled("others may have used it since".into()));
             }
             SpriteChange::Restore(restore) => self.finish_restore(name, &restore),
-            SpriteChange::Create | SpriteChange::Destroy => self.finish_destroy(name),
+            SpriteChange::Create | SpriteChange::Destroy => {
+                self.finish_destroy(name).map(|()| "the sprite has been removed".into())
+            }
         };
-        settled.map_err(|error| unsettled(error.to_string()))
+        let outcome = outcome.map_err(|error| unsettled(error.to_string()))?;
+        Ok(Some(Notice::new("sprite.recovered", format!("{what} was cut short; {outcome}"))))
     }
 
-    /// Settles this backend's sprites whose change has lost its process, and says which could not be.
+    /// Settles this backend's sprites whose change has lost its process, and says what became of each.
     pub(crate) fn settle_sprites(&self) -> Result<Vec<Notice>> {
-        let (records, prefix) = (self.store.intents::<SpriteChange>(None)?, self.subject(""));
-        let mut names: Vec<_> =
-            records.iter().flatten().filter_map(|record| record.subject.strip_prefix(&prefix)).collect();
-        names.sort_unstable();
-        names.dedup();
-        let problem_with = |name: &str| match self.hold_sprite(name) {
-            Ok(_) | Err(Error::Sprite { cause: BackendError::Busy, .. }) => None,
-            Err(error) => Some(Notice::new("gc.sprite_failed", BackendError::from(error).to_string())),
-        };
-        Ok(names.into_iter().filter_map(problem_with).collect())
+        let (mut notices, prefix) = (Vec::new(), self.subject(""));
+        for (subject, lock) in self.store.abandoned_subjects::<SpriteChange>()? {
+            let Some(name) = subject.strip_prefix(&prefix) else { continue };
+            let _held = self.held(name, lock)?;
+            let stuck = |error| Some(Notice::new("sprite.unsettled", BackendError::from(error).to_string()));
+            notices.extend(self.settle_sprite(name).unwrap_or_else(stuck));
+        }
+        Ok(notices)
     }
 
     /// `None` if the backend cannot say.

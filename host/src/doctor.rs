@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use crate::apply::recovery::unsettled_projects;
 use crate::audit::Audit;
 use crate::backend::{Command, Network, Output};
 use crate::component::wit::types::Request;
@@ -72,6 +73,7 @@ impl Runner {
             ),
             Finding::new("git", git.map(|path| path.display().to_string()), "Install git"),
         ];
+        findings.extend(self.probe_recovery());
         let name = format!("run-agent-doctor-{}", id::random_name());
         let backend = format!("{} backend", self.capabilities.name);
         match self.hold_sprite(&name).and_then(|held| Ok((held, self.probe_backend(&name)?))) {
@@ -126,10 +128,28 @@ impl Runner {
             }
             Ok((audit, _)) => broken(
                 format!("It is damaged, and has lost {}", audit.losses.join("; ")),
-                "All else works. A backup of the store has what is lost. `run-agent gc --turns-older-than TIME` forgets turns and checkpoints, and `run-agent sprite destroy` sprites",
+                "All else works, and `run-agent diff` may still give such a turn's patch. `run-agent gc --turns-older-than TIME` forgets turns and checkpoints, and `run-agent sprite destroy` sprites",
             ),
             Err(error) => Finding::new("store", Err(error), FIX),
         }
+    }
+
+    /// Nothing, if no change has been cut short.
+    fn probe_recovery(&self) -> Vec<Finding> {
+        let finding = |health, detail| Finding { subject: "recovery".into(), health, detail, fix: None };
+        let (notices, projects) =
+            match self.recover().and_then(|notices| Ok((notices, unsettled_projects(&self.store)?))) {
+                Ok(found) => found,
+                Err(error) => return vec![Finding::new("recovery", Err(error), "Put right what the message names")],
+            };
+        let is_news = |project: &String| !notices.iter().any(|notice| notice.message.contains(project));
+        let waiting = projects.into_iter().filter(is_news).map(|project| {
+            let fix = "If it has moved, run `run-agent run true` in its new place".into();
+            let detail = format!("An apply was cut short in `{project}`, which is no longer there");
+            Finding { fix: Some(fix), ..finding(Health::Absent, detail) }
+        });
+        let health = |code: &str| if code.ends_with(".unsettled") { Health::Broken } else { Health::Ok };
+        notices.iter().map(|notice| finding(health(&notice.code), notice.message.clone())).chain(waiting).collect()
     }
 
     fn probe_backend(&self, name: &str) -> Result<String> {

@@ -4,10 +4,13 @@ use std::fmt::Display;
 use std::io;
 use std::path::{Path, PathBuf};
 
-use rusqlite::ErrorCode::{DatabaseCorrupt, NotADatabase};
+use rusqlite::ErrorCode::{DatabaseCorrupt, DiskFull, NotADatabase};
 
 pub(crate) const DATABASE_FIX: &str =
     "Put the store back from a backup, or move it aside and copy its signing-key.pem to a new one";
+
+const FULL_DISK_FIX: &str =
+    "Make room on the disk of the project or of RUN_AGENT_HOME; `run-agent gc --older-than 0s` may help";
 
 /// This crate's result.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -49,6 +52,8 @@ impl From<Error> for BackendError {
     fn from(error: Error) -> Self {
         match error {
             Error::Sprite { cause, .. } => cause,
+            // Its hint would stand in the middle of the message that quotes this one.
+            error @ (Error::Io { .. } | Error::Database(_)) => Self::failed(error),
             error => Self::Failed(error.hint().map_or_else(|| error.to_string(), |hint| format!("{error}. {hint}"))),
         }
     }
@@ -159,6 +164,8 @@ pub enum Error {
     Io { action: String, source: io::Error },
     #[error("The store's database failed: {0}")]
     Database(#[from] rusqlite::Error),
+    #[error("The store has content, but its database `{}` is missing or empty", .0.display())]
+    DatabaseLost(PathBuf),
     #[error("The store is damaged: {0}")]
     Damaged(String),
     #[error("`{}` has format {found}, and this release reads up to {known}", path.display())]
@@ -223,6 +230,9 @@ impl Error {
             Self::Database(error) if matches!(error.sqlite_error_code(), Some(DatabaseCorrupt | NotADatabase)) => {
 DATABASE_FIX.into()
             }
+            Self::Database(error) if error.sqlite_error_code() == Some(DiskFull) => FULL_DISK_FIX.into(),
+            Self::Io { source, .. } if source.kind() == io::ErrorKind::StorageFull => FULL_DISK_FIX.into(),
+            Self::DatabaseLost(_) => DATABASE_FIX.into(),
             Self::Io { source, .. } => source.get_ref()?.downcast_ref::<Self>()?.hint()?,
             Self::KeyLost { .. } => {
                 "Put it back from a backup. To sign with another key from now on, move signing-key.pub out of the store, and signing-key.pem too unless it is that key. Earlier turns then need the moved public key as --key".into()

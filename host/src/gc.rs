@@ -100,7 +100,7 @@ impl Runner {
             self.store.sprites()?.into_iter().filter(is_uncollected).map(|sprite| sprite.name).collect();
         if !kept.is_empty() {
             let message = format!(
-                "These sprites have the only copy of some work, so they are kept until `run-agent sprite destroy`: {}",
+                "These sprites have the only copy of some work, so they are kept. `run-agent sprite destroy` throws that work away: {}",
                 a_few(&kept)
             );
             collected.notices.push(Notice::new("gc.only_copy", message));
@@ -126,6 +126,7 @@ impl Runner {
         self.collect_sprites(&mut Collected::default(), Pass::All, |sprite, newer| match sprite.purpose {
             // Whatever kept its work from being stored is unlikely to have passed.
             Purpose::Uncollected => is_time_to_sweep,
+            Purpose::Named => false,
             _ => sprite.is_left_over() || sprite.used <= old || newer >= MOST_KEPT_SPRITES,
         })?;
         self.store.keep_reserve();
@@ -152,10 +153,13 @@ impl Runner {
         sprites.retain(|sprite| sprite.scope == *scope);
         sprites.sort_by_key(|sprite| std::cmp::Reverse(sprite.used));
         let mut newer = 0;
-        for listed in sprites.iter().filter(|sprite| is_for_turns(sprite) || sprite.own_policy.is_some()) {
+        for listed in &sprites {
             let has_lone_work = was_cut_short(&listed.name);
-            if is_for_turns(listed) && !is_due(listed, newer) && listed.own_policy.is_none() {
-                newer += usize::from(listed.purpose == Purpose::Inspection || has_lone_work);
+            let is_ours = is_for_turns(listed) || (has_lone_work && self.is_own_named(listed));
+            if !(is_ours && is_due(listed, newer)) && listed.own_policy.is_none() {
+                newer += usize::from(
+                    listed.purpose == Purpose::Inspection || (listed.purpose == Purpose::Turn && has_lone_work),
+                );
                 continue;
             }
             if pass != Pass::All && has_lone_work != (pass == Pass::WithLoneWork) {
@@ -164,7 +168,10 @@ impl Runner {
             match self.collect_sprite(&listed.name, collected, |sprite| is_due(sprite, newer)) {
                 Ok(()) | Err(Error::Sprite { cause: BackendError::Busy, .. }) => {}
                 Err(error) => {
-                    let message = format!("The sprite `{}` was left as it is: {error}", listed.name);
+                    let message = format!(
+                        "The sprite `{}` was left as it is, for the next `gc` to try again: {error}",
+                        listed.name
+                    );
                     collected.notices.push(Notice::new("gc.sprite_failed", message));
                 }
             }
@@ -177,6 +184,11 @@ impl Runner {
             }
         }
         Ok(())
+    }
+
+    /// Whether it was made by name, and nobody else can be working in it.
+    fn is_own_named(&self, sprite: &SpriteRecord) -> bool {
+        sprite.purpose == Purpose::Named && self.workspace.is_private()
     }
 
     fn collect_sprite(
@@ -194,12 +206,12 @@ impl Runner {
                 returned => returned.map_err(Error::sprite("give its network policy back to", name))?,
             }
         }
-        if !is_for_turns(&sprite) || !is_due(&sprite) {
+        if !(is_for_turns(&sprite) || self.is_own_named(&sprite)) || !is_due(&sprite) {
             return Ok(());
         }
         collected.salvaged.extend(self.salvage(&mut sprite)?.map(|turn| turn.id));
         match sprite.purpose {
-            Purpose::Uncollected => return Ok(()),
+            Purpose::Uncollected | Purpose::Named => return Ok(()),
             _ if sprite.is_left_over() => self.remove_leftover(name)?,
             _ => self.remove_sprite(name)?,
         }

@@ -1,14 +1,18 @@
 //! Healing the store: content that is damaged is set aside, and read again from wherever it can be had.
 
+use std::collections::HashMap;
 use std::path::Path;
 
+use crate::backend::BackendResult;
 use crate::error::{Doing, Result};
 use crate::history::{Notice, Turn};
+use crate::id::Id;
 use crate::project::{Location, Project};
 use crate::receipt::export;
 use crate::runner::Runner;
 use crate::store::Store;
-use crate::tree::{diff, patch};
+use crate::tree::select::Selection;
+use crate::tree::{PathSet, diff, object, patch};
 use crate::{files, git};
 
 /// Where lost content may still be.
@@ -33,11 +37,15 @@ pub(crate) fn forget_stat_caches(store: &Store) -> Result<()> {
 }
 
 impl Runner {
-    /// Finishes or undoes the applies and exports whose process was killed, and says what became of
-    /// them. The command does this when it starts. A sprite is settled by whoever next uses it.
+    /// Finishes or undoes each apply, export and change to a local sprite whose process was killed,
+    /// and says what became of it. The command does this when it starts.
     pub fn recover(&self) -> Result<Vec<Notice>> {
-        let applies = self.recover_applies()?.into_iter().map(Notice::from);
-        Ok(applies.chain(export::settle_all(&self.store)?).collect())
+        let mut notices: Vec<Notice> = self.recover_applies()?.into_iter().map(Notice::from).collect();
+        notices.extend(export::settle_all(&self.store)?);
+        if self.workspace.is_private() {
+            notices.extend(self.settle_sprites()?);
+        }
+        Ok(notices)
     }
 
     /// Whether this runner has passed over a damaged record, or met damaged content. [`Runner::doctor`] says more.
@@ -61,8 +69,23 @@ impl Runner {
         if let Some(location) = sources.project.and_then(|root| Location::find(root).ok()) {
             let _ = Project::freeze(&self.store, &location, &[], false);
         }
-        let _ = sources.sprite.map(|sprite| self.workspace.restock(sprite));
+        let _ = sources.sprite.map(|sprite| self.restock_from(sprite));
         Ok(())
+    }
+
+    /// A snapshot has other trees than a checkpoint, where a folder holds something that is ignored.
+    fn restock_from(&self, sprite: &str) -> BackendResult<()> {
+        self.workspace.restock(sprite)?;
+        let Some(project) = self.sprite_record(sprite)?.project else { return Ok(()) };
+        let base = self.whole_or_empty(project.tree)?;
+        let selection = Selection { base, excludes: project.excludes.as_bytes(), tracked: &PathSet::default() };
+        self.workspace.snapshot(sprite, selection).map(drop)
+    }
+
+    /// For a tree that only says which ignored paths are tracked. If it is lost, none are.
+    pub(crate) fn whole_or_empty(&self, tree: Id) -> Result<Id> {
+        let is_whole = object::is_whole(&self.store.objects(), tree, &mut HashMap::new())?;
+        Ok(if is_whole { tree } else { object::empty_tree() })
     }
 
     pub(crate) fn repair(&self, sources: Sources) -> Result<()> {

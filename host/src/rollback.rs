@@ -58,10 +58,11 @@ pub(crate) enum RestorePoint {
     Comment(Option<String>),
 }
 
-fn is_of_earlier_sprite(sprite: &SpriteRecord, saved: &TurnResult) -> bool {
-    // The result's time is cut to milliseconds.
-    let ended = saved.turn.ended_at.as_deref().and_then(|time| humantime::parse_rfc3339(time).ok());
-    sprite.made.zip(ended).is_some_and(|(made, ended)| ended + std::time::Duration::from_millis(1) < made)
+/// A sprite that was destroyed and made again has other checkpoints under the same ids.
+fn is_made_after(sprite: &SpriteRecord, time: Option<&str>) -> bool {
+    // A turn's times are cut to milliseconds.
+    let time = time.and_then(|time| humantime::parse_rfc3339(time).ok());
+    sprite.made.zip(time).is_some_and(|(made, time)| time + std::time::Duration::from_millis(1) < made)
 }
 
 impl Runner {
@@ -70,6 +71,9 @@ impl Runner {
     pub fn rollback_turn(&self, turn: &Turn, save_first: bool) -> Result<RolledBack> {
         if !turn.has_receipt() {
             let _held = self.hold_for_rollback(turn.sprite())?;
+            if is_made_after(&self.sprite_record(turn.sprite())?, Some(turn.started_at())) {
+                return Err(Error::sprite("restore", turn.sprite())(BackendError::NoSuchCheckpoint));
+            }
             return self.restore_if_there(turn.sprite(), turn.checkpoint(), save_first);
         }
         let saved = self.component()?.parse_result(turn.result.to_string().as_bytes())?;
@@ -87,8 +91,7 @@ impl Runner {
         self.component()?.check_sprite_name(&name)?;
         let _held = self.hold_for_rollback(&name)?;
         let Some(saved) = saved else { return self.restore(&name, to.clone(), save_first, || self.go_to(&name, &to)) };
-        // A sprite that was destroyed and made again has other checkpoints under the same ids.
-        if is_of_earlier_sprite(&self.sprite_record(&name)?, &saved) {
+        if is_made_after(&self.sprite_record(&name)?, saved.turn.ended_at.as_deref()) {
             return Err(Error::sprite("restore", &name)(BackendError::NoSuchCheckpoint));
         }
         let request = RollbackRequest { saved: Some(saved), sprite_name: None, checkpoint_comment: None };
@@ -177,13 +180,19 @@ impl Runner {
         restored
     }
 
-    /// Carries out a restore that is on record.
-    pub(crate) fn finish_restore(&self, name: &str, restore: &Restore) -> Result<()> {
+    /// Carries out a restore that is on record, and says in words how that ended.
+    pub(crate) fn finish_restore(&self, name: &str, restore: &Restore) -> Result<String> {
         match self.carry_out(name, restore, || self.go_to(name, &restore.to)) {
-            Err(Error::Sprite { cause: BackendError::NoSuchSprite, .. }) => self.note_whole(name),
-            // It was cut short before it found that out, and so changed nothing. An earlier one may have.
-            Err(Error::Sprite { cause: BackendError::NoSuchCheckpoint, .. }) => self.drop_last_change(name),
-            restored => restored.map(drop),
+            Err(Error::Sprite { cause: BackendError::NoSuchSprite, .. }) => {
+                self.note_whole(name).map(|()| "the sprite is gone".into())
+            }
+            // It was cut short before it found that out. An earlier one may have changed something.
+            Err(Error::Sprite { cause: BackendError::NoSuchCheckpoint, .. }) => {
+                self.drop_last_change(name).map(|()| "it had changed nothing".into())
+            }
+            restored => Ok(restored?.saved_as.map_or("it has been completed".into(), |comment| {
+                format!("it has been completed. To undo it: `run-agent rollback --sprite {name} --checkpoint-comment {comment}`")
+            })),
         }
     }
 

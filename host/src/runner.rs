@@ -160,7 +160,8 @@ impl Runner {
         if own.is_empty() && !location.is_git { self.store.turns(Some(&location.root), limit) } else { Ok(own) }
     }
 
-    /// The latest turn that was run with this [`Options::resume_key`](crate::Options::resume_key).
+    /// The latest turn that was run with this [`Options::resume_key`](crate::Options::resume_key). One
+    /// that was cut short, and has been salvaged, has no receipt.
     pub fn resumable(&self, key: &str) -> Result<Option<Turn>> {
         self.store.turn_by_resume_key(key)
     }

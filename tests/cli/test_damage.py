@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import shutil
 
 import pytest
 from support.evidence import Key, export, verify
@@ -178,6 +179,7 @@ def test_the_signing_key_is_never_replaced_in_silence(world, loss):
         key.write_text("" if loss == "damaged" else Key(world.root).private.read_text())
     for command in (["run", "true"], ["key"]):
         assert "signing key" in world.cli(*command, expect=3).stderr
+    assert loss == "swapped" or verify(world, earlier) == PASSED
 
     key.unlink(missing_ok=True)
     (world.store / "signing-key.pub").rename(world.root / "earlier.pub")
@@ -224,3 +226,31 @@ def test_a_named_sprite_whose_cache_is_damaged_is_read_again(world):
     (world.store / "sprites/box/stat-cache").write_bytes(b"junk")
     assert changed(world.turn("cp README.md copy", "--sprite", "box")) == {"copy": "added"}
     assert in_sprite(world, "box", "cat copy") == "hello\n"
+
+
+def test_a_warm_copy_that_is_broken_is_made_again(world):
+    world.turn("true")
+    shutil.rmtree(*world.store.glob("idle/*/root"))
+    assert changed(world.turn("cp README.md copy")) == {"copy": "added"}
+
+
+def test_a_named_sprite_goes_on_though_all_packs_are_lost_and_the_project_has_changed(world):
+    world.commit({"data": DATA, ".gitignore": "*.log\n"})
+    world.cli("sprite", "create", "box")
+    first = world.turn("seq 200000 >numbers; touch ignored.log", "--sprite", "box")["id"]
+    world.commit({"data": "gone\n"})
+    remove(list((world.store / "packs").iterdir()))
+    assert changed(world.turn("echo more >>numbers", "--sprite", "box")) == {"numbers": "modified"}
+    world.cli("apply", first)
+    world.cli("apply")
+
+
+@pytest.mark.parametrize("emptied", [False, True], ids=["removed", "emptied"])
+def test_packs_are_not_taken_for_garbage_when_the_database_is_lost(world, emptied):
+    world.write({"data": DATA})
+    world.turn("true")
+    remove(list(world.store.glob("store.db*")))
+    if emptied:
+        (world.store / "store.db").touch()
+    assert "backup" in world.cli("gc", expect=3).stderr
+    assert holders(world, PIECE, "packs")

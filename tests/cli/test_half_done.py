@@ -1,6 +1,7 @@
 """A change that is cut short is given to nobody, and holds up nothing else. `tests/faults` tries every step of each."""
 
 import json
+import re
 import shutil
 import signal
 import subprocess
@@ -48,6 +49,7 @@ def test_an_apply_is_settled_once_its_disk_can_be_written_and_holds_up_no_other_
         said = world.cli("list").stderr
         assert "could not" in said and "undone" not in said
         assert "half done" in world.cli("run", "true", expect=3).stderr
+        assert "recovery" in world.cli("doctor", expect=3).stdout
         world.turn("echo more >>file", cwd=other)
         world.cli("apply", cwd=other)
     assert "undone" in world.cli("list").stderr
@@ -65,6 +67,25 @@ def test_an_apply_is_settled_where_its_project_has_moved_to(half_applied, replac
     turn = world.turn("true", cwd=moved)
     assert "undone" in notices(turn)["apply.recovered"]
     assert turn["changes"]["baseTree"] == world.trees["baseTree"]
+
+
+def test_an_apply_is_undone_from_the_store_if_its_folder_is_cleaned_away(half_applied):
+    world = half_applied
+    world.git("clean", "-fdxq")
+    assert "undone" in world.cli("list").stderr
+    assert texts(world.project) == ["old\n"] * 6 and world.git("status", "--porcelain", "--ignored") == ""
+
+
+def test_only_the_files_that_cannot_go_back_are_kept_and_by_their_paths(world):
+    world.commit(FILES)
+    world.write({"f5": "mine\n"})
+    world.turn(REWRITE)
+    kill_when(world, ["apply"], lambda: len(texts(world.project)) == 3)
+    world.git("stash", "-q")
+    said = world.cli("list").stderr
+    (kept,) = world.project.glob(".run-agent-kept-*/files")
+    assert "`f5`" in said and str(kept) in said
+    assert contents(kept) == {"f5": ("file", b"mine\n")}
 
 
 def test_half_an_apply_that_the_store_does_not_know_is_refused(half_applied):
@@ -100,12 +121,17 @@ def test_a_commit_is_not_made_for_a_killed_apply_once_git_has_moved_on(world):
     assert (world.git("log", "-1", "--format=%s"), texts(world.project), stages(world)) == ("mine\n", ["new\n"] * 6, [])
 
 
-def test_a_rollback_that_is_run_again_still_names_the_state_before_it(world):
+def test_the_command_that_finishes_a_rollback_names_the_state_before_it(world):
     world.commit(FILES)
     world.cli("sprite", "create", "box")
-    turn, files = world.turn(REWRITE, "--sprite", "box")["id"], world.store / "sprites/box/root/work/project"
-    kill_when(world, ["rollback", turn], lambda: "old\n" in texts(files))
-    saved = json.loads(world.cli("rollback", turn, "--json").stdout)["savedAs"]
+    turn, told = world.turn(REWRITE, "--sprite", "box")["id"], []
+
+    def is_told():
+        told.extend(re.findall(r"before-rollback-\w+", world.cli("list").stderr))
+        return told
+
+    kill_when(world, ["rollback", turn], is_told)
+    (saved,) = told
     assert in_sprite(world, "box", "cat f? | uniq") == "old\n"
     world.cli("rollback", "--sprite", "box", "--checkpoint-comment", saved)
     assert in_sprite(world, "box", "cat f? | uniq") == "new\n"

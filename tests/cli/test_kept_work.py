@@ -151,7 +151,7 @@ def test_tidying_never_takes_the_only_copy(world):
     for _ in range(45):
         world.turn("false", expect=1)
     assert only_copies < set(sprites(world)) and len(sprites(world)) < 40
-    done = world.cli("gc", "--older-than", "0s")
+    done = world.cli("gc", "--older-than", "0s", expect=3)
     assert set(sprites(world)) == only_copies
     assert all(name in done.stderr for name in only_copies)
     for name in only_copies:

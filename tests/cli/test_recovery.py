@@ -8,7 +8,7 @@ import time
 
 import pytest
 from support.disks import fill, mounted, move_store
-from support.evidence import contents, export, notices, verify, wait_for_line, wait_until
+from support.evidence import contents, export, verify, wait_for_line, wait_until
 
 PASSED = ("passed", set())
 MB = 1 << 20
@@ -108,8 +108,6 @@ def test_rolling_back_an_unfinished_turn_restores_its_reused_sprite(world):
     finished = world.turn("echo finished >README.md", "--sprite", "box")
     kill_mid_turn(world, "--sprite", "box")
     (unfinished,) = listed(world).keys() - {finished["id"]}
-    gc(world, "--older-than", "0s")
-    assert unfinished in notices(world.turn("true", "--sprite", "box"))["sprite.unfinished_turn"]
     world.cli("rollback", unfinished)
     assert world.cli("sprite", "exec", "box", "--", "cat", "README.md").stdout == "finished\n"
     assert unfinished not in listed(world)
@@ -207,11 +205,11 @@ def test_killed_runs_lose_no_finished_turn(world, in_memory):
         killed, printed = kill_after(world.start(*args), chance.uniform(0, window))
         kills, window = kills + killed, window * (1.03 if killed else 0.8)
         finished |= {json.loads(printed)["id"]} if printed.endswith(b"\n") else set()
-        now = {name for name, turn in listed(world).items() if turn["status"] != "unfinished"}
+        now = {name for name, turn in listed(world).items() if turn.get("receipt")}
         assert now >= finished
         finished = now
     assert contents(world.project) == before
-    unfinished = sorted(listed(world).keys() - finished)
+    unfinished = sorted(name for name, turn in listed(world).items() if turn["status"] == "unfinished")
     assert unfinished
     for name in unfinished[::4]:
         world.cli("rollback", name)

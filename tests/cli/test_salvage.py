@@ -87,12 +87,11 @@ def test_a_killed_turn_in_a_failed_turns_sprite_is_salvaged_too(world):
     assert (changed(shown(world, turn)), sprites(world)) == ({"two": "added"}, [])
 
 
-def test_work_that_a_later_turn_has_built_on_keeps_its_sprite(world):
-    kill_after(world, "echo precious >new")
-    (name,) = sprites(world)
-    world.turn("echo later >other", "--sprite", name)
+def test_a_killed_turns_work_is_stored_before_another_turn_builds_on_it(world):
+    turn = kill_after(world, "echo precious >new")
+    world.turn("rm new", "--sprite", *sprites(world))
     gc(world, "--older-than", "0s")
-    assert in_sprite(world, name, "cat new") == "precious\n"
+    assert (changed(shown(world, turn)), sprites(world)) == ({"new": "added"}, [])
 
 
 def test_work_outlasts_a_full_disk_and_is_collected_once_there_is_room(world):
@@ -114,3 +113,28 @@ def test_the_sprites_of_killed_runs_do_not_pile_up_and_their_work_stays(world):
     assert len(sprites(world)) == 20
     assert {turn["id"] for turn in listed(world)} > turns
     assert len([turn for turn in listed(world) if turn.get("receipt") is False and turn["files"] == 1]) == 3
+
+
+def test_no_earlier_turn_is_taken_for_one_that_was_cut_short(world):
+    world.turn("touch earlier")
+    turn = kill_after(world, "touch later")
+    for command in ("apply", "diff", "show", "verify", "rollback"):
+        assert turn in world.cli(command, expect=2).stderr
+    assert gc(world)["salvaged"] == [turn]
+
+
+@pytest.mark.parametrize("collected", [False, True], ids=["by-the-next-turn", "by-gc"])
+def test_a_killed_turn_in_a_named_sprite_takes_its_place_among_the_others(world, collected):
+    world.cli("sprite", "create", "box")
+    first = world.turn("echo 1 >>notes", "--sprite", "box")["id"]
+    second = kill_after(world, "echo 2 >>notes", "--sprite", "box")
+    if collected:
+        assert gc(world, "--older-than", "0s")["salvaged"] == [second]
+    third = world.turn("echo 3 >>notes", "--sprite", "box")["id"]
+    world.cli("apply", first)
+    assert second in world.cli("apply", third, expect=1).stderr
+    world.cli("apply", second, "--force")
+    world.cli("apply", third)
+    assert (world.project / "notes").read_text() == "1\n2\n3\n"
+    assert json.loads(world.cli("rollback", second, "--json").stdout)["undone"] == [third, second]
+    assert in_sprite(world, "box", "cat notes") == "1\n"

@@ -235,7 +235,7 @@ impl Batch {
         let was_cancelled = |turn: &Turn| {
             [turn.stopped, turn.check.as_ref().and_then(|check| check.stopped)].contains(&Some(Stop::Cancelled))
         };
-        let earlier = self.runner.resumable(&job.key)?.filter(|turn| !was_cancelled(turn));
+        let earlier = self.runner.resumable(&job.key)?.filter(|turn| turn.has_receipt() && !was_cancelled(turn));
         let resumed = earlier.is_some();
         let turn = match earlier {
             Some(turn) => turn,

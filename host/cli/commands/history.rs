@@ -74,9 +74,7 @@ pub fn list(args: &ListArgs) -> Result<Exit> {
     let limit = args.limit.or((!args.json && !args.all).then_some(50)).filter(|limit| *limit > 0).unwrap_or(usize::MAX);
     let turns = if args.all { runner.turns(None, limit)? } else { runner.turns_here(Path::new("."), limit)? };
     let unfinished = runner.unfinished()?;
-    if runner.has_met_damage() {
-        terminal::warning("Some records are damaged, and are not listed. `run-agent doctor` names them");
-    }
+    super::warn_of_damage(&runner);
     if args.json {
         let unfinished = unfinished.iter().rev().map(|turn| {
             json!({ "id": turn.id, "status": "unfinished", "startedAt": turn.started_at, "agent": turn.agent, "project": turn.project, "backend": turn.backend, "spriteId": turn.sprite })

@@ -93,11 +93,17 @@ pub fn gc(args: &GcArgs) -> Result<Exit> {
             collected.bytes
         )?;
     }
-    Ok(if collected.notices.iter().any(|notice| notice.code == "gc.sprite_failed") {
-        Exit::Machine
-    } else {
-        Exit::Done
-    })
+    Ok(
+        if collected
+            .notices
+            .iter()
+            .any(|notice| ["gc.sprite_failed", "sprite.unsettled"].contains(&notice.code.as_str()))
+        {
+            Exit::Machine
+        } else {
+            Exit::Done
+        },
+    )
 }
 
 pub fn component(dir: &Path) -> Result<Exit> {

@@ -14,7 +14,7 @@ pub mod sprite;
 use std::path::Path;
 
 use anyhow::Result;
-use run_agent::{BackendKind, Error, Runner, Turn};
+use run_agent::{BackendKind, Error, Runner, Turn, Unfinished};
 
 use crate::terminal;
 
@@ -24,21 +24,37 @@ fn open(backend: Option<BackendKind>) -> Result<Runner> {
     runner.recover()?.iter().for_each(|notice| terminal::warning(&notice.message));
     for turn in runner.newly_unfinished()? {
         let id = &turn.id;
-        let keep = if turn.fresh { "`run-agent gc` collects its work, and " } else { "" };
         terminal::warning(&format!(
-            "Turn {id} is unfinished: its runner was cut short. Your files are untouched. {keep}`run-agent rollback {id}` throws the turn away"
+            "Turn {id} is unfinished: its runner was cut short. Your files are untouched. `run-agent gc` collects its work, and `run-agent rollback {id}` throws that away"
         ));
     }
     Ok(backend.map_or(Ok(runner.clone()), |kind| runner.with_kind(kind))?)
 }
 
-/// The turn that was named, or else this project's latest.
+/// The unfinished turn that is this project's latest, if one is.
+fn latest_if_unfinished(runner: &Runner, finished: Option<&Turn>) -> Result<Option<Unfinished>, Error> {
+    let here = std::env::current_dir().unwrap_or_default();
+    Ok(runner.unfinished()?.into_iter().rfind(|turn| {
+        turn.project.as_ref().is_none_or(|project| here.starts_with(project))
+            && finished.is_none_or(|latest| latest.started_at() < turn.started_at.as_str())
+    }))
+}
+
+/// The turn that was named, or else this project's latest. An earlier one is never taken for one that was cut short.
 fn find_turn(runner: &Runner, id: Option<&str>) -> Result<Turn, Error> {
-    match id {
-        Some(id) => runner.turn(id),
-        None => {
-            runner.latest_turn_here(Path::new("."))?.ok_or_else(|| Error::NoSuchTurn("turn in this project yet".into()))
-        }
+    if let Some(id) = id {
+        return runner.turn(id);
+    }
+    let finished = runner.latest_turn_here(Path::new("."))?;
+    match latest_if_unfinished(runner, finished.as_ref())? {
+        Some(turn) if turn.checkpoint.is_some() && turn.project.is_some() => Err(Error::UnfinishedTurn(turn.id)),
+        _ => finished.ok_or_else(|| Error::NoSuchTurn("turn in this project yet".into())),
+    }
+}
+
+fn warn_of_damage(runner: &Runner) {
+    if runner.has_met_damage() {
+        terminal::warning("The store is damaged. `run-agent doctor` repairs what it can, and says what is lost");
     }
 }
 

@@ -112,12 +112,15 @@ pub fn verify(args: VerifyArgs) -> Result<Exit> {
         }
         id => {
             let runner = super::open(None)?;
-            runner.verify(&super::find_turn(&runner, id.and_then(Path::to_str))?, &options)?
+            let verification = runner.verify(&super::find_turn(&runner, id.and_then(Path::to_str))?, &options)?;
+            super::warn_of_damage(&runner);
+            verification
         }
     };
     // The exit code is the verdict, whether or not anybody reads this.
     let _ = if args.json { terminal::print_json(&verification) } else { print(&verification).map_err(Into::into) };
-    if verification.verdict == Verdict::Forged && args.key.is_empty() {
+    let is_signature = verification.problems.iter().any(|problem| problem.subject.ends_with(".sigstore.json"));
+    if verification.verdict == Verdict::Forged && is_signature && args.key.is_empty() {
         terminal::hint("Only your own key is trusted. For another signer's receipt, give their public key with --key");
     }
     Ok(if verification.verdict == Verdict::Passed { Exit::Done } else { Exit::Failed })
@@ -130,7 +133,8 @@ fn print(verification: &Verification) -> io::Result<()> {
         Verdict::Rejected => (Style::Red, "Authentic, but failed:"),
         Verdict::Forged => (Style::Red, "Forged or damaged:"),
     };
-    let subject = verification.attestation_ref.as_deref().unwrap_or("this is not a receipt that a trusted key signed");
+    let subject =
+        verification.attestation_ref.as_deref().unwrap_or("these are not the files that a trusted key signed");
     writeln!(stdout, "{} {}", paint(&stdout, style, words), one_line(subject, 1200))?;
     for problem in verification.problems.iter().take(MOST_PROBLEMS_SHOWN) {
         writeln!(stdout, "  {}: {}", one_line(&problem.subject, 500), one_line(&problem.message, 500))?;

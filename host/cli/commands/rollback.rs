@@ -45,7 +45,7 @@ pub fn rollback(args: Args) -> Result<Exit> {
             .set(kind.map_or_else(|| TurnFlags::defaults().map(|defaults| defaults.backend.unwrap_or_default()), Ok)?);
         runner.clone().with_kind(backend.get())
     };
-    let mut involved = Vec::new();
+    let (mut involved, mut is_told) = (Vec::new(), false);
     let done = if let Some(path) = &args.result {
         let json = read_input("result", path, super::run::MAX_REQUEST_BYTES)?;
         let saved = runner.component()?.parse_result(&json)?;
@@ -57,17 +57,19 @@ pub fn rollback(args: Args) -> Result<Exit> {
     } else {
         let id = args.turn.turn.as_deref();
         let finished = super::find_turn(&runner, id);
-        let here = std::env::current_dir()?;
-        let unfinished = runner.unfinished()?.into_iter().rfind(|turn| match id {
-            Some(id) => finished.is_err() && !id.is_empty() && turn.id.starts_with(id),
-            None => {
-                turn.project.as_ref().is_none_or(|project| here.starts_with(project))
-                    && finished.as_ref().ok().is_none_or(|latest| latest.started_at() < turn.started_at.as_str())
-            }
-        });
+        let unfinished = match (id, &finished) {
+            (_, Err(Error::UnfinishedTurn(id))) => runner.unfinished()?.into_iter().find(|turn| turn.id == *id),
+            (None, _) => super::latest_if_unfinished(&runner, finished.as_ref().ok())?,
+            (Some(_), _) => None,
+        };
         if let Some(turn) = unfinished {
+            if id.is_none() && turn.fresh && turn.checkpoint.is_some() {
+                // Nothing would be left of its work, so it must be named.
+                return Err(Error::UnfinishedTurn(turn.id).into());
+            }
             let done = on(Some(&turn.backend))?.rollback_unfinished(&turn, !args.no_checkpoint)?;
             terminal::say(format_args!("Undid the unfinished turn {}", turn.id));
+            is_told = done.restored.is_none();
             done
         } else {
             let turn = finished?;
@@ -80,7 +82,9 @@ pub fn rollback(args: Args) -> Result<Exit> {
             }
         }
     };
-    tell(&runner, &done, involved, backend.get());
+    if !is_told {
+        tell(&runner, &done, involved, backend.get());
+    }
     if args.json {
         terminal::print_json(&done)?;
     }

@@ -73,6 +73,7 @@ pub fn sprite(args: Args) -> Result<Exit> {
                 [one_line(&sprite.name, 80), sprite.purpose, sprite.turn.unwrap_or_else(|| "-".into()), project]
             });
             terminal::print_table(["SPRITE", "PURPOSE", "LAST TURN", "PROJECT"], rows.collect())?;
+            super::warn_of_damage(&runner);
         }
         Action::Exec { name, stdin, command } => {
             let lossy = runner.backend().capabilities().lossy;

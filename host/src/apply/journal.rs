@@ -2,7 +2,9 @@
 //! project first; then only renames happen, and the journal lets any later command undo those.
 
 use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
 use rayon::prelude::*;
 use rustix::fs::{self, AtFlags, OFlags};
@@ -17,7 +19,6 @@ use crate::files::{self, as_path};
 use crate::id::{self, Id};
 use crate::store::{Intent, Recorded, Store};
 use crate::tree::Stamp;
-use crate::tree::diff::Entry;
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -30,10 +31,13 @@ pub enum Phase {
 }
 
 #[derive(Serialize, Deserialize)]
-struct Move {
-    path: Vec<u8>,
+pub struct Move {
+    pub path: Vec<u8>,
     /// The mode and blob of `new-N`. What was at the path goes to `old-N`.
-    new: Option<(u32, Id)>,
+    pub new: Option<(u32, Id)>,
+    /// The mode, blob and permissions of the file that was there.
+    #[serde(default)]
+    pub old: Option<(u32, Id, u32)>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -42,15 +46,27 @@ pub struct Journal {
     /// What the turn's `applied` becomes.
     applies: bool,
     pub project: PathBuf,
+    /// Tells the project's folder from another that has taken its path.
+    #[serde(default)]
+    pub identity: Option<Identity>,
     pub stage: String,
     pub phase: Phase,
-    moves: Vec<Move>,
-    folders: Vec<Vec<u8>>,
+    pub moves: Vec<Move>,
+    pub folders: Vec<Vec<u8>>,
     #[serde(default)]
     pub commit: Option<Pending>,
     /// Whether the user has been told that the staging folder cannot be found.
     #[serde(default)]
     pub reported_missing: bool,
+}
+
+/// A folder's inode and time of birth.
+type Identity = (u64, SystemTime);
+
+/// `None` on a file system that keeps no time of birth.
+pub fn identity_of(folder: &Path) -> Option<Identity> {
+    let metadata = folder.metadata().ok()?;
+    Some((metadata.ino(), metadata.created().ok()?))
 }
 
 /// Its subject is the project's path.
@@ -60,11 +76,19 @@ impl Intent for Journal {
 
 impl Journal {
     pub fn new(turn: &str, applies: bool, project: &Path, plan: &Plan, commit: Option<Pending>) -> Self {
-        let move_of = |step: &Step| Move { path: step.path.clone(), new: step.new.map(|entry| (entry.mode, entry.id)) };
+        let move_of = |step: &Step| Move {
+            path: step.path.clone(),
+            new: step.new.map(|entry| (entry.mode, entry.id)),
+            old: match step.found {
+                Found::Entry(entry, attributes) => Some((entry.mode, entry.id, attributes.permissions)),
+                _ => None,
+            },
+        };
         Self {
             turn: turn.into(),
             applies,
             project: project.into(),
+            identity: identity_of(project),
             stage: format!("{}{}", stage::PREFIX, id::random_name()),
             phase: Phase::Staging,
             moves: plan.steps.iter().map(move_of).collect(),
@@ -93,10 +117,6 @@ impl Journal {
         // The apply stands. What is left of it stays on record, for the next command.
         let _ = record.close(store, root);
         committed.ok_or_else(|| refused("HEAD moved meanwhile".into(), "Run the same command again"))
-    }
-
-    pub fn kept_stage(&self) -> String {
-        self.stage.replace(stage::PREFIX, stage::KEPT_PREFIX)
     }
 
     fn move_in(&self, root: BorrowedFd, stage: BorrowedFd, steps: &[Step]) -> Result<()> {
@@ -136,40 +156,12 @@ impl Journal {
         self.sync_folders(root)
     }
 
-    fn sync_folders(&self, root: BorrowedFd) -> Result<()> {
+    pub fn sync_folders(&self, root: BorrowedFd) -> Result<()> {
         let paths = self.moves.iter().map(|moved| &moved.path).chain(&self.folders);
         let mut folders: Vec<&[u8]> = paths.map(|path| files::split(path).0).collect();
         folders.sort_unstable();
         folders.dedup();
         stage::sync_all(root, &folders)
-    }
-
-    /// Returns whether everything went back. What the user has written since is never replaced.
-    fn move_back(&self, root: BorrowedFd, stage: BorrowedFd) -> Result<bool> {
-        for (index, moved) in self.moves.iter().enumerate() {
-            let new = staged("new", index);
-            if let Some((mode, id)) = moved.new
-                && !stage::has(stage, &new)?
-                && Found::at(root, &moved.path)?.entry() == Some(Entry { mode, id })
-            {
-                rename(root, &moved.path, stage, &new).at("take back", as_path(&moved.path))?;
-            }
-        }
-        for folder in self.folders.iter().rev() {
-            remove_if_empty(root, folder)?;
-        }
-        let mut whole = true;
-        for (index, moved) in self.moves.iter().enumerate() {
-            let old = staged("old", index);
-            if !stage::has(stage, &old)? {
-                continue;
-            }
-            match rename(stage, &old, root, &moved.path) {
-                Err(Errno::EXIST | Errno::NOTEMPTY | Errno::NOTDIR | Errno::LOOP | Errno::NOENT) => whole = false,
-                renamed => renamed.at("put back", as_path(&moved.path))?,
-            }
-        }
-        self.sync_folders(root).map(|()| whole)
     }
 
     fn remove_emptied_folders(&self, root: BorrowedFd) -> Result<()> {
@@ -194,14 +186,14 @@ impl Journal {
 
 /// Each of these can be cut short, and repeated.
 impl Recorded<Journal> {
-    fn enter(&mut self, store: &Store, phase: Phase) -> Result<()> {
+    pub fn enter(&mut self, store: &Store, phase: Phase) -> Result<()> {
         let before = std::mem::replace(&mut self.intent.phase, phase);
         store.amend_intent(self).inspect_err(|_| self.intent.phase = before)
     }
 
     fn write_files(&mut self, store: &Store, root: BorrowedFd, steps: &[Step]) -> Result<()> {
         let stage = files::make_dirs(root, self.intent.stage.as_bytes()).at("write in", &self.intent.project)?;
-        stage::write(&store.objects(), stage.as_fd(), steps)?;
+        stage::write(&store.objects(), stage.as_fd(), "new", steps)?;
         self.enter(store, Phase::Moving)?;
         self.intent.move_in(root, stage.as_fd(), steps)?;
         self.enter(store, Phase::Done)
@@ -217,10 +209,7 @@ impl Recorded<Journal> {
                 // The project is whole, and the next command removes what is left.
                 let _ = self.close(store, root);
                 let Some(kept) = kept else { return error };
-                let hint = format!(
-                    "A path was written by something else meanwhile. Its earlier contents are in `{}`",
-                    kept.display()
-                );
+                let hint = kept.to_string();
                 Error::Refused { action, problem: error.to_string(), hint }
             }
             Err(_) => Error::Unsettled {
@@ -229,21 +218,6 @@ impl Recorded<Journal> {
                 hint: "Put that right, and the next command makes the project whole".into(),
             },
         }
-    }
-
-    /// Returns the folder with the earlier contents that could not go back, if there are any.
-    pub fn undo(&mut self, store: &Store, root: BorrowedFd) -> Result<Option<PathBuf>> {
-        let (journal, kept) = (&self.intent, self.intent.kept_stage());
-        if journal.phase == Phase::Moving && stage::has(root, journal.stage.as_bytes())? {
-            let stage = files::open_dir(root, journal.stage.as_bytes()).at("open", &journal.stage)?;
-            if !journal.move_back(root, stage.as_fd())? {
-                rename(root, journal.stage.as_bytes(), root, kept.as_bytes()).at("keep", &journal.stage)?;
-            }
-        }
-        if journal.phase == Phase::Moving {
-            self.enter(store, Phase::Staging)?;
-        }
-        Ok(stage::has(root, kept.as_bytes())?.then(|| self.intent.project.join(kept)))
     }
 
     /// Removes the staging folder and then the record, of an apply that is done or has been undone.

@@ -6,6 +6,7 @@ mod journal;
 mod plan;
 pub(crate) mod recovery;
 mod stage;
+mod undo;
 
 use std::collections::HashMap;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -122,6 +123,11 @@ impl Runner {
         }
 
         let _hold = self.store.hold()?;
+        if !project.is_dir() {
+            let problem =
+                format!("the project `{}` is gone; if it has moved, name its folder with --dir", project.display());
+            return Err(Error::invalid("dir", problem));
+        }
         let (_lock, notices) = recovery::lock(&self.store, &project)?;
         let objects = self.store.objects();
         let trees = if options.reverse { [result_tree, base_tree] } else { [base_tree, result_tree] };
@@ -233,9 +239,12 @@ impl Runner {
 }
 
 fn commit_refused(turn: &Turn) -> impl FnOnce(Error) -> Error {
-    move |error| Error::Refused {
-        action: format!("commit turn `{}`", turn.id),
-        problem: error.to_string(),
-        hint: "Nothing was changed. Put that right, and run the same command again".into(),
+    move |error| match error {
+        Error::Io { .. } => error,
+        error => Error::Refused {
+            action: format!("commit turn `{}`", turn.id),
+            problem: error.to_string(),
+            hint: "Nothing was changed. Put that right, and run the same command again".into(),
+        },
     }
 }

@@ -5,11 +5,12 @@ use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use super::journal::{Journal, Phase};
+use super::journal::{Journal, Phase, identity_of};
 use super::stage;
+use super::undo::Displaced;
 use crate::error::{Doing, Error, Result};
 use crate::files;
-use crate::history::Notice;
+use crate::history::{Notice, a_few};
 use crate::store::{Hold, Intent, Lock, Recorded, Store};
 
 /// How long a turn waits for an apply to its project.
@@ -28,23 +29,20 @@ pub struct RecoveredApply {
     /// The folder that holds earlier contents which could not go back, since their paths have
     /// been written again.
     pub kept: Option<PathBuf>,
-    /// Why it is neither finished nor undone, if that is so.
+    /// What keeps it from being wholly finished or undone, if anything does.
     pub problem: Option<String>,
+    displaced: Option<Displaced>,
 }
 
 impl fmt::Display for RecoveredApply {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(formatter, "The apply of turn {} to `{}` was cut short", self.turn, self.project.display())?;
-        match (&self.problem, &self.kept) {
-            (Some(problem), _) => write!(formatter, ". {problem}"),
-            (None, _) if self.completed => write!(formatter, "; it has been completed"),
-            (None, None) => write!(formatter, "; it has been undone"),
-            (None, Some(kept)) => write!(
-                formatter,
-                "; it has been undone. Some of its paths have been written since, so their earlier contents are in `{}`",
-                kept.display()
-            ),
+        match &self.problem {
+            Some(problem) => write!(formatter, ". {problem}")?,
+            None if self.completed => write!(formatter, "; it has been completed")?,
+            None => write!(formatter, "; it has been undone")?,
         }
+        self.displaced.iter().try_for_each(|displaced| write!(formatter, ". {displaced}"))
     }
 }
 
@@ -56,7 +54,7 @@ impl From<RecoveredApply> for Notice {
 
 fn unsettled(journal: &Journal, problem: Option<String>) -> RecoveredApply {
     let (turn, project) = (journal.turn.clone(), journal.project.clone());
-    RecoveredApply { turn, project, completed: journal.phase == Phase::Done, kept: None, problem }
+    RecoveredApply { turn, project, completed: journal.phase == Phase::Done, kept: None, problem, displaced: None }
 }
 
 /// Settles every apply whose process is gone. One that cannot be settled stays on record.
@@ -85,12 +83,23 @@ fn settle(store: &Store, record: &mut Recorded<Journal>) -> Result<Option<Recove
         root => root.at("open", &journal.project)?,
     };
     let has_stage = stage::has(root.as_fd(), journal.stage.as_bytes())?;
-    if journal.phase == Phase::Moving && !has_stage && !stage::has(root.as_fd(), journal.kept_stage().as_bytes())? {
-        return wait_for_stage(store, record);
-    }
     let mut recovered = unsettled(journal, None);
+    if journal.phase == Phase::Moving && !has_stage {
+        if journal.identity.is_none() || journal.identity != identity_of(&journal.project) {
+            return wait_for_stage(store, record);
+        }
+        let lost = journal.rebuild_stage(store, root.as_fd())?;
+        recovered.problem = (!lost.is_empty()).then(|| {
+            format!(
+                "It has been undone, but your own edits to {} went with its folder `{}`",
+                a_few(&lost),
+                journal.stage
+            )
+        });
+    }
     if !recovered.completed {
-        recovered.kept = record.undo(store, root.as_fd())?;
+        recovered.displaced = record.undo(store, root.as_fd())?;
+        recovered.kept = recovered.displaced.as_ref().map(|displaced| displaced.folder.clone());
     } else if let Some(commit) = journal.commit.as_ref().filter(|_| has_stage)
         && !commit.finish(&journal.project)?
     {
@@ -101,8 +110,8 @@ fn settle(store: &Store, record: &mut Recorded<Journal>) -> Result<Option<Recove
     Ok(Some(recovered))
 }
 
-/// The project has moved, its disk is away, or the staging folder was removed. The record waits
-/// for that folder to turn up, for as long as its turn is kept.
+/// The project has moved, or its disk is away. The record waits for the staging folder
+/// to turn up, for as long as its turn is kept.
 fn wait_for_stage(store: &Store, record: &mut Recorded<Journal>) -> Result<Option<RecoveredApply>> {
     if record.intent.reported_missing {
         if store.turn(&record.intent.turn)?.is_none() {
@@ -113,10 +122,15 @@ fn wait_for_stage(store: &Store, record: &mut Recorded<Journal>) -> Result<Optio
     record.intent.reported_missing = true;
     store.amend_intent(record)?;
     let problem = format!(
-        "Its folder `{}` is not there. If the project has moved, the next turn or apply in it settles that. If you removed the folder, check your files",
+        "Its folder `{}` is not there. If the project has moved, it may be half changed: `run-agent run true` in its new place settles that",
         record.intent.stage
     );
     Ok(Some(unsettled(&record.intent, Some(problem))))
+}
+
+/// The projects that an apply was cut short in, and that are not known to be whole.
+pub fn unsettled_projects(store: &Store) -> Result<Vec<String>> {
+    Ok(store.abandoned_subjects::<Journal>()?.into_iter().map(|(project, _lock)| project).collect())
 }
 
 /// The names of the staging folders in a project.
@@ -150,7 +164,7 @@ fn make_whole(store: &Store, project: &Path, _lock: &Lock) -> Result<Vec<Notice>
     Err(Error::Refused {
         action: format!("use `{}`", project.display()),
         problem: format!("an apply was cut short there, and this store has no record of its folder `{unknown}`"),
-        hint: "Any command with the store that began it settles it. Or check your files, whose earlier contents are that folder's `old-` files, and remove the folder".into(),
+        hint: "If this is a copy of a project, copy that again. If another RUN_AGENT_HOME began the apply, any command with that one settles it. Otherwise put back the folder's `old-` files, which its file `paths` names, and remove it".into(),
     })
 }
 

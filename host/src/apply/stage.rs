@@ -17,8 +17,10 @@ use crate::tree::object;
 
 /// How its name starts.
 pub const PREFIX: &str = ".run-agent-apply-";
-/// How its name starts once it is the user's to look through.
+/// The same, of the folder with the old files that could not go back.
 pub const KEPT_PREFIX: &str = ".run-agent-kept-";
+
+const WRITING: &str = "write the new files";
 
 /// Above this many files, one sync of the file system is quicker than one for each.
 #[cfg(target_os = "linux")]
@@ -60,11 +62,22 @@ pub fn staged(side: &str, index: usize) -> Vec<u8> {
     format!("{side}-{index}").into()
 }
 
-pub fn write(objects: &Objects, stage: BorrowedFd, steps: &[Step]) -> Result<()> {
-    const WRITING: &str = "write the new files";
-    files::create_new(stage, b".gitignore", 0o666).doing(WRITING)?.write_all(b"*\n").doing(WRITING)?;
+/// Keeps a folder of ours out of git, and so out of turns.
+pub fn hide(folder: BorrowedFd) -> Result<()> {
+    if has(folder, b".gitignore")? {
+        return Ok(());
+    }
+    files::create_new(folder, b".gitignore", 0o666).doing(WRITING)?.write_all(b"*\n").doing(WRITING)
+}
+
+/// Writes each step's `new` as a file of that `side`, and a list of their paths for people.
+pub fn write(objects: &Objects, stage: BorrowedFd, side: &str, steps: &[Step]) -> Result<()> {
+    hide(stage)?;
+    let line = |(index, step): (usize, &Step)| [format!("{index} ").as_bytes(), &step.path, b"\n"].concat();
+    let paths: Vec<u8> = steps.iter().enumerate().flat_map(line).collect();
+    files::create_new(stage, b"paths", 0o666).doing(WRITING)?.write_all(&paths).doing(WRITING)?;
     let write = |(index, step): (usize, &Step)| {
-        let (Some(new), name) = (step.new, staged("new", index)) else { return Ok(None) };
+        let (Some(new), name) = (step.new, staged(side, index)) else { return Ok(None) };
         if new.is_link() {
             return fs::symlinkat(&object::read_blob(objects, new.id)?[..], stage, &name[..])
                 .doing(WRITING)

@@ -56,7 +56,12 @@ impl PublicKey {
 
     /// The keys that sign on this machine. None is made.
     pub fn own(home: &Path) -> Result<Vec<Self>> {
-        Ok([Signer::supplied()?, Signer::stored(home)?].iter().flatten().map(Signer::public_key).collect())
+        let stored = match Signer::stored(home) {
+            Ok(Some(signer)) => Some(signer.public_key()),
+            // What it signed can be verified though it is lost.
+            lost => Self::read(&home.join(OWN_PUBLIC_FILE)).map(Some).or_else(|_| lost.map(|_| None))?,
+        };
+        Ok(Signer::supplied()?.iter().map(Signer::public_key).chain(stored).collect())
     }
 
     /// SPKI PEM.
@@ -139,7 +144,8 @@ impl Signer {
         match known.map(|text| VerifyingKey::from_public_key_pem(last_block(&text))) {
             None => write_once(home, OWN_PUBLIC_FILE, &signer.public_key().to_pem()).at("write", &public)?,
             Some(Ok(key)) if key == signer.public_key().0 => {}
-            Some(_) => return Err(lost("does not match the signing-key.pub beside it")),
+            Some(Err(_)) => return Err(Error::KeyLost { path: public, problem: "is damaged" }),
+            Some(Ok(_)) => return Err(lost("does not match the signing-key.pub beside it")),
         }
         Ok(signer)
     }

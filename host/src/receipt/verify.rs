@@ -242,11 +242,15 @@ impl Runner {
 
     /// Returns what the receipt says.
     pub(crate) fn refuse_unless_authentic(&self, turn: &Turn, keys: Vec<PublicKey>, action: &str) -> Result<Claims> {
+        let damage = self.store.damage.count();
         let verification = self
             .verify(turn, &VerifyOptions { keys, allow_failed: true, allow_fake: true, ..VerifyOptions::default() })?;
         let Some(Problem { subject, message }) = verification.problems.first() else {
             return Ok(verification.claims.expect("a receipt with no problem is authentic"));
         };
+        if self.store.damage.count() > damage {
+            return Err(Error::Damaged(format!("`{subject}` of turn `{}` cannot be read", turn.id)));
+        }
         Err(Error::Refused {
             action: format!("{action} turn `{}`", turn.id),
             problem: format!("its receipt does not verify ({subject}: {message})"),

@@ -48,7 +48,14 @@ impl Store {
         for folder in FOLDERS {
             files::make_private_dir(&home.join(folder)).at("make the store in", &home)?;
         }
-        let open = || database::Database::open(&home.join("store.db"), &MIGRATIONS);
+        let path = home.join("store.db");
+        // To a new database every pack is garbage, and a backup of the old one would find none.
+        // It is asked twice, since another process may be making the store.
+        let is_new = || files::if_there(path.metadata()).is_ok_and(|found| found.is_none_or(|file| file.len() == 0));
+        if is_new() && !files::entries(&home.join("packs")).is_empty() && is_new() {
+            return Err(Error::DatabaseLost(path));
+        }
+        let open = || database::Database::open(&path, &MIGRATIONS);
         let database = match open() {
             Err(Error::Database(_)) if std::fs::remove_file(home.join(RESERVE)).is_ok() => open(),
             opened => opened,

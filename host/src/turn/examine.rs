@@ -12,6 +12,7 @@ use crate::git::survey::{self, Survey, Surveyed};
 use crate::history::{Notice, a_few};
 use crate::id::Id;
 use crate::project::Project;
+use crate::repair::Sources;
 use crate::runner::Runner;
 use crate::store::Objects;
 use crate::tree::diff::{self, Change};
@@ -64,8 +65,19 @@ impl Work {
 
 impl Examiner<'_> {
     pub fn examine(&self, base: Id) -> BackendResult<Work> {
+        let sources = Sources { project: self.project.root.as_deref(), sprite: Some(self.sprite) };
+        match (self.runner.mending(sources, || self.examine_with(base, self.project.checkout)), self.project.checkout) {
+            // The work is worth more than git's names for it.
+            (Err(_), Some(checkout)) if self.runner.whole_or_empty(checkout)? != checkout => {
+                self.examine_with(base, None)
+            }
+            (examined, _) => examined,
+        }
+    }
+
+    fn examine_with(&self, base: Id, checkout: Option<Id>) -> BackendResult<Work> {
         let (project, objects) = (self.project, self.runner.store.objects());
-        let checkout = project.checkout.map(|id| Checkout::load(&objects, id)).transpose()?;
+        let checkout = checkout.map(|id| Checkout::load(&objects, id)).transpose()?;
         let (result, mut survey) = self.snapshot_with_survey(base, checkout.as_ref())?;
         let changes = diff::between_stored(&objects, base, result.tree)?;
         let (patch, staged) = rayon::join(

@@ -229,17 +229,20 @@ impl Runner {
         }
         for earlier in self.store.begun_on(&sprite.scope, name)? {
             let message = format!(
-                "The sprite may hold half of the unfinished turn {0}; `run-agent rollback {0}` undoes that, and this turn",
+                "This turn builds on the work of turn {0}, which was cut short; `run-agent rollback {0}` undoes both",
                 earlier.id
             );
             state.notices.push(Notice::new("sprite.unfinished_turn", message));
         }
-        if sprite.own_policy.is_some() {
-            self.stop_orphans(name).map_err(Error::sprite("stop an earlier agent in", name))?;
+        if sprite.purpose != Purpose::Foreign {
+            // This turn's patch will not hold that work. If it cannot be stored, the sprite keeps it.
+            let _ = self.salvage(&mut sprite);
         }
         if sprite.purpose == Purpose::Turn {
-            // Its own turn was cut short, and this one's patch will not hold that work.
-            sprite.purpose = Purpose::Uncollected;
+            sprite.purpose = Purpose::Inspection;
+        }
+        if sprite.own_policy.is_some() {
+            self.stop_orphans(name).map_err(Error::sprite("stop an earlier agent in", name))?;
         }
         let unknown = sprite.purpose == Purpose::Foreign && wanted;
         let project = sprite.project.clone().or_else(|| unknown.then(Project::foreign));

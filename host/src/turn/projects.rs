@@ -49,9 +49,14 @@ impl Session {
         if !state.unfinished.fresh {
             let known =
                 self.previous_turn(&state)?.and_then(|turn| turn.changes).map_or(tree, |changes| changes.result_tree);
-            let selection =
-                Selection { base: known, excludes: project.excludes.as_bytes(), tracked: &PathSet::default() };
-            let snapshot = self.runner.workspace.snapshot(sprite, selection)?;
+            let snapshot_from = |base| {
+                let selection = Selection { base, excludes: project.excludes.as_bytes(), tracked: &PathSet::default() };
+                self.runner.workspace.snapshot(sprite, selection)
+            };
+            let snapshot = match self.runner.mending(self.sources(Some(sprite)), || snapshot_from(known)) {
+                Err(_) if self.runner.whole_or_empty(known)? != known => snapshot_from(object::empty_tree()),
+                snapshot => snapshot,
+            }?;
             if snapshot.tree == object::empty_tree() && project.root.is_none() {
                 return Ok(None);
             }
@@ -78,7 +83,7 @@ impl Session {
             must_end: &|| self.control.is_cancelled() || is_late(),
             was_watched: true,
         };
-        let work = self.runner.mending(self.sources(Some(sprite)), || examiner.examine(base))?;
+        let work = examiner.examine(base)?;
         let other_work = work.other_work();
         let Work { result, patch, files, leaks, notices, survey, base_name, staged, permission_masks } = work;
 
@@ -126,7 +131,7 @@ impl Session {
 
 fn names(project: &Project, manifest: Id, git_name: Option<GitName>) -> projects::TreeNames {
     let no_checkout = match project.git {
-        Some(_) => "The sprite was made by an earlier release",
+        Some(_) => "The store does not have the state of the sprite's repository",
         None => "The project is not known to be a git repository",
     };
     projects::TreeNames { manifest: manifest.digest(), git_tree: git_name.unwrap_or_else(|| Err(no_checkout.into())) }

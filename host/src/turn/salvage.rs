@@ -12,7 +12,6 @@ use crate::backend::{BackendError, BackendResult};
 use crate::error::{Error, Result};
 use crate::history::{Changes, Notice, Purpose, SpriteRecord, Status, Turn, Unfinished, a_few};
 use crate::id::Id;
-use crate::repair::Sources;
 use crate::runner::Runner;
 
 const OUTPUT: &str = "/work/output";
@@ -36,15 +35,14 @@ impl Runner {
         Ok(salvaged)
     }
 
-    /// For a held sprite that was made for a turn. Unless it is `Uncollected` afterwards, it has
-    /// nothing that the store has not.
+    /// Stores the work of the unfinished turn in a held sprite, if it has one. A sprite that was made for
+    /// a turn is `Uncollected` afterwards if it has anything that the store has not.
     pub(crate) fn salvage(&self, sprite: &mut SpriteRecord) -> Result<Option<Turn>> {
         let begun = self.store.begun_on(&sprite.scope, &sprite.name)?;
         let is_own_turn_lost = sprite.purpose == Purpose::Turn && !sprite.is_left_over();
         if begun.is_empty() && !is_own_turn_lost {
             return Ok(None);
         }
-        let before = sprite.purpose;
         // The work can be told apart only if no other turn has run there since.
         let is_last = |turn: &Unfinished| {
             let head = turn.checkpoint.as_ref().and_then(|id| sprite.heads.get(id));
@@ -54,7 +52,7 @@ impl Runner {
             [turn] if is_last(turn) => self.store_unfinished(turn, sprite).map(Some),
             _ => Ok(None),
         };
-        if !matches!(collected, Ok(Some(_))) && before != Purpose::Uncollected {
+        if !matches!(collected, Ok(Some(_))) && matches!(sprite.purpose, Purpose::Turn | Purpose::Inspection) {
             sprite.purpose = Purpose::Uncollected;
             // Its record says as much without this.
             let _ = self.store.save_sprite(sprite);
@@ -66,9 +64,7 @@ impl Runner {
         let name = sprite.name.clone();
         let failed = || Error::sprite("collect from", &name);
         let earlier = sprite.head.as_deref().map_or(Ok(None), |id| self.store.turn(id))?;
-        let root = sprite.project.as_ref().and_then(|project| project.root.as_deref());
-        let sources = Sources { project: root, sprite: Some(&name) };
-        let (output, work) = match self.mending(sources, || self.read_work(sprite, earlier.as_ref())) {
+        let (output, work) = match self.read_work(sprite, earlier.as_ref()) {
             Err(BackendError::NoSuchSprite) => (None, None),
             read => read.map_err(failed())?,
         };
@@ -76,16 +72,16 @@ impl Runner {
         let mut settled = sprite.clone();
         // A reused sprite that was `Uncollected` may have been so before this turn.
         settled.purpose = match sprite.purpose {
+            Purpose::Named => Purpose::Named,
             _ if !other_work.is_empty() => Purpose::Uncollected,
             _ if unfinished.fresh => Purpose::Turn,
             purpose => purpose,
         };
         let is_empty =
             output.is_none() && other_work.is_empty() && work.as_ref().is_none_or(|(_, work)| work.files.is_empty());
-        if is_empty {
-            if unfinished.fresh {
-                settled.heads.clear();
-            }
+        // In a sprite that stays, the turn is what `rollback` goes by.
+        if is_empty && unfinished.fresh {
+            settled.heads.clear();
             self.store.save_sprite(&settled)?;
             *sprite = settled;
             return self.store.forget_unfinished(&unfinished.id).map(|()| None);
@@ -101,7 +97,7 @@ impl Runner {
         }
         turn.git_head = turn.git_head.or(earlier.and_then(|turn| turn.git_head));
         settled.head = Some(turn.id.clone());
-        self.store.add_turn(&turn, &settled, None)?;
+        self.store.add_turn(&turn, &settled, unfinished.resume_key.as_deref())?;
         *sprite = settled;
         Ok(Some(turn))
     }

@@ -30,7 +30,7 @@ use crate::{files, lock};
 use layout::Layout;
 use process::{LocalProcess, Scratch};
 use sandbox::limits::Limits;
-use sprite::Sprite;
+use sprite::{Fresh, Sprite};
 
 pub struct Local {
     store: Arc<Store>,
@@ -72,12 +72,22 @@ impl Local {
         let dir = self.dir(name)?;
         let taken = |errno| if errno == Errno::EXIST { BackendError::NameTaken } else { BackendError::failed(errno) };
         let reused = seed.as_ref().map_or(Ok(false), |seed| idle::take(&self.store, &seed.key, &dir)).map_err(taken)?;
-        if !reused {
-            rustix::fs::mkdir(&dir, Mode::RWXU).map_err(taken)?;
-            Sprite::make_root(&dir)?;
-        }
-        let mut sprite = Sprite::open(dir)?;
-        sprite.reset(&self.store.objects(), seed)?;
+        let target = Fresh::new(seed);
+        let open = || {
+            let mut sprite = Sprite::open(dir.clone())?;
+            sprite.reset(&self.store.objects(), &target)?;
+            BackendResult::Ok(sprite)
+        };
+        let mut sprite = match reused.then(open) {
+            Some(Ok(sprite)) => sprite,
+            warm => {
+                // A warm copy is only a cache, whatever is wrong with it.
+                warm.map_or(Ok(()), |_| files::remove_path(&dir))?;
+                rustix::fs::mkdir(&dir, Mode::RWXU).map_err(taken)?;
+                Sprite::make_root(&dir)?;
+                open()?
+            }
+        };
         if self.whole_root {
             sprite.will_change()?;
             files::make_dirs(&sprite.root, b"tmp").map_err(BackendError::failed)?;

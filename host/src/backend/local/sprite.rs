@@ -27,6 +27,27 @@ const ROOT: &str = "root";
 pub const STAT_CACHE: &str = "stat-cache";
 const PROJECT_PATH: &[u8] = b"work/project";
 
+/// All that is in a new sprite, with or without a project. The fields are as in [`Seed`].
+pub struct Fresh {
+    root: Node,
+    times: Times,
+    key: String,
+    repositories: Vec<(Vec<u8>, ObjectFormat)>,
+}
+
+impl Fresh {
+    pub fn new(seed: Option<Seed>) -> Self {
+        let home = Node::folder(b"home", vec![Node::folder(b"sprite", Vec::new())]);
+        let root = |work| Node::folder(b"", vec![home, Node::folder(b"work", work)]);
+        match seed {
+            Some(Seed { files, times, key, repositories }) => {
+                Self { root: root(vec![files]), times, key, repositories }
+            }
+            None => Self { root: root(Vec::new()), times: Times::Any, key: String::new(), repositories: Vec::new() },
+        }
+    }
+}
+
 pub struct Sprite {
     pub dir: PathBuf,
     pub root: OwnedFd,
@@ -57,19 +78,16 @@ impl Sprite {
         self.dir.join(ROOT)
     }
 
-    /// Makes the sprite as new, with or without a project.
-    pub fn reset(&mut self, objects: &Objects, seed: Option<Seed>) -> Result<()> {
+    /// Makes the sprite as new.
+    pub fn reset(&mut self, objects: &Objects, fresh: &Fresh) -> Result<()> {
         // Anything may have touched a warm copy while it lay idle.
         self.walk()?;
         // From here a kill would leave the saved cache out of step with the folder.
         let _ = std::fs::remove_file(self.dir.join(STAT_CACHE));
-        let home = Node::folder(b"home", vec![Node::folder(b"sprite", Vec::new())]);
-        let sync = Sync { objects, times: seed.as_ref().map_or(Times::Any, |seed| seed.times), scrub: true };
-        self.project_key = seed.as_ref().map(|seed| seed.key.clone().into()).unwrap_or_default();
-        let (project, repositories) = seed.map(|seed| (seed.files, seed.repositories)).unzip();
-        self.sync(&sync, &Node::folder(b"", vec![home, Node::folder(b"work", project.into_iter().collect())]))?;
-        for (path, format) in repositories.unwrap_or_default() {
-            let stamped = self.stamp_index(&files::join(PROJECT_PATH, &path), format).doing("write git's index");
+        self.project_key = fresh.key.clone().into();
+        self.sync(&Sync { objects, times: fresh.times, scrub: true }, &fresh.root)?;
+        for (path, format) in &fresh.repositories {
+            let stamped = self.stamp_index(&files::join(PROJECT_PATH, path), *format).doing("write git's index");
             self.or_forget(stamped)?;
         }
         self.mark_current()
