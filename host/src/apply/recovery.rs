@@ -84,10 +84,12 @@ fn settle(store: &Store, record: &mut Recorded<Journal>) -> Result<Option<Recove
     };
     let has_stage = stage::has(root.as_fd(), journal.stage.as_bytes())?;
     let mut recovered = unsettled(journal, None);
-    if journal.phase == Phase::Moving && !has_stage {
-        if journal.identity.is_none() || journal.identity != identity_of(&journal.project) {
-            return wait_for_stage(store, record);
-        }
+    let is_same_folder = journal.identity.map(|identity| Some(identity) == identity_of(&journal.project));
+    let must_undo = journal.phase == Phase::Moving;
+    if !has_stage && is_same_folder.map_or(must_undo, |is_same| !is_same) {
+        return wait_for_stage(store, record);
+    }
+    if !has_stage && must_undo {
         let lost = journal.rebuild_stage(store, root.as_fd())?;
         recovered.problem = (!lost.is_empty()).then(|| {
             format!(
@@ -100,7 +102,7 @@ fn settle(store: &Store, record: &mut Recorded<Journal>) -> Result<Option<Recove
     if !recovered.completed {
         recovered.displaced = record.undo(store, root.as_fd())?;
         recovered.kept = recovered.displaced.as_ref().map(|displaced| displaced.folder.clone());
-    } else if let Some(commit) = journal.commit.as_ref().filter(|_| has_stage)
+    } else if let Some(commit) = &journal.commit
         && !commit.finish(&journal.project)?
     {
         recovered.problem =
@@ -148,6 +150,7 @@ fn make_whole(store: &Store, project: &Path, _lock: &Lock) -> Result<Vec<Notice>
         let journal = &mut record.intent;
         let at_home = journal.project.join(&journal.stage);
         if stages.contains(&journal.stage) && files::if_there(at_home.metadata()).at("read", &at_home)?.is_none() {
+            journal.identity = identity_of(project);
             (journal.project, record.subject) = (project.into(), subject.clone().into());
             store.amend_intent(&record)?;
         }
