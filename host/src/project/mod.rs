@@ -10,14 +10,15 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, Result};
+use crate::git::cache::Cached;
 use crate::git::checkout::{Checkout, Commits};
 use crate::git::{self, Repository};
 use crate::id::Id;
 use crate::store::Store;
 use crate::tree::ignore::{self, IGNORE_FILE};
-use crate::tree::manifest;
 use crate::tree::object::{self, Sink};
 use crate::tree::patch::ObjectFormat;
+use crate::tree::{Node, manifest};
 use crate::{files, join};
 use left_out::LeftOut;
 pub use seed::Seed;
@@ -146,9 +147,9 @@ impl Project {
                     .zip(commits)
                     .map(|(repository, commits)| Checkout::store(store, repository, &commits, &files, b""))
             },
-            || manifest::digest(&files),
+            || manifest_of(store, &location.root, &files),
         );
-        let checkout = checkout.transpose()?;
+        let (checkout, manifest) = (checkout.transpose()?, manifest?);
         let tree = files.id.unwrap_or_else(object::empty_tree);
 
         let mut found = LeftOut::prune(&mut files, asked);
@@ -185,6 +186,16 @@ impl Project {
         let seed = Seed::of_base(&store.objects(), &project, checkout.as_ref(), files)?;
         Ok(Frozen { project, seed, manifest, secrets: found.secrets, not_lent })
     }
+}
+
+/// The digest of the manifest of a project's stored files, which are often as they were for the turn before.
+fn manifest_of(store: &Store, root: &Path, files: &Node) -> Result<Id> {
+    let (name, tree) = (format!("manifest {}", root.display()), files.id.unwrap_or_else(object::empty_tree));
+    if let Some(cached) = git::cache::get(store, &name)?.filter(|cached| cached.key == tree) {
+        return Ok(cached.value);
+    }
+    let value = manifest::digest(files);
+    git::cache::put(store, &name, &Cached { key: tree, tree, value }).map(|()| value)
 }
 
 /// Names a project in the store's file names.
