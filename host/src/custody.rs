@@ -108,12 +108,12 @@ impl Runner {
         };
         let what = format!("The {what} of the sprite `{name}`");
         let unsettled = |problem| Error::Unsettled { what: what.clone(), problem, hint };
+        let record = self.store.sprite(&self.capabilities.scope, name)?;
+        let is_ours_alone = self.workspace.is_private() || record.as_ref().is_some_and(SpriteRecord::is_for_turns);
         let outcome = match change {
             // Its record is written last.
-            SpriteChange::Create if self.store.sprite(&self.capabilities.scope, name)?.is_some() => {
-                self.note_whole(name).map(|()| "it has been completed".into())
-            }
-            _ if !self.workspace.is_private() && self.sprite_exists(name) != Some(false) => {
+            SpriteChange::Create if record.is_some() => self.note_whole(name).map(|()| "it has been completed".into()),
+            _ if !is_ours_alone && self.sprite_exists(name) != Some(false) => {
                 return Err(unsettled("others may have used it since".into()));
             }
             SpriteChange::Restore(restore) => self.finish_restore(name, &restore),

@@ -155,7 +155,7 @@ impl Runner {
         let mut newer = 0;
         for listed in &sprites {
             let has_lone_work = was_cut_short(&listed.name);
-            let is_ours = is_for_turns(listed) || (has_lone_work && self.is_own_named(listed));
+            let is_ours = listed.is_for_turns() || (has_lone_work && self.is_own_named(listed));
             if !(is_ours && is_due(listed, newer)) && listed.own_policy.is_none() {
                 newer += usize::from(
                     listed.purpose == Purpose::Inspection || (listed.purpose == Purpose::Turn && has_lone_work),
@@ -206,7 +206,7 @@ impl Runner {
                 returned => returned.map_err(Error::sprite("give its network policy back to", name))?,
             }
         }
-        if !(is_for_turns(&sprite) || self.is_own_named(&sprite)) || !is_due(&sprite) {
+        if !(sprite.is_for_turns() || self.is_own_named(&sprite)) || !is_due(&sprite) {
             return Ok(());
         }
         collected.salvaged.extend(self.salvage(&mut sprite)?.map(|turn| turn.id));
@@ -218,10 +218,6 @@ impl Runner {
         collected.sprites.push(name.into());
         Ok(())
     }
-}
-
-fn is_for_turns(sprite: &SpriteRecord) -> bool {
-    matches!(sprite.purpose, Purpose::Turn | Purpose::Inspection | Purpose::Uncollected)
 }
 
 /// Returns false, having done nothing, if the store is in use for longer than `patience`.

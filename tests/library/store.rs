@@ -19,7 +19,9 @@ fn a_newer_format_is_refused_and_left_alone() {
 
 #[test]
 fn damaged_content_is_never_verified_or_applied() {
-    for (damaged, verdict) in [("%+new%", Verdict::Forged), ("blob 4%", Verdict::Passed)] {
+    // A patch can be written again from its trees, and a file that is nowhere else cannot.
+    for (damaged, verdict, written) in [("%+new%", Verdict::Forged, Some("new\n")), ("blob 4%", Verdict::Passed, None)]
+    {
         let ((runner, home), project) = (runner(), tempfile::tempdir().unwrap());
         let mut options = Options::default();
         options.dir = Some(project.path().into());
@@ -29,7 +31,8 @@ fn damaged_content_is_never_verified_or_applied() {
         assert_eq!(database.execute(damage, [damaged]), Ok(1));
 
         assert_eq!(runner.verify(&turn, &VerifyOptions::default()).unwrap().verdict, verdict);
-        assert!(runner.apply(&turn, &ApplyOptions::default()).is_err());
-        assert_eq!(project.path().read_dir().unwrap().count(), 0);
+        assert_eq!(runner.apply(&turn, &ApplyOptions::default()).is_ok(), written.is_some());
+        assert_eq!(std::fs::read_to_string(project.path().join("a")).ok().as_deref(), written);
+        assert_eq!(project.path().read_dir().unwrap().count(), written.iter().count());
     }
 }

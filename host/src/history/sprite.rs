@@ -62,6 +62,11 @@ impl SpriteRecord {
         }
     }
 
+    /// Whether it was made here for a turn, under a name that nobody else would take.
+    pub fn is_for_turns(&self) -> bool {
+        matches!(self.purpose, Purpose::Turn | Purpose::Inspection | Purpose::Uncollected)
+    }
+
     /// For a sprite that nobody holds: whether it is of no more use, since no agent has had it or
     /// its turn is stored. It may be half made, or half destroyed.
     pub fn is_left_over(&self) -> bool {
