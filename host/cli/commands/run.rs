@@ -136,7 +136,7 @@ fn images(paths: &[PathBuf]) -> Result<Vec<Image>, Error> {
         if total > MAX_ALL_IMAGES_BYTES {
             return Err(Error::invalid(
                 "image",
-                format!("together they are larger than {} MiB", MAX_ALL_IMAGES_BYTES >> 20),
+                format!("together they are larger than the limit of {} MiB", MAX_ALL_IMAGES_BYTES >> 20),
             ));
         }
         images.push(image(path, bytes)?);

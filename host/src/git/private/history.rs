@@ -95,9 +95,7 @@ impl History {
         self.layers.truncate(self.layers.iter().rposition(is_reached).map_or(0, |last| last + 1));
         match self.layers.last() {
             Some(last) if last.tips == refs.tips => Ok(true),
-            Some(last) if fits(packer, &range(&refs.tips, &last.tips))? => {
-                self.add_layer(packer, &refs.tips).map(|()| true)
-            }
+            Some(last) if fits(packer, &range(&refs.tips, &last.tips))? => self.add_newest(packer, refs).map(|()| true),
             _ => Ok(false),
         }
     }
@@ -114,6 +112,19 @@ impl History {
         let recent = packer.list(&["--first-parent", &format!("--max-count={}", RECENT_COMMITS + 1)], steadiest)?;
         if let Some(older) = recent.lines().skip(1).last() {
             self.add_layer(packer, &[older.into()])?;
+        }
+        self.add_newest(packer, refs)
+    }
+
+    /// What lies below HEAD gets a layer of its own, which outlasts an amend.
+    fn add_newest(&mut self, packer: &Packer, refs: &Refs) -> Result<()> {
+        let mut known = self.layers.last().map_or_default(|last| last.tips.clone());
+        if let Some(head) = packer.repository.head
+            && let Some(parent) =
+                packer.list(&["--first-parent", "--max-count=2"], &range(&[head.to_string()], &known))?.lines().nth(1)
+        {
+            known.push(parent.into());
+            self.add_layer(packer, &known)?;
         }
         self.add_layer(packer, &refs.tips)
     }
