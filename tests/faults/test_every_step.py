@@ -53,10 +53,11 @@ def state(world):
     }
 
 
-def patches(world):
+def patches(world, said=""):
     """Those of all turns, after `gc` has had its chance to take or lose them. Every receipt must verify."""
     world.cli("gc", "--older-than", "0s")
-    assert set(sprites(world)) <= {"box"}
+    # A turn that could not ask git what else the agent did keeps its sprite, and says so.
+    assert all(name == "box" or f"`{name}` is kept" in said for name in sprites(world))
     found = set()
     for turn in listed(world, "--all"):
         assert not turn["receipt"] or verify(world, turn["id"], "--allow-failed") == ("passed", set())
@@ -101,7 +102,7 @@ class Trials:
             world.cli("doctor")
 
         # No work is gone, and nothing is signed or stored but what a run with no fault gives.
-        found = patches(world)
+        found = patches(world, done.stderr)
         assert self.patches_before <= found
         assert {patch for patch in found if patch[0] != patch[1]} <= self.patches_after or self.is_partial(done, found)
         if "precious" in done.written_by_others and "--sprite" not in self.command:
