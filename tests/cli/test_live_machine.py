@@ -1,11 +1,10 @@
 """Files that change, deep trees, few descriptors and a reader that has stalled are all normal."""
 
 import json
-import os
 import random
 import resource
 import shutil
-import subprocess
+import sys
 import threading
 import time
 
@@ -13,6 +12,11 @@ import pytest
 from support.observe import changed, listed, start_until_ready
 
 MB = 1 << 20
+# A process starts with its parent's peak, so that parent must be a small one.
+PEAK_MEMORY = """
+import resource, subprocess, sys
+print(subprocess.call(sys.argv[1:]), resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
 FLOOD = "yes $(seq -s x 300)"
 
 
@@ -96,6 +100,6 @@ def test_a_turn_that_must_end_during_a_long_diff_still_has_a_true_patch(world):
 def test_too_many_images_are_refused_in_little_memory(world, count):
     image = world.root / "shot.png"
     image.write_bytes(b"\x89PNG\r\n\x1a\n" + bytes(10 * MB - 8))
-    running = world.start("run", "--no-dir", "true", *["--image", image] * count, stderr=subprocess.DEVNULL)
-    _, status, usage = os.wait4(running.pid, 0)
-    assert (os.waitstatus_to_exitcode(status), usage.ru_maxrss < 200 << 10) == (2, True)
+    command = [world.binary, "run", "--no-dir", "true", *["--image", image] * count]
+    code, kibibytes = map(int, world.call([sys.executable, "-c", PEAK_MEMORY, *command]).stdout.split())
+    assert code == 2 and kibibytes < 200 << 10
