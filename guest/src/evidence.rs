@@ -89,6 +89,7 @@ fn parameters(facts: &Facts) -> Map<String, Value> {
         ("maxRequests", json!(settings.limits.max_requests)),
         ("maxTokens", json!(settings.limits.max_tokens)),
         ("allowHosts", json!(settings.limits.allow_hosts)),
+        ("allowProviderTools", json!(settings.limits.allow_provider_tools.then_some(true))),
     ]);
     present([
         ("promptDigest", json!(record.prompt_digest)),
@@ -169,6 +170,8 @@ fn byproducts(facts: &Facts) -> Vec<Resource> {
                 "inputTokens": usage.input_tokens,
                 "outputTokens": usage.output_tokens,
                 "uncountedReplies": usage.uncounted_replies,
+                "providerTools": if seen.provider_tools_removed.is_some() { "closed" } else { "open" },
+                "removed": seen.provider_tools_removed.as_deref().unwrap_or_default(),
             });
             add("model-calls", annotations);
         }
@@ -178,7 +181,13 @@ fn byproducts(facts: &Facts) -> Vec<Resource> {
         let limits: Map<String, Value> =
             seen.limits.iter().map(|limit| (limit.name.clone(), limit.value.into())).collect();
         let output = if facts.settings.lossy { "spooled-in-sprite" } else { "read-by-host" };
-        add("sandbox", json!({ "enforcedLimits": limits, "modelKeyInSprite": seen.key_in_sprite, "output": output }));
+        let annotations = json!({
+            "enforcedLimits": limits,
+            "measuredLimits": seen.measured_limits,
+            "modelKeyInSprite": seen.key_in_sprite,
+            "output": output,
+        });
+        add("sandbox", annotations);
     }
     all
 }
@@ -189,5 +198,7 @@ fn reason_name(reason: StopReason) -> &'static str {
         StopReason::Cancelled => "cancelled",
         StopReason::RequestBudget => "request-budget",
         StopReason::TokenBudget => "token-budget",
+        StopReason::Disk => "disk",
+        StopReason::Memory => "memory",
     }
 }

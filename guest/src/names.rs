@@ -6,7 +6,6 @@ use crate::wit::types::Invalid;
 pub const WORK: &str = "/work";
 pub const PROMPT: &str = "/work/prompt";
 pub const OUTPUT: &str = "/work/output";
-pub const PROJECT: &str = "/work/project";
 /// Holds what one turn stages for itself, and is removed when the turn ends.
 pub const SCRATCH: &str = "/work/.turn";
 

@@ -22,7 +22,12 @@ pub fn default_settings(component: String, builder_id: String) -> Settings {
         system_prompt: None,
         model_access: None,
         env: Vec::new(),
-        limits: AskedLimits { max_requests: None, max_tokens: None, allow_hosts: Vec::new() },
+        limits: AskedLimits {
+            max_requests: None,
+            max_tokens: None,
+            allow_hosts: Vec::new(),
+            allow_provider_tools: false,
+        },
         fountain_agent: None,
         check: None,
         observed: false,

@@ -50,15 +50,21 @@ pub struct TurnFlags {
     /// Start no model request once this many tokens are used
     #[arg(long, value_name = "N", help_heading = LIMITS)]
     max_tokens: Option<std::num::NonZeroU64>,
-    /// Pass a variable in. One that is passed by name alone is a secret
+    /// Pass a variable in. It is a secret if it is passed by name alone, or looks like one
     #[arg(long, value_name = "NAME[=VALUE]", help_heading = LIMITS)]
     env: Vec<String>,
-    /// Let the sandbox read a host folder, at its own path
-    #[arg(long, value_name = "DIR", help_heading = LIMITS)]
+    /// Let the sandbox read a host folder or file, at its own path
+    #[arg(long, value_name = "PATH", help_heading = LIMITS)]
     read_root: Vec<PathBuf>,
-    /// Lend a folder of the project copy-on-write, as node_modules is
+    /// Lend a folder or file of the project copy-on-write, as node_modules is
     #[arg(long, value_name = "PATH", help_heading = LIMITS)]
     lend: Vec<PathBuf>,
+    /// Leave out your package caches
+    #[arg(long, help_heading = LIMITS)]
+    no_caches: bool,
+    /// Let the model's provider search the web, fetch URLs and call MCP servers for the agent
+    #[arg(long, help_heading = LIMITS)]
+    allow_provider_tools: bool,
     /// Give a command the model gateway for this provider
     #[arg(long, help_heading = LIMITS)]
     provider: Option<ProviderName>,
@@ -68,9 +74,12 @@ pub struct TurnFlags {
     /// The size of /tmp [default: 2G]
     #[arg(long, value_name = "SIZE", help_heading = LIMITS)]
     tmp_size: Option<Size>,
-    /// The most memory, where the kernel delegates that [default: 3/4 of the machine's]
+    /// The most memory [default: 3/4 of the machine's]
     #[arg(long, value_name = "SIZE", help_heading = LIMITS)]
     memory: Option<Size>,
+    /// The most that a command may write to disk [default: 1/3 of the free space]
+    #[arg(long, value_name = "SIZE", help_heading = LIMITS)]
+    disk_size: Option<Size>,
 }
 
 const LIMITS: &str = "Limits";
@@ -211,7 +220,7 @@ impl TurnFlags {
         if dir.is_none() && defaults.check.take().is_some() {
             crate::terminal::warning("The config file's check is not run, since no project was given");
         }
-        defaults.lend.retain(|path| dir.is_some_and(|dir| dir.join(path).is_dir()));
+        defaults.lend.retain(|path| dir.is_some_and(|dir| dir.join(path).exists()));
         defaults.provider = defaults.provider.filter(|_| !matches!(agent, Some("claude" | "codex" | "gemini")));
         Ok(Self {
             backend: self.backend.or(defaults.backend),
@@ -228,10 +237,13 @@ impl TurnFlags {
             env: [defaults.env, self.env].concat(),
             read_root: [defaults.read_root, self.read_root].concat(),
             lend: [defaults.lend, self.lend].concat(),
+            no_caches: self.no_caches || defaults.no_caches,
+            allow_provider_tools: self.allow_provider_tools || defaults.allow_provider_tools,
             provider: self.provider.or(defaults.provider),
             max_processes: self.max_processes.or(defaults.max_processes),
             tmp_size: self.tmp_size.or(defaults.tmp_size),
             memory: self.memory.or(defaults.memory),
+            disk_size: self.disk_size.or(defaults.disk_size),
         })
     }
 
@@ -253,11 +265,14 @@ impl TurnFlags {
         options.env = self.env.iter().map(|entry| variable(entry)).collect::<Result<_, _>>()?;
         options.read_roots = self.read_root;
         options.lend = self.lend;
+        options.no_caches = self.no_caches;
+        options.allow_provider_tools = self.allow_provider_tools;
         let processes = self.max_processes.map(|count| count.get().into());
         options.resources = Resources {
             processes,
             tmp_bytes: self.tmp_size.map(|size| size.0),
             memory_bytes: self.memory.map(|size| size.0),
+            disk_bytes: self.disk_size.map(|size| size.0),
         };
         options.check = self.check;
         options.artifact_host = self.artifact_host;

@@ -14,6 +14,8 @@ fn stop_reason(stop: Stop) -> &'static str {
         Stop::Cancelled => "it was cancelled",
         Stop::RequestBudget => "it used up its requests (--max-requests)",
         Stop::TokenBudget => "it used up its tokens (--max-tokens)",
+        Stop::Disk => "it used up its disk space (--disk-size)",
+        Stop::Memory => "it used up its memory (--memory)",
     }
 }
 
@@ -100,9 +102,10 @@ pub fn conclude(turn: &Turn) {
     let usage = usage(turn).map(|usage| format!(" ({usage})")).unwrap_or_default();
     say(format_args!("{}{usage}", paint(&io::stderr(), style, format_args!("Turn {} {}", turn.id, verdict(turn)))));
     let id = &turn.id;
-    if turn.exit_code() == Some(127) && turn.backend == "local" {
+    let has_guess = turn.notices.iter().any(|notice| notice.code == "sandbox.left_out");
+    if turn.exit_code() == Some(127) && turn.backend == "local" && !has_guess {
         terminal::hint(
-            "A program was not found. The sandbox sees the project, the system and the toolchains on PATH; --read-root shows it more",
+            "A program was not found. `run-agent run --dry-run` lists what the sandbox sees, and --read-root shows it more",
         );
     }
     if turn.changes.as_ref().is_some_and(|changes| !changes.files.is_empty()) {

@@ -41,6 +41,7 @@ pub mod component;
 pub mod conformance;
 mod custody;
 mod doctor;
+mod ecosystems;
 #[cfg(target_os = "linux")]
 #[doc(hidden)]
 pub mod emulator;
@@ -58,6 +59,7 @@ pub mod receipt;
 mod repair;
 mod rollback;
 mod runner;
+mod secrets;
 mod sprite_exec;
 mod sprites;
 mod store;
@@ -87,7 +89,7 @@ pub use rollback::{Rollback, RolledBack};
 pub use runner::{BackendKind, Runner};
 pub use sprites::SpriteInfo;
 pub use tree::patch::{ChangeKind, FileChange};
-pub use turn::{Control, Observer, Options, Progress, Variable};
+pub use turn::{Access, Control, Exposure, Observer, Options, Progress, Variable};
 
 /// A thread that panicked while it held a lock has already been reported, so the others go on.
 fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {

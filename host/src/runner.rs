@@ -54,14 +54,21 @@ impl Runner {
         Store::default_home()
     }
 
-    /// Opens or makes the store in `home`. The backend is the local one; off Linux, the fake.
+    /// Opens or makes the store in `home`. The backend is the local one; off Linux, its turns are errors.
     pub fn open(home: &Path) -> Result<Self> {
         let store = Arc::new(Store::open(home)?);
-        let backend = Arc::new(Fake::default());
-        let workspace = Arc::new(Inert { backend: backend.clone(), store: store.clone() });
+        let (backend, workspace): (Arc<dyn Backend>, Arc<dyn Workspace>) = cfg_select! {
+            target_os = "linux" => {{
+                let local = Arc::new(crate::backend::local::Local::new(store.clone()));
+                (local.clone(), local)
+            }}
+            _ => {{
+                let backend = Arc::new(crate::backend::unsupported::Unsupported);
+                (backend.clone(), Arc::new(Inert { backend, store: store.clone() }))
+            }}
+        };
         let capabilities = backend.capabilities();
-        let runner = Self { store, backend, workspace, capabilities, component: None, signer: Arc::default() };
-        if cfg!(target_os = "linux") { runner.with_kind(BackendKind::Local) } else { Ok(runner) }
+        Ok(Self { store, backend, workspace, capabilities, component: None, signer: Arc::default() })
     }
 
     /// Uses a built-in backend.
@@ -73,10 +80,7 @@ impl Runner {
                 Ok(Self { capabilities: local.capabilities(), backend: local.clone(), workspace: local, ..self })
             }
             #[cfg(not(target_os = "linux"))]
-            BackendKind::Local => Err(Error::Sandbox {
-                problem: "the local backend needs Linux".into(),
-                fix: Some("Use `--backend fly`".into()),
-            }),
+            BackendKind::Local => Err(crate::backend::unsupported::Unsupported::error()),
             BackendKind::Fly => Ok(self.with_backend(Arc::new(Fly::from_env()?))),
             BackendKind::Fake => Ok(self.with_backend(Arc::new(Fake::default()))),
         }

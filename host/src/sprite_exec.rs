@@ -5,7 +5,7 @@ use std::sync::mpsc;
 use std::time::Duration;
 
 use crate::backend::job::Job;
-use crate::backend::{BackendError, BackendResult, Command, Contents, Event, Network};
+use crate::backend::{BackendError, BackendResult, Command, Contents, Event, Network, Resource};
 use crate::error::{Doing, Error, Result};
 use crate::files;
 use crate::runner::Runner;
@@ -34,7 +34,7 @@ impl Runner {
             &confine::installed_agents(),
             project.as_ref(),
         )?;
-        let mut command = Command::new(argv, &confine::start_dir(project.as_ref()));
+        let mut command = Command::new(argv, &confinement.start_dir(project.as_ref().map(|project| &*project.start)));
         if self.capabilities.network == Network::Gateway {
             confinement.apply(&mut command);
         }
@@ -76,7 +76,17 @@ impl Runner {
             let (stream, bytes) = match process.next(Duration::from_millis(10))? {
                 Event::Stdout(bytes) => (0, bytes),
                 Event::Stderr(bytes) => (1, bytes),
-                Event::Exited(code) => return Ok(code),
+                Event::Exited(code) => {
+                    return match process.exceeded() {
+                        None => Ok(code),
+                        Some(Resource::Disk) => {
+                            Err(BackendError::failed("it was stopped, since it used up its disk space"))
+                        }
+                        Some(Resource::Memory) => {
+                            Err(BackendError::failed("it was stopped, since it used up its memory"))
+                        }
+                    };
+                }
                 Event::Idle => (0, &[][..]),
             };
             let shown = output[stream].write_all(bytes).and_then(|()| output[stream].flush());

@@ -32,6 +32,8 @@ fn config(task: &Task) -> String {
         ("analytics.enabled".into(), json!(false)),
         ("features.plugins".into(), json!(false)),
     ];
+    // With some models it would offer OpenAI's web search in every request.
+    settings.extend((!task.provider_tools).then(|| ("web_search".into(), json!("disabled"))));
     settings.extend(task.system_prompt.map(|text| ("developer_instructions".into(), json!(text))));
     if let Some(access) = task.access {
         // The built-in provider would try a WebSocket first, and ignores OPENAI_API_KEY.

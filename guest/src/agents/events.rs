@@ -57,6 +57,11 @@ impl Reading {
         answer.push_str(&clipped(piece, MAX_ANSWER_BYTES - answer.len()));
     }
 
+    /// Whether nothing but a warning has come since the last piece of a message.
+    pub fn ends_in_message(&self) -> bool {
+        self.mid_message
+    }
+
     fn end_message(&mut self) {
         if std::mem::take(&mut self.mid_message) {
             self.progress

@@ -16,6 +16,9 @@ pub const AGENT: Agent = Agent {
     launch,
 };
 
+/// How the warning starts with which it gives up on a model that repeats itself.
+const LOOP: &str = "Loop detected";
+
 const INITIALIZE: u64 = 1;
 const NEW_SESSION: u64 = 2;
 const PROMPT: u64 = 3;
@@ -78,8 +81,14 @@ fn interpret(event: &Value, reading: &mut Reading) {
     match text(&event["type"]) {
         "message" if event["role"] == "assistant" => reading.message_piece(text(&event["content"])),
         "tool_use" => reading.tool(text(&event["tool_name"]), &event["parameters"]),
+        "error" if text(&event["message"]).starts_with(LOOP) => reading.fail(text(&event["message"])),
         "error" => reading.warning(text(&event["message"])),
-        "result" if event["status"] == "success" => reading.succeed(None),
+        // It reports success when it gives up too. Only a turn that ends in a message was finished.
+        "result" if event["status"] == "success" && reading.ends_in_message() => reading.succeed(None),
+        "result" if event["status"] == "success" => {
+            let reason = reading.failure.take();
+            reading.fail(reason.as_deref().unwrap_or("it stopped with no final message, as when its context is full"));
+        }
         "result" => reading.fail(text(&event["error"]["message"])),
         _ => {}
     }

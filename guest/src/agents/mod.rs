@@ -97,6 +97,8 @@ pub struct Task<'a> {
     pub tool: Option<&'a [String]>,
     /// The folder that the agent starts in.
     pub dir: &'a str,
+    /// Whether the provider may run its own tools.
+    pub provider_tools: bool,
 }
 
 impl Task<'_> {

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use super::events::{Reading, text};
 use super::{Agent, Launch, TOOL_SERVER, Task, provider_name};
-use crate::names::{PROJECT, SCRATCH};
+use crate::names::SCRATCH;
 use crate::wit::types::Provider;
 
 pub const AGENT: Agent =
@@ -20,7 +20,7 @@ fn launch(task: &Task) -> Launch {
         launch.option("--file", Some(&path));
     }
     // Project configuration is off, since it writes into the project. That drops AGENTS.md too.
-    let folders = Path::new(task.dir).ancestors().take_while(|folder| folder.starts_with(PROJECT));
+    let folders = Path::new(task.dir).ancestors().filter(|folder| folder.parent().is_some());
     let mut instructions: Vec<String> = folders.map(|folder| format!("{}/AGENTS.md", folder.display())).collect();
     instructions.reverse();
     instructions.extend(task.system_prompt.map(|text| launch.stage("system.md", text)));

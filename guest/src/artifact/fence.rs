@@ -6,29 +6,9 @@ use glob::{MatchOptions, Pattern, PatternError};
 
 use crate::wit::artifact_tool::{Declaration, Overlap, ReadFace};
 
-const BUILT_IN_DENY: [&str; 21] = [
-    "/proc",
-    "/sys",
-    "/dev",
-    crate::names::SCRATCH,
-    ".env",
-    ".env.*",
-    "*.pem",
-    "*.key",
-    "*.p12",
-    "*.pfx",
-    "id_rsa",
-    "id_ecdsa",
-    "id_ed25519",
-    ".ssh",
-    ".aws",
-    ".gnupg",
-    ".git",
-    ".git-credentials",
-    ".netrc",
-    ".npmrc",
-    ".pypirc",
-];
+const BUILT_IN_DENY: [&str; 5] = ["/proc", "/sys", "/dev", crate::names::SCRATCH, ".git"];
+/// The one list of secrets' names, as git's ignore rules.
+const SECRET_NAMES: &str = include_str!("../../../host/src/secrets/names.txt");
 
 /// The one judge of overlap. Both paths are resolved.
 pub fn admit_root(protected: &str, root: &str) -> Result<(), Overlap> {
@@ -59,6 +39,9 @@ pub struct Fence {
     roots: Vec<String>,
     face: ReadFace,
     deny: Vec<Pattern>,
+    /// The names of secrets, and of their examples, which are none.
+    secrets: Vec<Pattern>,
+    examples: Vec<Pattern>,
     /// The project's path on the host, and the declared patterns that could be written against it.
     project: PathBuf,
     deny_on_host: Vec<Pattern>,
@@ -79,7 +62,10 @@ impl Fence {
             .filter(|pattern| pattern.starts_with('/'))
             .flat_map(|pattern| compile(pattern))
             .collect();
-        Self { roots, face: declaration.read_face, deny, project: project.into(), deny_on_host }
+        let names = || SECRET_NAMES.lines().filter(|line| !line.is_empty() && !line.starts_with('#'));
+        let secrets = names().filter(|name| !name.starts_with('!')).flat_map(compile).collect();
+        let examples = names().filter_map(|name| name.strip_prefix('!')).flat_map(compile).collect();
+        Self { roots, face: declaration.read_face, deny, secrets, examples, project: project.into(), deny_on_host }
     }
 
     pub fn has_root(&self) -> bool {
@@ -103,17 +89,32 @@ impl Fence {
         let on_host = |path: &Path| {
             path.strip_prefix(root).is_ok_and(|relative| matches(&self.deny_on_host, &self.project.join(relative)))
         };
-        if [resolved, normalize(spelled)].iter().any(|path| matches(&self.deny, path) || on_host(path)) {
+        let is_secret = |path: &Path| is_match(&self.secrets, path) && !is_match(&self.examples, path);
+        let is_denied = |path: &PathBuf| matches(&self.deny, path) || on_host(path) || path.ancestors().any(is_secret);
+        if [resolved, self.under_root(normalize(spelled), root)].iter().any(is_denied) {
             return Err(Refusal::Denied);
         }
         Ok(())
     }
+
+    /// The sandbox may show the task's root at the project's own path too. One file has one name here.
+    fn under_root(&self, path: PathBuf, root: &str) -> PathBuf {
+        match path.strip_prefix(&self.project) {
+            Ok(relative) if self.project.is_absolute() && !path.starts_with(root) => Path::new(root).join(relative),
+            _ => path,
+        }
+    }
 }
 
+/// Judges the folders above the path too.
 fn matches(patterns: &[Pattern], path: &Path) -> bool {
+    path.ancestors().any(|ancestor| is_match(patterns, ancestor))
+}
+
+fn is_match(patterns: &[Pattern], path: &Path) -> bool {
     let options =
         MatchOptions { case_sensitive: false, require_literal_separator: true, require_literal_leading_dot: false };
-    path.ancestors().any(|ancestor| patterns.iter().any(|pattern| pattern.matches_path_with(ancestor, options)))
+    patterns.iter().any(|pattern| pattern.matches_path_with(path, options))
 }
 
 fn normalize(path: &str) -> PathBuf {

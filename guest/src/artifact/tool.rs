@@ -48,6 +48,8 @@ enum CallError {
     NotAFile,
     #[error("the file is larger than the limit in this tool's schema")]
     TooLarge,
+    #[error("it holds the secret {0}, and was not published; take that out")]
+    HoldsSecret(String),
     #[error("the store failed: {0}")]
     Store(String),
 }
@@ -58,6 +60,7 @@ impl From<StoreError> for CallError {
             StoreError::NoSuchFile => Self::NoSuchFile,
             StoreError::NotAFile => Self::NotAFile,
             StoreError::TooLarge => Self::TooLarge,
+            StoreError::HoldsSecret(name) => Self::HoldsSecret(name),
             StoreError::Failed(message) => Self::Store(message),
         }
     }

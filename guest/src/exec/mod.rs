@@ -107,8 +107,8 @@ impl<'a, H: Host> Execution<'a, H> {
             None => direct::run(self, watch)?,
             Some(spool) => spooled::run(self, spool, watch)?,
         };
-        // An agent may give up on a refused model call before the refusal is noticed here.
-        if let Some(reason @ (StopReason::RequestBudget | StopReason::TokenBudget)) = self.stop_requested() {
+        // An agent may give up on a refused model call, or be killed for its size, before that is noticed here.
+        if let Some(reason) = self.stop_requested().filter(|reason| *reason != StopReason::Cancelled) {
             finished.end = End::Stopped(reason);
         }
         Ok(finished)

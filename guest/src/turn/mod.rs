@@ -100,6 +100,7 @@ impl<H: Host> Transaction<'_, H> {
             access: settings.model_access.as_ref(),
             tool: tool.as_deref(),
             dir: project.map_or(WORK, |project| &project.dir),
+            provider_tools: settings.limits.allow_provider_tools,
         };
         let launch =
             choice.agent.map_or_else(|| agents::launch_command(&request.agent, &task), |agent| (agent.launch)(&task));

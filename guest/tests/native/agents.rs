@@ -98,3 +98,18 @@ fn near_misses_are_told_from_commands() {
         assert_eq!(Agent::resembling(word).map(|agent| agent.name), meant, "{word}");
     }
 }
+
+#[test]
+fn gemini_has_failed_when_it_gives_up_whatever_it_reports() {
+    let message = r#"{"type":"message","role":"assistant","content":"Again."}"#;
+    let (tool, success) = (r#"{"type":"tool_use","tool_name":"read_file"}"#, r#"{"type":"result","status":"success"}"#);
+    let in_a_loop = r#"{"type":"error","severity":"warning","message":"Loop detected, stopping execution"}"#;
+    for (events, why) in [
+        (vec![message, in_a_loop, success], "Loop detected"),
+        (vec![message, tool, success], "no final message"),
+        (vec![success], "no final message"),
+    ] {
+        let reading = read("gemini", "p", events.join("\n").as_bytes(), 5);
+        assert!(!reading.succeeded && reading.failure.unwrap().contains(why), "{events:?}");
+    }
+}

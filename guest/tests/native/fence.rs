@@ -39,3 +39,11 @@ fn an_open_face_lifts_containment_and_nothing_else() {
     }
     assert_eq!(fence("open", None).admit("/data/a", "/data/a"), Err(Refusal::NoRoot));
 }
+
+#[test]
+fn a_secrets_name_is_denied_under_either_name_of_the_project_and_its_example_is_not() {
+    let fence = fence("roots", Some("/work/project"));
+    for (name, verdict) in [("a.tfstate", Err(Refusal::Denied)), (".env.example", Ok(())), ("report.md", Ok(()))] {
+        assert_eq!(fence.admit(&format!("/src/app/{name}"), "/work/project/target"), verdict, "{name}");
+    }
+}

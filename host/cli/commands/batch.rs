@@ -186,10 +186,11 @@ fn run_name(runner: &Runner, options: &Options, file: &Path, resume: bool) -> Re
         &options.system_prompt,
         (options.timeout, options.max_requests, options.max_tokens, options.provider, options.resources),
         (&options.allow_hosts, &options.read_roots, &options.lend, &options.artifact_host),
+        (options.no_caches, options.allow_provider_tools),
         options
             .env
             .iter()
-            .map(|variable| (&variable.name, (!variable.secret).then_some(&variable.value)))
+            .map(|variable| (&variable.name, (!variable.is_secret()).then_some(&variable.value)))
             .collect::<Vec<_>>(),
     );
     let folder = runner.home().join("batches");

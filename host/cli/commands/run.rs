@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::Result;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use run_agent::component::Component;
-use run_agent::{Error, Image, Request};
+use run_agent::{Error, Exposure, Image, Request};
 
 use crate::config::{TurnFlags, read_input, read_text};
 use crate::exit::Exit;
@@ -54,6 +54,9 @@ pub struct Args {
     /// The comment on the checkpoint [default: pre-run]
     #[arg(long, value_name = "TEXT")]
     checkpoint_comment: Option<String>,
+    /// List all that the turn would see and reach, and start nothing
+    #[arg(long)]
+    dry_run: bool,
     /// Print the result as JSON
     #[arg(long)]
     json: bool,
@@ -85,11 +88,14 @@ pub fn run(mut args: Args) -> Result<Exit> {
     // It loads while the store opens.
     std::thread::spawn(Component::embedded);
     let dir = args.dir.take().or((!args.no_dir && args.input.is_none()).then(|| ".".into()));
-    let (json, flags) = (args.json, std::mem::take(&mut args.flags));
+    let (json, dry_run, flags) = (args.json, args.dry_run, std::mem::take(&mut args.flags));
     let request = request(args)?;
     let flags = flags.with_defaults(dir.as_deref(), Some(&request.agent))?;
     let runner = super::open(flags.backend)?;
     let options = flags.into_options(dir)?;
+    if dry_run {
+        return print_preview(&runner.preview(&request, &options)?, json).map(|()| Exit::Done);
+    }
 
     let control = crate::signals::cancel_on_signals()?;
     let live = Arc::new(Live::start());
@@ -108,6 +114,20 @@ pub fn run(mut args: Args) -> Result<Exit> {
     // A closed stdout must not turn a failed turn into a success.
     printed.or_else(|error| if turn.succeeded() { Err(error) } else { Ok(()) })?;
     Ok(Exit::of_turn(&turn))
+}
+
+fn print_preview(exposures: &[Exposure], json: bool) -> Result<()> {
+    if json {
+        return terminal::print_json(&serde_json::json!({ "exposures": exposures }));
+    }
+    let row = |exposure: &Exposure| {
+        [
+            format!("{:?}", exposure.access).to_lowercase(),
+            terminal::one_line(&exposure.what, 4096),
+            terminal::one_line(&exposure.reason, 4096),
+        ]
+    };
+    Ok(terminal::print_table(["ACCESS", "WHAT", "WHY"], exposures.iter().map(row).collect())?)
 }
 
 fn request(args: Args) -> Result<Request> {

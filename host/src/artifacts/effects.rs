@@ -1,5 +1,6 @@
 //! The `artifact-store` import: the tool's effects on the store, the sprite and the approver.
 
+use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -12,8 +13,9 @@ use crate::backend::{BackendError, Contents, File};
 use crate::component::instance::{Imports, State};
 use crate::component::wit::artifact_store::{self, Appended, CallRecord, StoreError};
 use crate::component::wit::artifact_types::{Blob, Caller, Owner, Version};
-use crate::error::Error;
+use crate::error::{Doing, Error};
 use crate::runner::Runner;
+use crate::secrets::known::{SEARCHING, Secrets};
 
 type Answer<T> = Result<T, StoreError>;
 
@@ -45,6 +47,7 @@ pub type Approver = Box<dyn Fn(&Consent) -> Option<bool> + Send>;
 pub struct Effects {
     pub runner: Runner,
     pub approve: Approver,
+    pub secrets: Secrets,
     pub storage_dir: PathBuf,
     /// Opened once the component has admitted it.
     pub store: Option<ArtifactStore>,
@@ -85,6 +88,19 @@ impl Effects {
     fn store(&self) -> Answer<&ArtifactStore> {
         self.store.as_ref().ok_or_else(|| StoreError::Failed("the store is not open".into()))
     }
+
+    fn refuse_secret(&self, content: impl Read) -> Answer<()> {
+        let found = self.secrets.find(content).doing(SEARCHING)?;
+        found.map_or(Ok(()), |name| Err(StoreError::HoldsSecret(name.into())))
+    }
+
+    /// The bytes that are searched are the bytes that are stored.
+    fn keep(&self, content: impl Read, max_bytes: u64) -> Answer<Blob> {
+        let store = self.store()?;
+        let received = store.receive(content, max_bytes)?.ok_or(StoreError::TooLarge)?;
+        self.refuse_secret(received.open()?)?;
+        Ok(store.keep(received)?)
+    }
 }
 
 impl artifact_store::Host for Effects {
@@ -100,16 +116,15 @@ impl artifact_store::Host for Effects {
     }
 
     fn capture(&mut self, path: String, max_bytes: u64) -> Answer<Blob> {
-        self.store()?
-            .put(self.runner.workspace.open_resolved(&self.sprite, &path)?, max_bytes)?
-            .ok_or(StoreError::TooLarge)
+        self.keep(self.runner.workspace.open_resolved(&self.sprite, &path)?, max_bytes)
     }
 
     fn put(&mut self, bytes: Vec<u8>) -> Answer<Blob> {
-        self.store()?.put(&bytes[..], u64::MAX)?.ok_or(StoreError::TooLarge)
+        self.keep(&bytes[..], u64::MAX)
     }
 
     fn append(&mut self, owner: Owner, name: String, expected: Option<u32>, blob: Blob) -> Answer<Appended> {
+        self.refuse_secret(name.as_bytes())?;
         Ok(self.store()?.append(owner, name, expected, blob)?)
     }
 
@@ -143,7 +158,11 @@ impl artifact_store::Host for Effects {
         (self.approve)(&consent).filter(|_| !consent.is_withdrawn())
     }
 
-    fn log(&mut self, record: CallRecord) -> Answer<()> {
+    fn log(&mut self, mut record: CallRecord) -> Answer<()> {
+        let Owner { project, component } = &mut record.owner;
+        for text in [&mut record.action, project, component].into_iter().chain(&mut record.name) {
+            *text = self.secrets.mask_name(text);
+        }
         Ok(self.store()?.log(&record)?)
     }
 }

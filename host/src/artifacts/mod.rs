@@ -27,6 +27,8 @@ use crate::files;
 use crate::id::Id;
 use crate::project::Project;
 use crate::runner::Runner;
+use crate::secrets::known::Secrets;
+use crate::turn::Variable;
 use effects::{Approver, Effects};
 
 const MAX_DECLARATION_BYTES: u64 = 1 << 20;
@@ -41,6 +43,8 @@ pub(crate) struct Mount<'a> {
     pub agent: &'a str,
     pub component: &'a str,
     pub project: Option<&'a Project>,
+    /// No secret among them is published.
+    pub variables: &'a [Variable],
     pub read_roots: &'a [PathBuf],
     pub host_roots: &'a [PathBuf],
 }
@@ -107,6 +111,7 @@ impl Mounted {
         let effects = Effects {
             runner: runner.clone(),
             approve,
+            secrets: Secrets::new(mount.variables),
             storage_dir,
             store: None,
             sprite: String::new(),

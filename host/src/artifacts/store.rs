@@ -5,6 +5,7 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use rusqlite::{OptionalExtension, Row, params};
+use tempfile::NamedTempFile;
 
 use crate::component::wit::artifact_store::{Appended, CallRecord};
 use crate::component::wit::artifact_types::{Blob, Owner, Version};
@@ -24,12 +25,26 @@ CREATE TABLE calls (
   time INTEGER NOT NULL, run TEXT NOT NULL, task TEXT NOT NULL, conversation TEXT NOT NULL, agent TEXT NOT NULL,
   action TEXT NOT NULL, name TEXT, outcome TEXT NOT NULL, project TEXT, component TEXT, version INTEGER, digest TEXT
 );"];
+const WRITING: &str = "write to the artifact store";
 const COLUMNS: &str = "project, component, name, number, digest, size";
 
 /// The store that an artifact host's `storageDir` names.
 pub struct ArtifactStore {
     dir: PathBuf,
     database: Database,
+}
+
+/// Bytes that are in a temporary file, which goes unless they are kept.
+pub(super) struct Received {
+    file: NamedTempFile,
+    id: Id,
+    size: u64,
+}
+
+impl Received {
+    pub(super) fn open(&self) -> Result<File> {
+        self.file.reopen().doing(WRITING)
+    }
 }
 
 fn version(row: &Row) -> rusqlite::Result<Version> {
@@ -82,20 +97,23 @@ impl ArtifactStore {
     }
 
     /// The bytes that are hashed are the bytes that are stored. `None` if there are too many.
-    pub(super) fn put(&self, reader: impl Read, max_bytes: u64) -> Result<Option<Blob>> {
+    pub(super) fn receive(&self, reader: impl Read, max_bytes: u64) -> Result<Option<Received>> {
+        let mut file = Hashing::new(NamedTempFile::new_in(self.dir.join("blobs")).doing(WRITING)?);
+        let size = id::copy(&mut reader.take(max_bytes.saturating_add(1)), &mut file).doing(WRITING)?;
+        Ok((size <= max_bytes).then(|| Received { id: file.id(), file: file.inner, size }))
+    }
+
+    pub(super) fn keep(&self, Received { file, id, size }: Received) -> Result<Blob> {
         let write = || {
-            let mut file = Hashing::new(tempfile::NamedTempFile::new_in(self.dir.join("blobs"))?);
-            let size = id::copy(&mut reader.take(max_bytes.saturating_add(1)), &mut file)?;
-            let id = file.id();
-            if size <= max_bytes && !self.blob_path(id).exists() {
-                file.inner.as_file().set_permissions(std::os::unix::fs::PermissionsExt::from_mode(0o400))?;
-                file.inner.as_file().sync_data()?;
-                file.inner.persist(self.blob_path(id))?;
+            if !self.blob_path(id).exists() {
+                file.as_file().set_permissions(std::os::unix::fs::PermissionsExt::from_mode(0o400))?;
+                file.as_file().sync_data()?;
+                file.persist(self.blob_path(id))?;
                 files::sync_dir(&self.dir.join("blobs"))?;
             }
-            Ok::<_, std::io::Error>((size <= max_bytes).then(|| Blob { digest: id.digest(), size }))
+            Ok::<_, std::io::Error>(Blob { digest: id.digest(), size })
         };
-        write().doing("write to the artifact store")
+        write().doing(WRITING)
     }
 
     pub(super) fn load(&self, blob: &Blob) -> Result<Vec<u8>> {

@@ -35,13 +35,14 @@ impl Command {
 /// What of the host a local sandbox gets, besides the system folders.
 #[derive(Clone, Default)]
 pub(crate) struct View {
-    pub mounts: Vec<HostMount>,
-    /// Files that are made for the sandbox, by path.
-    pub files: Vec<(PathBuf, Vec<u8>)>,
+    /// The user's home, at whose path the sprite's own is mounted too.
+    pub home: Option<PathBuf>,
     /// The project's own path, where its copy is mounted too.
     pub project_root: Option<PathBuf>,
-    /// Folders of the project, relative to it, that are lent copy-on-write.
-    pub lent: Vec<String>,
+    /// Their targets are absolute.
+    pub shared: Vec<Shared>,
+    /// Their targets are relative to the project.
+    pub lent: Vec<Shared>,
     pub resources: Resources,
     /// Whether the sprite's own files are read-only too.
     pub read_only: bool,
@@ -49,21 +50,45 @@ pub(crate) struct View {
 
 /// A resolved host path, seen at `target`.
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) struct HostMount {
+pub(crate) struct Shared {
     pub source: PathBuf,
     pub target: PathBuf,
-    pub access: Access,
+    pub form: Form,
+    /// What of it is kept from the sandbox.
+    pub hidden: Vec<Hidden>,
+    /// Why the sandbox gets it, for people.
+    pub reason: String,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Access {
+impl Shared {
+    /// At its own path, with nothing hidden.
+    pub fn new(path: PathBuf, form: Form, reason: &str) -> Self {
+        Self { source: path.clone(), target: path, form, hidden: Vec::new(), reason: reason.into() }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Form {
+    /// One of the folders that every sandbox has.
+    System,
     ReadOnly,
     /// Writes are thrown away.
     CopyOnWrite,
     /// An empty, writable folder in the source's place.
     Empty,
-    /// An empty file in the source's place.
-    Hidden,
+    /// A file with this text in the source's place.
+    Text(String),
+    /// A link with this destination.
+    Link(PathBuf),
+}
+
+/// A login in a shared folder.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Hidden {
+    /// Relative to the folder.
+    pub path: PathBuf,
+    /// The text that takes its place, if tools need the file.
+    pub stand_in: Option<String>,
 }
 
 /// Caps on a local sandbox. Those left out have defaults.
@@ -73,8 +98,19 @@ pub struct Resources {
     pub processes: Option<u64>,
     /// The size of `/tmp`. The default is 2 GiB.
     pub tmp_bytes: Option<u64>,
-    /// The default is three quarters of the machine's, where the kernel delegates the limit.
+    /// The default is three quarters of the machine's.
     pub memory_bytes: Option<u64>,
+    /// The size of the files that a command makes or changes. The default is a third of the store's free space.
+    pub disk_bytes: Option<u64>,
+}
+
+/// What a command can be stopped for using too much of.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Resource {
+    /// See [`Resources::disk_bytes`].
+    Disk,
+    /// See [`Resources::memory_bytes`].
+    Memory,
 }
 
 /// What a process did next.
@@ -112,6 +148,16 @@ pub trait Process: Send {
     /// The limits that are really in force, by the names that the receipt gives them.
     fn enforced_limits(&self) -> Vec<(String, u64)> {
         Vec::new()
+    }
+
+    /// The names of the limits that are held by measuring, and not by the kernel.
+    fn measured_limits(&self) -> Vec<String> {
+        Vec::new()
+    }
+
+    /// What the command was stopped for using too much of. Asked once it has exited.
+    fn exceeded(&self) -> Option<Resource> {
+        None
     }
 
     /// With [`Network::Gateway`](super::Network::Gateway), the way into and out of the sandbox's network.

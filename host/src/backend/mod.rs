@@ -7,14 +7,16 @@ pub(crate) mod job;
 #[cfg(target_os = "linux")]
 pub(crate) mod local;
 pub(crate) mod scripted;
+#[cfg(any(test, not(target_os = "linux")))]
+pub(crate) mod unsupported;
 pub(crate) mod workspace;
 
 use std::io::Read;
 use std::path::PathBuf;
 
 pub use crate::error::BackendError;
-pub(crate) use command::{Access, GATEWAY_ADDRESS, HostMount, SocketSource, View};
-pub use command::{Command, Door, Event, Output, Process, Resources};
+pub use command::{Command, Door, Event, Output, Process, Resource, Resources};
+pub(crate) use command::{Form, GATEWAY_ADDRESS, Hidden, Shared, SocketSource, View};
 
 /// A backend's result.
 pub type BackendResult<T> = Result<T, BackendError>;

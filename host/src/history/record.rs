@@ -143,6 +143,10 @@ pub enum Stop {
     RequestBudget,
     /// It asked for a model call after `max_tokens` were used.
     TokenBudget,
+    /// It wrote more than [`Resources::disk_bytes`](crate::Resources::disk_bytes), or nearly filled the disk.
+    Disk,
+    /// It held more than [`Resources::memory_bytes`](crate::Resources::memory_bytes).
+    Memory,
 }
 
 /// What a turn did to its project.
@@ -247,6 +251,8 @@ impl From<types::StopReason> for Stop {
             types::StopReason::Cancelled => Self::Cancelled,
             types::StopReason::RequestBudget => Self::RequestBudget,
             types::StopReason::TokenBudget => Self::TokenBudget,
+            types::StopReason::Disk => Self::Disk,
+            types::StopReason::Memory => Self::Memory,
         }
     }
 }

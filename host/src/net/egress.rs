@@ -137,6 +137,10 @@ impl Policy {
         }
     }
 
+    pub fn allows_loopback(&self) -> bool {
+        self.allowed.iter().any(|rule| is_loopback_name(&rule.host))
+    }
+
     /// The names for the sandbox's own loopback: all those that no rule gives to the host's.
     pub fn own_loopback_names(&self) -> Vec<&'static str> {
         ["localhost", "127.0.0.1", "::1"]

@@ -69,7 +69,29 @@ impl Gate {
             ("npm_config_update_notifier", "false"),
             ("PIP_DISABLE_PIP_VERSION_CHECK", "1"),
         ];
-        both_cases.chain(switches.map(|(name, value)| (name.into(), value.into()))).collect()
+        both_cases.chain(switches.map(|(name, value)| (name.into(), value.into()))).chain(self.own_settings()).collect()
+    }
+
+    /// For the programs that do not read the usual variables. Java announces these each time that it
+    /// starts, so they are set only if some host can be reached.
+    fn own_settings(&self) -> Vec<(String, String)> {
+        let policy = lock(&self.proxy.policy);
+        if policy.allowed.is_empty() {
+            return Vec::new();
+        }
+        let (host, port) = (GATEWAY_ADDRESS.ip(), GATEWAY_ADDRESS.port());
+        let proxies =
+            ["http", "https"].map(|scheme| format!("-D{scheme}.proxyHost={host} -D{scheme}.proxyPort={port}"));
+        // Maven 3.9 and 4 must be told to heed those.
+        let maven =
+            "-Daether.connector.http.useSystemProperties=true -Daether.transport.apache.useSystemProperties=true";
+        // Java passes the proxy by for every loopback name, unless this list is empty.
+        let loopback = if policy.allows_loopback() { " -Dhttp.nonProxyHosts=" } else { "" };
+        vec![
+            ("JAVA_TOOL_OPTIONS".into(), format!("{} {maven}{loopback}", proxies.join(" "))),
+            ("YARN_HTTP_PROXY".into(), Self::url()),
+            ("YARN_HTTPS_PROXY".into(), Self::url()),
+        ]
     }
 
     /// Serves until the guard is dropped. Without a gateway, no model can be reached.

@@ -11,12 +11,12 @@ use http_body_util::{BodyExt, Limited};
 use hyper::body::Incoming;
 use hyper::header::{HeaderMap, HeaderValue};
 use hyper::{Method, Request, Response, StatusCode};
-use serde::Deserialize;
-use serde_json::json;
+use serde_json::{Map, Value, json};
 use tokio::sync::{OnceCell, OwnedSemaphorePermit, Semaphore, mpsc};
 
 use super::gate::{Tasks, without_hop_headers};
 use super::provider::{self, Upstream};
+use super::provider_tools;
 use super::usage::{Tokens, UsageScanner};
 use crate::component::wit::observer::Usage;
 use crate::component::wit::turns::KeyKind;
@@ -28,7 +28,8 @@ const MAX_ERROR_BYTES: usize = 1 << 20;
 const MAX_IN_FLIGHT: usize = 16;
 const LONGEST_SILENCE: Duration = Duration::from_secs(30 * 60);
 const LONGEST_UNHEARD_SILENCE: Duration = Duration::from_secs(5);
-const MAX_MODELS: usize = 32;
+/// The most names of models, and of what was taken out of requests, that are recorded.
+const MAX_NAMES: usize = 32;
 const SUBSCRIPTION_BETA: &str = "oauth-2025-04-20";
 /// Nothing by which the sandbox could choose an account, a method or an encoding goes upstream.
 const DROPPED_HEADERS: [&str; 12] = [
@@ -55,6 +56,8 @@ pub struct Budget {
 #[derive(Default)]
 struct Tally {
     models: BTreeSet<String>,
+    /// What was taken out of requests.
+    removed: BTreeSet<String>,
     requests: u64,
     tokens: Tokens,
     /// Requests that may have cost tokens, and have not given a final count.
@@ -67,6 +70,7 @@ struct Tally {
 pub struct Gateway {
     upstream: Upstream,
     budget: Budget,
+    allows_provider_tools: bool,
     client: OnceCell<reqwest::Client>,
     /// With a token budget there is one place, so only one reply can overshoot it.
     places: Arc<Semaphore>,
@@ -74,14 +78,19 @@ pub struct Gateway {
 }
 
 impl Gateway {
-    pub fn new(upstream: Upstream, budget: Budget) -> Self {
+    pub fn new(upstream: Upstream, budget: Budget, allows_provider_tools: bool) -> Self {
         let places = Arc::new(Semaphore::new(if budget.tokens.is_some() { 1 } else { MAX_IN_FLIGHT }));
-        Self { upstream, budget, client: OnceCell::new(), places, tally: Mutex::default() }
+        Self { upstream, budget, allows_provider_tools, client: OnceCell::new(), places, tally: Mutex::default() }
     }
 
     /// The budget for which a request has been refused.
     pub fn exhausted(&self) -> Option<StopReason> {
         lock(&self.tally).exhausted
+    }
+
+    /// What has been taken out of requests; `None` if the provider's tools are allowed.
+    pub fn removed(&self) -> Option<Vec<String>> {
+        (!self.allows_provider_tools).then(|| lock(&self.tally).removed.iter().cloned().collect())
     }
 
     pub fn usage(&self) -> Usage {
@@ -110,24 +119,39 @@ impl Gateway {
             .map_err(|_| refusal(StatusCode::PAYLOAD_TOO_LARGE, "the request is cut short, or over 100 MiB"))?
             .to_bytes();
 
-        #[derive(Deserialize)]
-        struct Asked {
-            model: Option<String>,
-            background: Option<bool>,
-        }
-        let asked: Asked = serde_json::from_slice(&body)
-            .map_err(|_| refusal(StatusCode::BAD_REQUEST, "the request is not a JSON object"))?;
-        if asked.background == Some(true) {
-            return Err(refusal(StatusCode::BAD_REQUEST, "a background request cannot be counted"));
-        }
-        self.admit(route.infers, route.model.or(asked.model))
-            .map_err(|message| refusal(StatusCode::FORBIDDEN, message))?;
+        let (body, model) = self.screen(body).map_err(|message| refusal(StatusCode::BAD_REQUEST, message))?;
+        self.admit(route.infers, route.model.or(model)).map_err(|message| refusal(StatusCode::FORBIDDEN, message))?;
 
         // In a task of its own, so that an agent cannot hide a reply's cost by hanging up.
         let (reply, replied) = tokio::sync::oneshot::channel();
         let url = self.upstream.url(head.uri.path(), head.uri.query());
         tasks.spawn(self.forward(url, head.headers, body, route.infers, place, reply));
         replied.await.map_err(|_| refusal(StatusCode::BAD_GATEWAY, "the turn is over"))
+    }
+
+    /// The request as it may go to the provider, and the model that it names. One that loses nothing keeps its bytes.
+    fn screen(&self, body: Bytes) -> Result<(Bytes, Option<String>), &'static str> {
+        let mut request: Map<String, Value> =
+            serde_json::from_slice(&body).map_err(|_| "the request is not a JSON object")?;
+        if provider_tools::repeats_a_key(&body, &request) {
+            return Err("an object in the request has a key twice");
+        }
+        if request.get("background") == Some(&Value::Bool(true)) {
+            return Err("a background request cannot be counted");
+        }
+        let model = request.get("model").and_then(Value::as_str).map(String::from);
+        if self.allows_provider_tools {
+            return Ok((body, model));
+        }
+        if model.as_deref().is_some_and(provider_tools::searches_the_web) {
+            return Err("this model searches the web; the user can allow that with --allow-provider-tools");
+        }
+        let removed = provider_tools::take_out(&mut request);
+        if removed.is_empty() {
+            return Ok((body, model));
+        }
+        removed.into_iter().for_each(|name| record(&mut lock(&self.tally).removed, name));
+        Ok((Value::Object(request).to_string().into(), model))
     }
 
     fn admit(&self, infers: bool, model: Option<String>) -> Result<(), &'static str> {
@@ -144,11 +168,7 @@ impl Gateway {
         if infers {
             tally.requests += 1;
             tally.uncounted += 1;
-            let plain = |name: &String| {
-                name.len() <= 128 && name.chars().all(|c| c.is_ascii_alphanumeric() || "-._:/@[]".contains(c))
-            };
-            let room = tally.models.len() < MAX_MODELS;
-            tally.models.extend(model.filter(plain).filter(|_| room));
+            model.into_iter().for_each(|model| record(&mut tally.models, model));
         }
         Ok(())
     }
@@ -255,6 +275,14 @@ impl Gateway {
         quoting.iter().for_each(|name| drop(relayed.headers_mut().remove(name)));
         let text = super::body(response, MAX_ERROR_BYTES, Duration::from_secs(30)).await.unwrap_or_default();
         relayed.map(|_| String::from_utf8_lossy(&text).replace(&self.upstream.key, "***").into())
+    }
+}
+
+/// The name is the agent's own text, and is attested, so only a short and plain one is kept.
+fn record(names: &mut BTreeSet<String>, name: String) {
+    let is_plain = name.len() <= 128 && name.chars().all(|c| c.is_ascii_alphanumeric() || "-._:/@[]".contains(c));
+    if is_plain && names.len() < MAX_NAMES {
+        names.insert(name);
     }
 }
 

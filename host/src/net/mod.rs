@@ -4,6 +4,7 @@ pub mod egress;
 pub mod gate;
 pub mod gateway;
 pub mod provider;
+mod provider_tools;
 mod proxy;
 pub mod usage;
 

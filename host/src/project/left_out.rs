@@ -1,30 +1,18 @@
 //! Reducing the user's files to those that go into a sprite, and noting what is special about the rest.
 
+use std::collections::BTreeSet;
+
 use crate::tree::ignore::{IGNORE_FILE, MAX_IGNORE_BYTES};
 use crate::tree::{Exclusion, Node, REGULAR, object};
-use crate::{environment, files};
-
-/// Folders that are lent, not copied, when they are ignored.
-const DEPENDENCY_FOLDERS: [&str; 14] = [
-    "node_modules",
-    ".venv",
-    "venv",
-    "env",
-    "target",
-    "vendor",
-    ".tox",
-    ".nox",
-    ".yarn",
-    ".pnpm-store",
-    ".gradle",
-    "deps",
-    "_build",
-    "__pypackages__",
-];
+use crate::{ecosystems, environment, files};
 
 #[derive(Default)]
 pub struct LeftOut {
-    pub lent: Vec<String>,
+    pub ignored: Vec<Vec<u8>>,
+    /// Those of them that are worth a look on disk, which thousands of object files are not.
+    pub may_be_lent: Vec<Vec<u8>>,
+    /// Those whose manifests go in.
+    pub ecosystems: BTreeSet<&'static str>,
     pub secrets: Vec<Vec<u8>>,
     /// The folders whose ignore file is itself ignored. It stays out, and its rules still hold.
     pub ignore_files: Vec<Vec<u8>>,
@@ -64,9 +52,9 @@ fn is_unattested(node: &Node) -> bool {
 }
 
 impl LeftOut {
-    /// Leaves just what the tree's id covers. `lent` are the folders that were asked for.
-    pub fn prune(files: &mut Node, lent: Vec<String>) -> Self {
-        let mut found = Self { lent, unattested: unattested(files), ..Self::default() };
+    /// Leaves just what the tree's id covers.
+    pub fn prune(files: &mut Node) -> Self {
+        let mut found = Self { unattested: unattested(files), ..Self::default() };
         found.usual_mask = Node { mode: !environment::umask(), ..Node::default() }.permission_mask();
         found.prune_folder(b"", files);
         found
@@ -97,16 +85,23 @@ impl LeftOut {
     /// Returns whether anything is left of it.
     fn prune_child(&mut self, folder: &[u8], child: &mut Node) -> bool {
         if !child.is_dir() && child.excluded.is_none() {
+            self.ecosystems.extend(ecosystems::of_manifest(&child.name).map(|ecosystem| ecosystem.name));
             return true;
         }
         let path = files::join(folder, &child.name);
         if child.excluded == Some(Exclusion::Secret) {
             self.secrets.push(path);
-        } else if child.is_dir()
-            && (is_ignored(child) || ignores_itself(child))
-            && DEPENDENCY_FOLDERS.iter().any(|name| name.as_bytes() == child.name)
-        {
-            self.lent.extend(String::from_utf8(path));
+        } else if is_ignored(child) || (child.is_dir() && ignores_itself(child)) {
+            if child.excluded.is_none() {
+                // Its rules must hold inside, whether or not it is lent.
+                self.ignore_files.push(path.clone());
+            }
+            let may_be_lent = match child.kind() {
+                REGULAR => ecosystems::is_reserved(files::as_path(&path)),
+                _ => child.name != b"__pycache__",
+            };
+            self.may_be_lent.extend(may_be_lent.then(|| path.clone()));
+            self.ignored.push(path);
         } else if child.excluded.is_none() {
             self.prune_folder(&path, child);
             return !child.children.is_empty();

@@ -2,6 +2,7 @@
 
 pub mod compare;
 mod left_out;
+mod lent;
 mod seed;
 pub mod source;
 
@@ -9,6 +10,7 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
+use crate::ecosystems::Ecosystem;
 use crate::error::{Error, Result};
 use crate::git::cache::Cached;
 use crate::git::checkout::{Checkout, Commits};
@@ -21,13 +23,12 @@ use crate::tree::patch::ObjectFormat;
 use crate::tree::{Node, manifest};
 use crate::{files, join};
 use left_out::LeftOut;
+pub use lent::Lent;
 pub use seed::Seed;
 use source::{Cache, Source};
 
 /// The most paths that a statement names as left out. `verify --tree` refuses a folder that has the others.
 const MAX_LEFT_OUT: usize = 10_000;
-/// Each is a mount.
-const MAX_LENT: usize = 1000;
 
 /// Where a project is, and where in it commands start.
 pub struct Location {
@@ -56,7 +57,7 @@ impl Location {
     /// A `--lend` path, relative to the root.
     fn lendable(&self, path: &Path) -> Result<String> {
         let full = self.root.join(&self.start).join(path);
-        let resolved = full.canonicalize().ok().filter(|resolved| resolved.is_dir());
+        let resolved = full.canonicalize().ok().filter(|resolved| resolved.is_dir() || resolved.is_file());
         let relative = resolved.as_deref().and_then(|resolved| resolved.strip_prefix(&self.root).ok()?.to_str());
         match relative {
             Some(relative) if !relative.is_empty() && !relative.split('/').any(|name| name == ".git") => {
@@ -64,7 +65,7 @@ impl Location {
             }
             _ => Err(Error::invalid(
                 "lend",
-                format!("`{}` is not a folder in the project; for others use --read-root", path.display()),
+                format!("`{}` is not a folder or file in the project; for others use --read-root", path.display()),
             )),
         }
     }
@@ -83,8 +84,10 @@ pub struct Project {
     pub git: Option<Id>,
     pub format: ObjectFormat,
     pub excludes: String,
-    /// Relative to the root.
-    pub lent: Vec<String>,
+    #[serde(flatten)]
+    pub lent: Lent,
+    /// The names of those whose manifests it has. A record that lacks them is judged by its top folder.
+    pub ecosystems: Option<Vec<String>>,
     /// The tree of its [`Checkout`]. A project that was stored in format 1 has none.
     pub checkout: Option<Id>,
     /// The hashes of the paths that were left out though no ignore file in `tree` covers them.
@@ -102,7 +105,9 @@ pub struct Frozen {
     pub manifest: Id,
     /// Untracked paths that were left out since they look like secrets.
     pub secrets: Vec<Vec<u8>>,
-    /// Folders that would have been lent, on a backend that can.
+    /// The ignored paths, without what is below them.
+    pub ignored: Vec<Vec<u8>>,
+    /// What would have been lent, on a backend that can.
     pub not_lent: Vec<String>,
 }
 
@@ -117,7 +122,8 @@ impl Project {
             git: None,
             format,
             excludes: String::new(),
-            lent: Vec::new(),
+            lent: Lent::default(),
+            ecosystems: None,
             checkout: None,
             left_out: Vec::new(),
             private: Vec::new(),
@@ -152,16 +158,10 @@ impl Project {
         let (checkout, manifest) = (checkout.transpose()?, manifest?);
         let tree = files.id.unwrap_or_else(object::empty_tree);
 
-        let mut found = LeftOut::prune(&mut files, asked);
-        found.lent.sort();
-        found.lent.dedup_by(|inner, outer| Path::new(inner).starts_with(outer));
-        if found.lent.len() > MAX_LENT {
-            return Err(Error::PastLimit {
-                what: "The number of dependency folders".into(),
-                limit: MAX_LENT.to_string(),
-            });
-        }
-        let (lent, not_lent) = if can_lend { (found.lent, Vec::new()) } else { (Vec::new(), found.lent) };
+        let found = LeftOut::prune(&mut files);
+        let lent = Lent::choose(&location.root, asked, found.may_be_lent.iter().flat_map(|path| str::from_utf8(path)))?;
+        let (lent, not_lent) =
+            if can_lend { (lent, Vec::new()) } else { (Lent::default(), lent.paths().cloned().collect()) };
         let mut excludes: String = repository
             .as_ref()
             .map(|repository| String::from_utf8_lossy(&repository.excludes).into())
@@ -170,6 +170,8 @@ impl Project {
             let text = git::read_if_there(&location.root.join(files::as_path(&files::join(folder, IGNORE_FILE))))?;
             excludes += &ignore::from_the_top(folder, &String::from_utf8_lossy(&text));
         }
+        // A lent path can be removed and made again, and is then no more a part of the result than it was.
+        excludes.extend(lent.paths().map(|path| ignore::exactly(path)));
         let project = Self {
             root: Some(location.root.clone()),
             start: location.start.clone(),
@@ -179,12 +181,21 @@ impl Project {
             excludes,
             commit: repository.and_then(|repository| repository.head).map(|head| head.to_string()),
             lent,
+            ecosystems: Some(found.ecosystems.into_iter().map(Into::into).collect()),
             checkout: checkout.as_ref().map(|checkout| checkout.id),
             left_out: found.unattested.iter().take(MAX_LEFT_OUT).map(Id::of).collect(),
             private: found.private,
         };
         let seed = Seed::of_base(&store.objects(), &project, checkout.as_ref(), files)?;
-        Ok(Frozen { project, seed, manifest, secrets: found.secrets, not_lent })
+        Ok(Frozen { project, seed, manifest, secrets: found.secrets, ignored: found.ignored, not_lent })
+    }
+
+    pub fn uses(&self, ecosystem: &Ecosystem) -> bool {
+        match (&self.ecosystems, &self.root) {
+            (Some(names), _) => names.iter().any(|name| name == ecosystem.name),
+            (None, Some(root)) => ecosystem.manifests.iter().any(|manifest| root.join(manifest).is_file()),
+            (None, None) => false,
+        }
     }
 }
 
@@ -199,6 +210,6 @@ fn manifest_of(store: &Store, root: &Path, files: &Node) -> Result<Id> {
 }
 
 /// Names a project in the store's file names.
-fn key(root: &Path) -> String {
+pub fn key(root: &Path) -> String {
     Id::of(root.as_os_str().as_encoded_bytes()).short()
 }

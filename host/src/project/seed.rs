@@ -59,7 +59,7 @@ impl Seed {
         mut files: Node,
         times: Times,
     ) -> Result<Self> {
-        for path in project.lent.iter().chain([&project.start]) {
+        for path in project.lent.folders.iter().chain([&project.start]) {
             object::open_folder(objects, &mut files, path.as_bytes())?;
         }
         if let Some(git) = project.git {
@@ -76,7 +76,7 @@ impl Seed {
             repositories.push((path, checkout.state.settings.format));
         }
         files.name = b"project".into();
-        let times = if project.lent.is_empty() { Times::Any } else { times };
+        let times = if project.lent.folders.is_empty() { Times::Any } else { times };
         Ok(Self { files, times, key: super::key(project.root.as_deref().unwrap_or(Path::new(""))), repositories })
     }
 }

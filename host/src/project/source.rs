@@ -2,24 +2,19 @@
 //! ones that are neither ignored nor like a secret.
 
 use std::cell::LazyCell;
+use std::io::Read;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
 use crate::error::{Doing, Error, Result};
-use crate::files;
 use crate::git::Repository;
 use crate::id::Id;
 use crate::tree::ignore::{IGNORE_FILE, MAX_IGNORE_BYTES, Rules};
 use crate::tree::object::{self, Form, Sink};
 use crate::tree::walk::{Filter, Walk, always_excluded};
 use crate::tree::{Exclusion, Node, PathSet, REGULAR, cache, live};
-
-const SECRETS: &str = "\
-.env\n.env.*\n*.env\n.envrc\n!.env.example\n!.env.sample\n!.env.template\n!.env.dist\n\
-*.pem\n*.key\n*.p12\n*.pfx\n*.jks\n*.keystore\nid_rsa\nid_dsa\nid_ecdsa\nid_ed25519\n\
-.netrc\n.npmrc\n.pypirc\n.git-credentials\n.pgpass\ncredentials.json\n.credentials.json\n*.tfvars\n*.tfstate\n\
-.ssh/\n.aws/\n.gnupg/\n";
+use crate::{files, secrets};
 
 /// A source's stat cache.
 pub struct Cache {
@@ -47,8 +42,7 @@ impl Source<'_> {
     /// The project's tree, with its id. With `cache`, unchanged files are not read again.
     pub fn read(&self, sink: Sink, cache: Option<Cache>) -> Result<Node> {
         let (cache, (old_label, mut tree)) = cache.map(|cache| (Some(cache.path), cache.contents)).unwrap_or_default();
-        let judge =
-            Judge { source: self, secrets: Rules::default().with(b"", SECRETS.into())?, tracked: OnceLock::new() };
+        let judge = Judge { source: self, tracked: OnceLock::new() };
         let excludes = self.repository.map_or(&[][..], |repository| &repository.excludes);
         let label = judge.label(&old_label, excludes)?;
         let context = Context {
@@ -74,7 +68,6 @@ impl Source<'_> {
 
 struct Judge<'a> {
     source: &'a Source<'a>,
-    secrets: Rules,
     /// git is asked only when a rule would leave something out.
     tracked: OnceLock<Result<PathSet, String>>,
 }
@@ -91,7 +84,8 @@ impl Judge<'_> {
     /// All that decisions depend on besides the ignore files: a hash of the settings, a hash of the
     /// tracked paths, and then the index's stamp, which tells when to ask for those paths again.
     fn label(&self, old_label: &[u8], excludes: &[u8]) -> Result<Vec<u8>> {
-        let settings = Id::of([SECRETS.as_bytes(), excludes, self.source.lent.join("\0").as_bytes()].join(&0));
+        let secret_rules = [secrets::NAMES, secrets::CONTENT_RULES_VERSION].concat();
+        let settings = Id::of([secret_rules.as_bytes(), excludes, self.source.lent.join("\0").as_bytes()].join(&0));
         let stamp = format!("{:?}", self.source.repository.and_then(Repository::index_stamp));
         let tracked = match old_label.split_at_checked(64) {
             // A submodule has an index of its own.
@@ -120,12 +114,25 @@ impl Judge<'_> {
         listed.as_ref().map_err(|problem| Error::Git { command: "ls-files".into(), problem: problem.clone() })
     }
 
-    /// Why a path would be left out if it were not tracked, by `test`'s verdict on each rule set.
-    fn exclusion(&self, context: &Context, test: impl Fn(&Rules) -> bool) -> Option<Exclusion> {
-        if test(&context.rules) {
-            return Some(if test(&context.shared_rules) { Exclusion::Ignored } else { Exclusion::Private });
+    /// Why a path would be ignored if it were not tracked, by `test`'s verdict on each rule set.
+    fn ignored(&self, context: &Context, test: impl Fn(&Rules) -> bool) -> Option<Exclusion> {
+        test(&context.rules).then(|| if test(&context.shared_rules) { Exclusion::Ignored } else { Exclusion::Private })
+    }
+
+    /// A file that is known to be tracked goes in whatever it holds, and so is not read.
+    fn holds_secret(&self, dir: BorrowedFd, path: &[u8], file: &Node) -> Result<bool> {
+        let is_tracked = matches!(self.tracked.get(), Some(Ok(tracked)) if tracked.has(path, false));
+        if file.kind() != REGULAR || is_tracked {
+            return Ok(false);
         }
-        test(&self.secrets).then_some(Exclusion::Secret)
+        let mut start = Vec::with_capacity(file.stamp.size.min(secrets::SEARCHED_BYTES) as usize + 1);
+        match files::open_regular(dir, &file.name) {
+            Ok(None) | Err(rustix::io::Errno::NOENT) => Ok(0),
+            Ok(Some((opened, _))) => opened.take(secrets::SEARCHED_BYTES).read_to_end(&mut start),
+            Err(errno) => Err(errno.into()),
+        }
+        .at("read", files::as_path(path))?;
+        Ok(secrets::file_holds_secret(&file.name, &start))
     }
 
     /// Adds a folder's ignore file to the rules from above.
@@ -155,14 +162,23 @@ impl Filter for Judge<'_> {
         }
         folder.touched = false;
         // An ignored folder is walked if it holds a tracked file.
-        let inherited = LazyCell::new(|| self.exclusion(&context, |rules| rules.ignores_folder(path)));
+        let inherited = LazyCell::new(|| {
+            let is_secret = || path.split(|&byte| byte == b'/').any(|name| secrets::has_secret_name(name, true));
+            self.ignored(&context, |rules| rules.ignores_folder(path))
+                .or_else(|| is_secret().then_some(Exclusion::Secret))
+        });
 
         for child in &mut folder.children {
-            if rejudge || (child.touched && child.excluded.is_none()) {
+            if rejudge || (child.touched && matches!(child.excluded, None | Some(Exclusion::Secret))) {
                 let path = files::join(path, &child.name);
                 let lent = self.source.lent.iter().any(|lent| lent.as_bytes() == path).then_some(Exclusion::Private);
-                let by_rule =
-                    inherited.or_else(|| self.exclusion(&context, |rules| rules.ignores(&path, child.is_dir())));
+                let mut by_rule =
+                    inherited.or_else(|| self.ignored(&context, |rules| rules.ignores(&path, child.is_dir())));
+                if by_rule.is_none()
+                    && (secrets::has_secret_name(&path, child.is_dir()) || self.holds_secret(dir, &path, child)?)
+                {
+                    by_rule = Some(Exclusion::Secret);
+                }
                 let excluded = match always_excluded(child).or(lent) {
                     None if by_rule.is_some() && !self.tracked()?.has(&path, child.is_dir()) => by_rule,
                     excluded => excluded,

@@ -13,11 +13,20 @@ pub const IGNORE_FILE: &[u8] = b".gitignore";
 /// A larger ignore file is not read.
 pub const MAX_IGNORE_BYTES: u64 = 1 << 20;
 
+fn escaped(path: &str) -> String {
+    // A rule has no way to spell a line break, but `?` matches one.
+    let escaped = |c: char| "\\*?[ ".contains(c).then_some('\\').into_iter().chain([if c == '\n' { '?' } else { c }]);
+    path.chars().flat_map(escaped).collect()
+}
+
+/// A rule, on a line of its own, that ignores just this path.
+pub fn exactly(path: &str) -> String {
+    format!("\n/{}", escaped(path))
+}
+
 /// A folder's ignore file, as rules that say the same from the top of the project.
 pub fn from_the_top(folder: &[u8], text: &str) -> String {
-    let escaped = |c: char| "\\*?[".contains(c).then_some('\\').into_iter().chain([c]);
-    let prefix: String =
-        String::from_utf8_lossy(folder).chars().flat_map(escaped).chain((!folder.is_empty()).then_some('/')).collect();
+    let prefix = escaped(&String::from_utf8_lossy(folder)) + if folder.is_empty() { "" } else { "/" };
     let rules =
         text.trim_start_matches('\u{feff}').lines().filter(|line| !line.trim().is_empty() && !line.starts_with('#'));
     let moved = |line: &str| {

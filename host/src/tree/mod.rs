@@ -39,7 +39,7 @@ pub fn too_deep(path: &[u8]) -> Error {
 }
 
 /// For recursion on rayon's threads, whose stacks we do not size and which nest stolen work on them.
-fn one_level_down<T>(descend: impl FnOnce() -> T) -> T {
+pub fn one_level_down<T>(descend: impl FnOnce() -> T) -> T {
     stacker::maybe_grow(512 << 10, 4 << 20, descend)
 }
 

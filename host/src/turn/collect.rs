@@ -1,22 +1,22 @@
 //! What a turn leaves: its artifacts in the store, what the host saw, and its record.
 
 use std::io::Read;
+use std::path::Path;
 
-use super::secrets::SEARCHING;
+use super::missing::Surroundings;
 use super::session::{Session, State};
 use crate::backend::BackendResult;
 use crate::backend::workspace::MAX_FILE_BYTES;
 use crate::component::wit::observer::{EnforcedLimit, Observations};
-use crate::component::wit::types::Outcome;
+use crate::component::wit::types::{CheckResult, Outcome};
 use crate::environment::unix_seconds;
 use crate::error::{Doing, Error, Result};
 use crate::history::{Changes, Check, Notice, Purpose, Status, Turn, a_few};
 use crate::id::Id;
-use crate::lock;
 use crate::receipt::bundle;
+use crate::secrets::known::SEARCHING;
 use crate::store::{Objects, Store};
-
-const MANIFESTS: [&str; 5] = ["package.json", "pyproject.toml", "requirements.txt", "Cargo.toml", "Gemfile"];
+use crate::{ecosystems, files, lock};
 
 fn parse_id(text: &str) -> Result<Id> {
     text.parse().map_err(|_| Error::Component(format!("`{text}` is not a digest")))
@@ -56,6 +56,15 @@ impl Session {
             );
             state.notices.push(Notice::new("egress.refused", message));
         }
+        let removed = self.gateway.as_ref().and_then(|gateway| gateway.removed());
+        let removed: Option<Vec<String>> = removed.map(|names| names.iter().map(mask).collect());
+        if let Some(names) = removed.as_ref().filter(|names| !names.is_empty()) {
+            let message = format!(
+                "These were taken out of model requests, since the provider would have reached elsewhere for the agent: {}. To allow that, add --allow-provider-tools",
+                a_few(names)
+            );
+            state.notices.push(Notice::new("model.provider_tools_removed", message));
+        }
         state.usage = self.gateway.as_ref().map(|gateway| gateway.usage());
         state.usage.iter_mut().flat_map(|usage| &mut usage.models).for_each(|model| *model = mask(model));
 
@@ -71,6 +80,8 @@ impl Session {
             hosts_allowed: seen.as_ref().map(|seen| seen.allowed.iter().map(mask).collect()),
             hosts_refused: seen.as_ref().map(|seen| seen.refused.keys().map(mask).collect()),
             limits: limits.map(|(name, value)| EnforcedLimit { name, value }).collect(),
+            measured_limits: state.measured.clone(),
+            provider_tools_removed: removed,
             unmeasured_inputs: self.confinement.unmeasured_inputs(),
             key_in_sprite: self.key_in_sprite,
             previous_turn: previous.map(|statement| Id::of(statement).digest()),
@@ -122,17 +133,16 @@ impl Session {
                 "The model's key was inside the sprite, where the agent could read it".into(),
             )
         }));
-        let adds_dependencies = state
-            .files
-            .iter()
-            .any(|file| MANIFESTS.iter().any(|name| std::path::Path::new(&file.path).ends_with(name)));
+        let adds_dependencies =
+            state.files.iter().any(|file| ecosystems::of_manifest(files::split(file.path.as_bytes()).1).is_some());
         if adds_dependencies
-            && self.project.as_ref().is_some_and(|project| !project.lent.is_empty())
+            && self.project.as_ref().is_some_and(|project| !project.lent.folders.is_empty())
             && outcome.check.as_ref().is_some_and(|check| check.exit_code != Some(0))
         {
             let message = "What the agent installed in lent folders was thrown away before the check. If the check needs it, have it install too, as in `--check 'npm ci && npm test' --allow-host npm`";
             notices.push(Notice::new("check.lent_writes_dropped", message.into()));
         }
+        notices.extend(self.note_missing(state, status, outcome.check.as_ref()));
         notices.iter_mut().for_each(|notice| notice.message = secrets.mask_name(&notice.message));
         state.files.iter_mut().for_each(|file| file.path = secrets.mask_name(&file.path));
 
@@ -194,6 +204,33 @@ impl Session {
             .inspect_err(|_| sprite.head = turn.previous.clone())?;
         state.turn = Some(turn);
         Ok(())
+    }
+
+    /// What a command that failed may have lacked.
+    fn note_missing(&self, state: &State, status: Status, check: Option<&CheckResult>) -> Option<Notice> {
+        let [agents_words, checks_words] = self.display.last_words();
+        let (command, last_words) = match check.filter(|check| check.exit_code.is_some_and(|code| code != 0)) {
+            _ if self.gate.is_none() => return None,
+            Some(check) => (&check.command, checks_words),
+            None if status == Status::Failed => (&self.agent, agents_words),
+            None => return None,
+        };
+        let (view, project) = (&self.confinement.view, self.project.as_ref());
+        let is_lent = |path: &&Path| view.lent.iter().any(|lent| path.starts_with(&lent.target));
+        let given = self.options.env.iter().map(|variable| &*variable.name);
+        let surroundings = Surroundings {
+            project: project.and_then(|project| project.root.as_deref().map(|root| (root, root.join(&project.start)))),
+            left_out: state.left_out.iter().map(|path| files::as_path(path)).filter(|path| !is_lent(path)).collect(),
+            shared: &view.shared,
+            variables: self.confinement.env.iter().map(|(name, _)| &**name).chain(given).collect(),
+            store: self.runner.home(),
+        };
+        let flags = surroundings.guess(command, &last_words);
+        let message = format!(
+            "The command failed, and named something that the sandbox leaves out. If it needs that, add {}",
+            a_few(&flags)
+        );
+        (!flags.is_empty()).then(|| Notice::new("sandbox.left_out", message))
     }
 
     /// Each artifact's name in the receipt, once its bytes are in the store and searched.

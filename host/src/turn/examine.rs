@@ -2,7 +2,6 @@
 //! else the agent did with git.
 
 use super::confine::Confinement;
-use super::secrets::{SEARCHING, Secrets};
 use crate::backend::BackendResult;
 use crate::error::{Doing, Result};
 use crate::files::as_path;
@@ -14,6 +13,7 @@ use crate::id::Id;
 use crate::project::Project;
 use crate::repair::Sources;
 use crate::runner::Runner;
+use crate::secrets::known::{SEARCHING, Secrets};
 use crate::store::Objects;
 use crate::tree::diff::{self, Change};
 use crate::tree::object::{self, Form, Sink};
@@ -198,7 +198,7 @@ fn stage(
 }
 
 fn left_behind(project: &Project, snapshot: &Snapshot) -> Vec<Notice> {
-    let is_lent = |path: &[u8]| project.lent.iter().any(|lent| path.strip_suffix(b"/") == Some(lent.as_bytes()));
+    let is_lent = |path: &[u8]| project.lent.paths().any(|lent| path.trim_suffix(b"/") == lent.as_bytes());
     let ignored: Vec<Vec<u8>> = snapshot.ignored.iter().filter(|path| !is_lent(path)).cloned().collect();
     let kinds = [
         (&ignored, "project.ignored_left_behind", "New files that are ignored were left behind"),

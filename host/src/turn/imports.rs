@@ -7,6 +7,7 @@ use wasmtime::component::{HasSelf, Linker};
 use super::Progress;
 use super::session::Session;
 use crate::artifacts::Server;
+use crate::backend::Resource;
 use crate::component::instance::{Imports, State};
 use crate::component::wit::artifact_server;
 use crate::component::wit::artifact_types::Ledger;
@@ -60,7 +61,11 @@ impl observer::Host for Services {
 
     fn stop_requested(&mut self) -> Option<StopReason> {
         let exhausted = self.0.gateway.as_ref().and_then(|gateway| gateway.exhausted());
-        exhausted.or(self.0.control.is_cancelled().then_some(StopReason::Cancelled))
+        let exceeded = self.0.exceeded.get().map(|resource| match resource {
+            Resource::Disk => StopReason::Disk,
+            Resource::Memory => StopReason::Memory,
+        });
+        exceeded.or(exhausted).or(self.0.control.is_cancelled().then_some(StopReason::Cancelled))
     }
 
     fn observe(&mut self) -> Observations {

@@ -3,21 +3,23 @@
 mod collect;
 pub(crate) mod confine;
 mod examine;
-mod fountain;
+pub(crate) mod fountain;
 mod imports;
+mod missing;
 mod options;
 mod output;
 mod plan;
+mod preview;
 mod process;
 mod projects;
 mod salvage;
-mod secrets;
 mod session;
 
 use std::sync::{Arc, Mutex};
 use std::time::SystemTime;
 
 pub use options::{Control, Observer, Options, Progress, Variable};
+pub use preview::{Access, Exposure};
 
 use crate::artifacts::{self, Mounted};
 use crate::backend::{Backend, BackendError, Network};
@@ -25,7 +27,7 @@ use crate::component::instance::Instance;
 use crate::component::sprites::Sprites;
 use crate::component::wit::types::{Outcome, Request};
 use crate::error::{Aftermath, Error, Result};
-use crate::history::{Audience, Notice, Purpose, Turn, Unfinished};
+use crate::history::{Audience, Notice, Purpose, SpriteRecord, Turn, Unfinished};
 use crate::net::gate::Gate;
 use crate::net::gateway::{Budget, Gateway};
 use crate::net::provider;
@@ -33,11 +35,11 @@ use crate::project::Project;
 use crate::receipt::key::Signer;
 use crate::repair::Sources;
 use crate::runner::Runner;
+use crate::secrets::known::Secrets;
 use crate::{environment, id, lock};
 use confine::Confinement;
 use imports::Services;
 use plan::Plan;
-use secrets::Secrets;
 use session::{Session, State};
 
 impl Runner {
@@ -144,6 +146,7 @@ impl Runner {
             (None, Some(location)) => {
                 let frozen = confine::freeze(self, &mut plan.judge, location, &options.lend, &mut state.notices)?;
                 (state.seed, state.base_manifest) = (Some(frozen.seed), Some(frozen.manifest));
+                state.left_out = [frozen.ignored, frozen.secrets].concat();
                 Some(frozen.project)
             }
             (None, None) => None,
@@ -163,8 +166,11 @@ impl Runner {
         let gate = (network == Network::Gateway).then(|| Gate::new(plan.egress.clone()));
         confinement.add_env(gate.iter().flat_map(Gate::env).collect());
         let budget = Budget { requests: options.max_requests, tokens: options.max_tokens };
-        let gateway =
-            plan.upstream.clone().filter(|_| gate.is_some()).map(|upstream| Arc::new(Gateway::new(upstream, budget)));
+        let gateway = plan
+            .upstream
+            .clone()
+            .filter(|_| gate.is_some())
+            .map(|upstream| Arc::new(Gateway::new(upstream, budget, options.allow_provider_tools)));
 
         let tool = options.artifact_host.as_deref().and_then(|declaration| {
             let mount = artifacts::Mount {
@@ -175,6 +181,7 @@ impl Runner {
                 conversation: request.sprite_name.as_deref(),
                 task: id::Id::of(&request.prompt).digest(),
                 project: project.as_ref(),
+                variables: &options.env,
                 read_roots: &confinement.read_roots,
                 host_roots: &confinement.host_roots,
             };
@@ -195,7 +202,7 @@ impl Runner {
         let keys: Vec<String> = provider::key_variables().filter_map(|name| environment::variable(&[name])).collect();
         let passes_key = options.env.iter().any(|variable| keys.iter().any(|key| variable.value.contains(key)));
         let key_in_sprite = (plan.upstream.is_some() && gate.is_none()) || passes_key;
-        state.unfinished.had_secrets = key_in_sprite || options.env.iter().any(|variable| variable.secret);
+        state.unfinished.had_secrets = key_in_sprite || options.env.iter().any(Variable::is_secret);
         let tool = tool.map(|tool| Arc::new(Mutex::new(tool)));
         tool.iter().for_each(|tool| control.attach(tool));
 
@@ -211,6 +218,7 @@ impl Runner {
             key_in_sprite,
             display: Arc::new(process::Display::new(secrets, observer)),
             control: control.clone(),
+            exceeded: Arc::default(),
             state: Mutex::new(state),
             signer,
             project,
@@ -221,12 +229,14 @@ impl Runner {
         }))
     }
 
+    fn usable_sprite(&self, name: &str) -> Result<SpriteRecord> {
+        let sprite = self.sprite_record(name)?;
+        if sprite.is_left_over() { Err(Error::sprite("use", name)(BackendError::NoSuchSprite)) } else { Ok(sprite) }
+    }
+
     /// The project of a sprite that is reused. `wanted` says to look for one in a sprite made elsewhere.
     fn reuse(&self, name: &str, wanted: bool, state: &mut State) -> Result<Option<Project>> {
-        let mut sprite = self.sprite_record(name)?;
-        if sprite.is_left_over() {
-            return Err(Error::sprite("use", name)(BackendError::NoSuchSprite));
-        }
+        let mut sprite = self.usable_sprite(name)?;
         for earlier in self.store.begun_on(&sprite.scope, name)? {
             let message = format!(
                 "This turn builds on the work of turn {0}, which was cut short; `run-agent rollback {0}` undoes both",

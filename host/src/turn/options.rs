@@ -1,5 +1,6 @@
 //! What a caller can ask of a turn, and how it follows and steers one.
 
+use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, Weak};
@@ -9,7 +10,7 @@ use crate::artifacts::{Consent, Mounted};
 use crate::backend::Resources;
 use crate::component::wit::types::Provider;
 use crate::error::{Doing, Error, Result};
-use crate::{files, lock};
+use crate::{files, lock, secrets};
 
 /// All about a turn besides its request. Start from the default, and set fields.
 #[derive(Clone, Default)]
@@ -35,10 +36,14 @@ pub struct Options {
     pub max_tokens: Option<u64>,
     /// For the agent and the check.
     pub env: Vec<Variable>,
-    /// Host folders that the sandbox may read, at their own paths.
+    /// Host folders and files that the sandbox may read, at their own paths.
     pub read_roots: Vec<PathBuf>,
-    /// More folders of the project to lend copy-on-write.
+    /// More folders and files of the project to lend copy-on-write.
     pub lend: Vec<PathBuf>,
+    /// Leave out the package caches of the project's ecosystems.
+    pub no_caches: bool,
+    /// Let the model's provider run its own tools, fetch URLs and read stored files for the agent.
+    pub allow_provider_tools: bool,
     /// Caps on the local sandbox.
     pub resources: Resources,
     /// A shell command to run on the result tree, in a clean sandbox.
@@ -58,8 +63,22 @@ pub struct Variable {
     pub name: String,
     /// Its value.
     pub value: String,
-    /// Whether `export` and `apply` must refuse a turn that wrote the value down.
+    /// Whether it is a secret even if it does not look like one. `export` and `apply` refuse a turn
+    /// that wrote a secret down.
     pub secret: bool,
+}
+
+impl Variable {
+    /// Whether it is treated as a secret: it is marked as one, its name or its value looks like
+    /// one, or its value is that of a secret in this process's environment.
+    pub fn is_secret(&self) -> bool {
+        let is_named_so_outside = |(name, value): (OsString, OsString)| {
+            value == *self.value && secrets::is_secret_setting(&name.to_string_lossy(), &self.value)
+        };
+        self.secret
+            || secrets::is_secret_setting(&self.name, &self.value)
+            || std::env::vars_os().any(is_named_so_outside)
+    }
 }
 
 /// A step of a running turn. Its text is the agent's, and may hold control characters.

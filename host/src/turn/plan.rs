@@ -61,6 +61,7 @@ impl Plan {
                 max_requests: options.max_requests,
                 max_tokens: options.max_tokens,
                 allow_hosts: options.allow_hosts.clone(),
+                allow_provider_tools: options.allow_provider_tools,
             },
             check: options.check.clone(),
             observed: true,
@@ -148,7 +149,7 @@ fn refuse_unenforceable(capabilities: &Capabilities, options: &Options, egress: 
     let refused = [
         (remote && options.max_requests.is_some(), "--max-requests"),
         (remote && options.max_tokens.is_some(), "--max-tokens"),
-        (remote && options.resources != Resources::default(), "--max-processes, --tmp-size or --memory"),
+        (remote && options.resources != Resources::default(), "--max-processes, --tmp-size, --disk-size or --memory"),
         (remote && egress.allowed.iter().any(|rule| matches!(rule.ports, Ports::One(_))), "a port in --allow-host"),
         (network == Network::Unmanaged && !egress.allowed.is_empty(), "--allow-host"),
         (local.is_some(), local.unwrap_or_default()),

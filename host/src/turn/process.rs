@@ -2,26 +2,29 @@
 
 use std::fs::File;
 use std::io::{self, Seek, Write};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use tokio_util::sync::DropGuard;
 
 use super::output::{Lines, SHOWN_LINE_BYTES};
-use super::secrets::Secrets;
 use super::{Observer, Progress};
-use crate::backend::{BackendResult, Event, Process};
+use crate::backend::{BackendResult, Event, Process, Resource};
 use crate::error::{Doing, Result};
 use crate::id::Id;
 use crate::lock;
+use crate::secrets::known::Secrets;
 use crate::store::Objects;
 
 const STDOUT: usize = 0;
+const LAST_WORDS_BYTES: usize = 8 << 10;
 
 pub struct Display {
     pub secrets: Secrets,
     observer: Arc<dyn Observer>,
     current: Mutex<Option<Current>>,
+    /// The end of what each command wrote: the agent's, and then the check's.
+    last_words: Mutex<Vec<Vec<u8>>>,
     /// The agent's two streams, in files with no name, until they are masked and stored.
     transcript: Mutex<Option<io::Result<[File; 2]>>>,
 }
@@ -37,7 +40,13 @@ struct Current {
 
 impl Display {
     pub fn new(secrets: Secrets, observer: Arc<dyn Observer>) -> Self {
-        Self { secrets, observer, current: Mutex::default(), transcript: Mutex::default() }
+        Self {
+            secrets,
+            observer,
+            current: Mutex::default(),
+            last_words: Mutex::default(),
+            transcript: Mutex::default(),
+        }
     }
 
     pub fn progress(&self, step: &Progress) {
@@ -46,6 +55,7 @@ impl Display {
 
     /// A command is about to start. With `keep_in`, its output is kept there.
     pub fn begin(&self, quiet: bool, keep_in: Option<&std::path::Path>) {
+        lock(&self.last_words).push(Vec::new());
         *lock(&self.current) = Some(Current {
             lines: [Lines::new(quiet), Lines::new(quiet)],
             quiet,
@@ -68,7 +78,17 @@ impl Display {
     fn show(&self, line: &[u8]) {
         let mut line = self.secrets.mask(String::from_utf8_lossy(line).trim_end_matches(['\n', '\r']));
         line.truncate(line.floor_char_boundary(SHOWN_LINE_BYTES));
+        if let Some(words) = lock(&self.last_words).last_mut() {
+            words.extend(line.bytes().chain([b'\n']));
+            words.drain(..words.len().saturating_sub(LAST_WORDS_BYTES));
+        }
         self.progress(&Progress::Output(line));
+    }
+
+    /// The last lines that were shown of the agent's output, and of the check's.
+    pub fn last_words(&self) -> [String; 2] {
+        let words = lock(&self.last_words);
+        [0, 1].map(|index| words.get(index).map_or_default(|bytes| String::from_utf8_lossy(bytes).into()))
     }
 
     fn live(&self, stream: usize, bytes: &[u8], exact: bool) {
@@ -119,6 +139,8 @@ pub struct Watched {
     pub process: Box<dyn Process>,
     pub display: Arc<Display>,
     pub exact: bool,
+    /// Set once it is dropped, if the command was stopped for using too much.
+    pub exceeded: Arc<OnceLock<Resource>>,
     pub _serving: Option<DropGuard>,
 }
 
@@ -143,5 +165,14 @@ impl Process for Watched {
 
     fn kill(&mut self) -> BackendResult<()> {
         self.process.kill()
+    }
+}
+
+impl Drop for Watched {
+    /// The component lets go of a process before it asks whether that had to be stopped.
+    fn drop(&mut self) {
+        if let Some(resource) = self.process.exceeded() {
+            self.exceeded.get_or_init(|| resource);
+        }
     }
 }

@@ -2,10 +2,8 @@
 
 use std::time::Duration;
 
-use super::confine;
 use super::examine::{Examiner, Staged, Work};
 use super::session::Session;
-use crate::backend::workspace::PROJECT;
 use crate::backend::{BackendError, BackendResult};
 use crate::component::wit::{projects, types};
 use crate::git::GitName;
@@ -45,7 +43,7 @@ impl Session {
         let Some(project) = &self.project else { return Ok(None) };
         let mut state = lock(&self.state);
         let mut tree = project.tree;
-        let mut dir = confine::start_dir(Some(project));
+        let mut dir = self.confinement.start_dir(Some(&project.start));
         if !state.unfinished.fresh {
             let known =
                 self.previous_turn(&state)?.and_then(|turn| turn.changes).map_or(tree, |changes| changes.result_tree);
@@ -63,7 +61,7 @@ impl Session {
             (tree, state.base_manifest) = (snapshot.tree, Some(snapshot.manifest));
             // An earlier turn may have removed the folder.
             if !object::has_folder(&self.runner.store.objects(), tree, &project.start)? {
-                dir = PROJECT.into();
+                dir = self.confinement.start_dir(Some(""));
             }
         }
         Ok(Some(projects::Project { tree: tree.to_string(), commit: project.commit.clone(), dir }))

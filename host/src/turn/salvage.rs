@@ -7,12 +7,12 @@ use super::Options;
 use super::collect::keep_artifact;
 use super::confine::Confinement;
 use super::examine::{Examiner, Work};
-use super::secrets::Secrets;
 use crate::backend::{BackendError, BackendResult};
 use crate::error::{Error, Result};
 use crate::history::{Changes, Notice, Purpose, SpriteRecord, Status, Turn, Unfinished, a_few};
 use crate::id::Id;
 use crate::runner::Runner;
+use crate::secrets::known::Secrets;
 
 const OUTPUT: &str = "/work/output";
 

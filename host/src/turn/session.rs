@@ -2,7 +2,7 @@
 //! sprite is locked and on record before it is touched, and each command is confined.
 
 use std::io::Read;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Instant;
 
 use super::confine::Confinement;
@@ -11,7 +11,7 @@ use super::projects::Examined;
 use super::{Control, Options};
 use crate::artifacts::{Mounted, Server};
 use crate::backend::{
-    Backend, BackendError, BackendResult, Capabilities, Checkpoint, Command, File, NetworkRule, Process,
+    Backend, BackendError, BackendResult, Capabilities, Checkpoint, Command, File, NetworkRule, Process, Resource,
 };
 use crate::component::wit::observer::Usage;
 use crate::custody::{Held, SpriteChange};
@@ -46,6 +46,8 @@ pub struct Session {
     pub tool: Option<Arc<Mutex<Mounted>>>,
     pub display: Arc<Display>,
     pub control: Control,
+    /// What a command was stopped for using too much of.
+    pub exceeded: Arc<OnceLock<Resource>>,
     pub state: Mutex<State>,
 }
 
@@ -67,6 +69,10 @@ pub struct State {
     pub started: Option<Instant>,
     pub checking: bool,
     pub enforced: Vec<(String, u64)>,
+    /// The names of those that the host holds by measuring.
+    pub measured: Vec<String>,
+    /// The project's ignored and secret paths.
+    pub left_out: Vec<Vec<u8>>,
     pub server: Option<Server>,
     pub files: Vec<FileChange>,
     pub leaks: Vec<String>,
@@ -88,6 +94,8 @@ impl State {
             started: None,
             checking: false,
             enforced: Vec::new(),
+            measured: Vec::new(),
+            left_out: Vec::new(),
             server: None,
             files: Vec::new(),
             leaks: Vec::new(),
@@ -180,12 +188,13 @@ impl Backend for Session {
         let gateway = self.gateway.clone().filter(|_| !state.checking);
         let serving = self.gate.as_ref().zip(process.take_door()).map(|(gate, door)| gate.serve(door, gateway));
         if !state.checking {
-            state.enforced = process.enforced_limits();
+            (state.enforced, state.measured) = (process.enforced_limits(), process.measured_limits());
         }
         Ok(Box::new(Watched {
             process,
             display: self.display.clone(),
             exact: !self.runner.capabilities.lossy,
+            exceeded: self.exceeded.clone(),
             _serving: serving,
         }))
     }

@@ -1,16 +1,19 @@
 //! What a local sandbox sees: the system, the sprite's own folders, and the view that it was given.
 
 use std::collections::BTreeMap;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use rustix::fs::OFlags;
+use rustix::fs::{FileType, OFlags};
+use rustix::io::Errno;
 
 use super::sandbox::USER_ID;
 use super::sandbox::limits::Limits;
-use super::sandbox::plan::{Entry, Item, Plan, Source, c_path, c_text};
+use super::sandbox::plan::{Entry, Item, Plan, Removable, Source, c_path, c_text};
+use super::scratch::Scratch;
 use crate::backend::workspace::{PROJECT, WORK};
-use crate::backend::{Access, Command};
+use crate::backend::{Command, Form, Shared};
 use crate::error::{Doing, Result};
 use crate::files;
 
@@ -18,7 +21,7 @@ pub const HOME: &str = "/home/sprite";
 pub const SYSTEM_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 pub const SYSTEM_FOLDERS: [&str; 7] = ["/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32"];
 
-/// All of `/etc` that is shown. The rest may hold secrets, even where all can read it.
+/// What every sandbox gets of `/etc`. The rest may hold secrets, even where all can read it.
 const ETC: [&str; 19] = [
     "alternatives",
     "ca-certificates",
@@ -41,6 +44,9 @@ const ETC: [&str; 19] = [
     "terminfo",
 ];
 const ETC_PREFIXES: [&str; 5] = ["java", "php", "python3", "chromium", "texmf"];
+const MADE_IN_ETC: [&str; 4] = ["passwd", "group", "hosts", "nsswitch.conf"];
+/// Where servers from the system's packages put their sockets, unless told otherwise.
+const RUN_FOLDERS: [&str; 4] = ["/run/lock", "/run/mysqld", "/run/postgresql", "/run/redis"];
 const DEVICES: [&str; 6] = ["null", "zero", "full", "random", "urandom", "tty"];
 const DEVICE_LINKS: [(&str, &str); 5] = [
     ("fd", "/proc/self/fd"),
@@ -56,22 +62,31 @@ pub struct Layout<'a> {
     pub root: &'a Path,
     /// Whether they are the sandbox's whole `/`, with a lasting `/tmp`, as in a virtual machine.
     pub whole_root: bool,
-    /// Where writes to lent folders go. It is made only if needed.
-    pub scratch: &'a Path,
     pub command: &'a Command,
     pub limits: &'a Limits,
 }
 
 impl Layout<'_> {
-    pub fn plan(&self) -> Result<Plan> {
-        let mut entries = system()?;
+    pub fn plan(&self, scratch: &mut Scratch) -> Result<Plan> {
+        let view = &self.command.view;
+        let sprite = files::open_root(self.root).at("open", self.root)?;
+        let project = files::open_beneath(&sprite, &PROJECT.as_bytes()[1..], OFlags::DIRECTORY).ok();
+        let own_path = view.project_root.as_deref();
+        let own_path = own_path.filter(|path| project.is_some() && is_free(path) && self.has_room(&sprite, path, true));
+        let home = view.home.as_deref().and_then(Path::to_str).unwrap_or(HOME);
+
+        let mut entries = system(home)?;
         self.add_own_folders(&mut entries)?;
-        self.add_view(&mut entries)?;
+        let removable = project
+            .map(|project| self.add_lent(&project, own_path, scratch, &mut entries))
+            .transpose()?
+            .unwrap_or_default();
+        self.add_shared(&sprite, own_path, scratch, &mut entries)?;
         entries.push(Entry::folder("/proc", Source::Proc)?);
 
         let defaults = [
             ("PATH", SYSTEM_PATH),
-            ("HOME", HOME),
+            ("HOME", home),
             ("USER", "sprite"),
             ("LOGNAME", "sprite"),
             ("LANG", "C.UTF-8"),
@@ -85,6 +100,7 @@ impl Layout<'_> {
         Ok(Plan {
             root: self.whole_root.then(|| c_path(self.root)).transpose()?,
             entries,
+            removable,
             programs: folders
                 .split(':')
                 .chain(fallbacks)
@@ -92,11 +108,21 @@ impl Layout<'_> {
                 .collect::<Result<_>>()?,
             argv: self.command.argv.iter().map(|argument| c_text(argument.as_str())).collect::<Result<_>>()?,
             env: env.iter().map(|(name, value)| c_text(format!("{name}={value}"))).collect::<Result<_>>()?,
-            dir: c_path(&self.command.dir)?,
+            dir: c_path(self.start_dir(own_path.is_some()))?,
             max_processes: self.limits.processes,
             pid_max: self.limits.pid_max.clone(),
             cgroup: self.limits.cgroup_procs().doing("join a cgroup")?,
         })
+    }
+
+    /// An earlier turn in the sprite may have put something in the way of the project's own path.
+    fn start_dir(&self, has_own_path: bool) -> PathBuf {
+        let dir = Path::new(&self.command.dir);
+        let in_project = self.command.view.project_root.as_ref().and_then(|root| dir.strip_prefix(root).ok());
+        match in_project {
+            Some(relative) if !has_own_path && !dir.starts_with(PROJECT) => Path::new(PROJECT).join(relative),
+            _ => dir.into(),
+        }
     }
 
     fn add_own_folders(&self, entries: &mut Vec<Entry>) -> Result<()> {
@@ -106,65 +132,151 @@ impl Layout<'_> {
         }
         entries.push(Entry::folder("/tmp", Source::tmpfs(self.limits.tmp_bytes, c"1777")?)?);
         entries.push(Entry::new("/var/tmp", Item::Link(c"/tmp".into()))?);
+        entries.push(Entry::folder("/run", Source::tmpfs(self.limits.tmp_bytes.min(SMALL_TMPFS_BYTES), c"755")?)?);
+        entries.push(Entry::new("/var/run", Item::Link(c"/run".into()))?);
+        for folder in RUN_FOLDERS {
+            entries.push(Entry::new(folder, Item::Folder)?);
+        }
         // Both are mount points inside, so no command can have put a link in their place.
         for folder in [WORK, HOME] {
-            entries.push(Entry::folder(
-                folder,
-                Source::Bind { path: c_path(self.root.join(&folder[1..]))?, writable: !self.command.view.read_only },
-            )?);
+            entries.push(Entry::folder(folder, self.own_folder(folder)?)?);
         }
         Ok(())
     }
 
-    fn add_view(&self, entries: &mut Vec<Entry>) -> Result<()> {
+    fn own_folder(&self, folder: &str) -> Result<Source> {
+        Ok(Source::Bind { path: c_path(self.root.join(&folder[1..]))?, writable: !self.command.view.read_only })
+    }
+
+    /// Returns the folders that can be removed.
+    fn add_lent(
+        &self,
+        project: &OwnedFd,
+        own_path: Option<&Path>,
+        scratch: &mut Scratch,
+        entries: &mut Vec<Entry>,
+    ) -> Result<Vec<Removable>> {
+        let mut removable = Vec::new();
+        for lent in &self.command.view.lent {
+            if !lent.source.is_dir() {
+                scratch.lend_file(project, lent)?;
+                continue;
+            }
+            let (relative, target) = (lent.target.as_os_str().as_bytes(), Path::new(PROJECT).join(&lent.target));
+            // Only where no link leads to it, so that it cannot be moved.
+            let Ok(place) = files::make_dirs(project, relative) else { continue };
+            if lent.form == Form::ReadOnly {
+                entries.push(Entry::folder(target, Source::Bind { path: c_path(&lent.source)?, writable: false })?);
+            } else if files::list(place.as_fd()).is_ok_and(|names| names.is_empty()) {
+                // A sprite that has filled the folder itself keeps what it has.
+                let paths = [target.clone()].into_iter().chain(own_path.map(|path| path.join(&lent.target)));
+                let name = files::split(relative).1.into();
+                removable.push(Removable { name, paths: paths.map(c_path).collect::<Result<_>>()? });
+                entries.push(Entry::folder(target, scratch.overlay(lent)?)?);
+            }
+        }
+        Ok(removable)
+    }
+
+    fn add_shared(
+        &self,
+        sprite: &OwnedFd,
+        own_path: Option<&Path>,
+        scratch: &mut Scratch,
+        entries: &mut Vec<Entry>,
+    ) -> Result<()> {
         let view = &self.command.view;
-        let mut overlays = 0;
-        let mut overlay = |lower: &Path| {
-            overlays += 1;
-            let [upper, work] = ["upper", "work"].map(|name| self.scratch.join(format!("{name}-{overlays}")));
-            [&upper, &work].into_iter().try_for_each(|folder| std::fs::create_dir_all(folder).at("make", folder))?;
-            Source::overlay(lower, &upper, &work)
-        };
-        let mut placed = Vec::new();
-        if let Some(project) = &view.project_root {
-            let copy = files::open_root(self.root).at("open", self.root)?;
-            // Only over an empty folder, reached with no link: a lent folder must not hide or move.
-            let open = |path: &str| files::open_beneath(&copy, &path.as_bytes()[1..], OFlags::DIRECTORY);
-            for lent in &view.lent {
-                let (lower, target) = (project.join(lent), format!("{PROJECT}/{lent}"));
-                let vacant =
-                    open(&target).and_then(|folder| files::list(folder.as_fd())).is_ok_and(|names| names.is_empty());
-                if vacant && lower.canonicalize().is_ok_and(|resolved| resolved == lower) {
-                    entries.push(Entry::folder(target, overlay(&lower)?)?);
-                }
-            }
-            // Virtualenvs hold absolute paths.
-            let hides_ours = [PROJECT, HOME, "/tmp"].iter().any(|ours| Path::new(ours).starts_with(project))
-                || project.starts_with(PROJECT);
-            if open(PROJECT).is_ok() && !hides_ours {
-                placed.push(Entry::folder(project, Source::Inside(c_path(PROJECT)?))?);
-            }
+        // Each is a mount, and then those that hide parts of it.
+        let mut groups: Vec<Vec<Entry>> = Vec::new();
+        if let Some(home) = view.home.as_ref().filter(|home| !view.read_only && *home != HOME) {
+            groups.push(vec![Entry::folder(home, self.own_folder(HOME)?)?]);
         }
-        for mount in &view.mounts {
-            let source = match mount.access {
-                Access::ReadOnly => Source::Bind { path: c_path(&mount.source)?, writable: false },
-                Access::CopyOnWrite => overlay(&mount.source)?,
-                Access::Hidden => Source::Device(c"/dev/null".into()),
-                Access::Empty => Source::tmpfs(SMALL_TMPFS_BYTES, c"755")?,
+        if let Some(path) = own_path {
+            groups.push(vec![Entry::folder(path, Source::Inside(c_path(PROJECT)?))?]);
+        }
+        let can_overlay = !view.read_only && scratch.can_overlay();
+        for shared in &view.shared {
+            let (place, is_dir) = match (&shared.form, shared.target.parent()) {
+                // These replace what has their name, and need only their folder.
+                (Form::Text(_) | Form::Link(_), Some(folder)) => (folder, true),
+                (Form::Empty, _) => (&*shared.target, true),
+                _ => (&*shared.target, shared.source.is_dir()),
             };
-            placed
-                .push(Entry::new(&mount.target, Item::Mount { source, is_file: mount.source.is_file(), tree: None })?);
+            if self.has_room(sprite, place, is_dir) {
+                groups.push(entries_for(shared, is_dir, can_overlay, scratch)?);
+            }
         }
-        for (path, contents) in &view.files {
-            placed.push(Entry::new(path, Item::File(contents.clone()))?);
-        }
-        placed.sort_by_key(|entry| entry.parents.len());
-        entries.append(&mut placed);
+        groups.retain(|group| !group.is_empty());
+        groups.sort_by_key(|group| group[0].parents.len());
+        entries.extend(groups.into_iter().flatten());
         Ok(())
+    }
+
+    /// Whether something can be placed at a path. In the sprite's own folders, an earlier command
+    /// may have left a link on the way, which would move it, or something of another kind.
+    fn has_room(&self, sprite: &OwnedFd, target: &Path, is_dir: bool) -> bool {
+        let view = &self.command.view;
+        let in_home = view.home.as_ref().filter(|_| !view.read_only).and_then(|home| target.strip_prefix(home).ok());
+        let path = in_home.map_or_else(|| target.into(), |relative| Path::new(HOME).join(relative));
+        if !path.starts_with(HOME) && !path.starts_with(WORK) {
+            return true;
+        }
+        match files::open_beneath(sprite, &path.as_os_str().as_bytes()[1..], OFlags::PATH).and_then(rustix::fs::fstat) {
+            Ok(stat) if is_dir => FileType::from_raw_mode(stat.st_mode).is_dir(),
+            Ok(stat) => FileType::from_raw_mode(stat.st_mode).is_file(),
+            Err(errno) => errno == Errno::NOENT && !view.read_only,
+        }
     }
 }
 
-fn system() -> Result<Vec<Entry>> {
+/// Whether a folder of the host can be mounted at its own path without covering the sandbox's own.
+pub fn is_free(path: &Path) -> bool {
+    let covers = [PROJECT, HOME, "/tmp", "/run", "/etc", "/var"].iter().any(|ours| Path::new(ours).starts_with(path));
+    !covers && ![PROJECT, "/proc", "/sys", "/dev"].iter().any(|ours| path.starts_with(ours))
+}
+
+fn entries_for(shared: &Shared, is_dir: bool, can_overlay: bool, scratch: &mut Scratch) -> Result<Vec<Entry>> {
+    let bind = |path: &Path, target: &Path, is_dir: bool, writable| {
+        let source = Source::Bind { path: c_path(path)?, writable };
+        Entry::new(target, Item::Mount { source, is_file: !is_dir, tree: None })
+    };
+    let mut entries = match &shared.form {
+        Form::CopyOnWrite if can_overlay && is_dir => {
+            return Ok(vec![Entry::folder(&shared.target, scratch.overlay(shared)?)?]);
+        }
+        Form::System => Vec::new(),
+        Form::ReadOnly | Form::CopyOnWrite => vec![bind(&shared.source, &shared.target, is_dir, false)?],
+        Form::Empty => vec![bind(&scratch.folder("empty")?, &shared.target, true, true)?],
+        Form::Text(text) => vec![Entry::new(&shared.target, Item::File(text.clone().into()))?],
+        Form::Link(destination) => vec![Entry::new(&shared.target, Item::Link(c_path(destination)?))?],
+    };
+    for hidden in &shared.hidden {
+        let is_dir = shared.source.join(&hidden.path).is_dir();
+        let text = hidden.stand_in.as_deref().unwrap_or_default();
+        let cover = if is_dir { scratch.folder("empty") } else { scratch.file(text) }?;
+        entries.push(bind(&cover, &shared.target.join(&hidden.path), is_dir, false)?);
+    }
+    Ok(entries)
+}
+
+/// The paths in `/etc` that every sandbox gets, if they are there.
+pub fn fixed_etc() -> impl Iterator<Item = PathBuf> {
+    let by_prefix = |path: &PathBuf| {
+        let name = path.file_name().unwrap_or_default();
+        ETC_PREFIXES.iter().any(|prefix| name.as_bytes().starts_with(prefix.as_bytes()))
+    };
+    ETC.iter()
+        .map(|name| Path::new("/etc").join(name))
+        .chain(files::entries(Path::new("/etc")).into_iter().filter(by_prefix))
+}
+
+/// Whether every sandbox has something of its own under this name in `/etc`.
+pub fn is_taken_in_etc(name: &str) -> bool {
+    ETC.iter().chain(&MADE_IN_ETC).any(|path| path.split('/').next() == Some(name))
+        || ETC_PREFIXES.iter().any(|prefix| name.starts_with(prefix))
+}
+
+fn system(home: &str) -> Result<Vec<Entry>> {
     let mut entries = Vec::new();
     for folder in SYSTEM_FOLDERS.map(Path::new) {
         match folder.read_link() {
@@ -173,27 +285,19 @@ fn system() -> Result<Vec<Entry>> {
             Err(_) => {}
         }
     }
-    let by_prefix = |path: &PathBuf| {
-        ETC_PREFIXES
-            .iter()
-            .any(|prefix| path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(prefix.as_bytes())))
-    };
-    for path in ETC
-        .iter()
-        .map(|name| Path::new("/etc").join(name))
-        .chain(files::entries(Path::new("/etc")).into_iter().filter(by_prefix))
-    {
+    for path in fixed_etc() {
         if let Ok(metadata) = path.metadata() {
             let source = Source::Bind { path: c_path(&path)?, writable: false };
             entries.push(Entry::new(&path, Item::Mount { source, is_file: !metadata.is_dir(), tree: None })?);
         }
     }
-    for (name, text) in [
-        ("passwd", format!("sprite:x:{USER_ID}:{USER_ID}::{HOME}:/bin/sh\nnobody:x:65534:65534::/:/bin/false\n")),
-        ("group", format!("sprite:x:{USER_ID}:\nnogroup:x:65534:\n")),
-        ("hosts", "127.0.0.1 localhost sprite\n::1 localhost\n".into()),
-        ("nsswitch.conf", "passwd: files\ngroup: files\nhosts: files\n".into()),
-    ] {
+    let texts = [
+        format!("sprite:x:{USER_ID}:{USER_ID}::{home}:/bin/sh\nnobody:x:65534:65534::/:/bin/false\n"),
+        format!("sprite:x:{USER_ID}:\nnogroup:x:65534:\n"),
+        "127.0.0.1 localhost sprite\n::1 localhost\n".into(),
+        "passwd: files\ngroup: files\nhosts: files\n".into(),
+    ];
+    for (name, text) in MADE_IN_ETC.into_iter().zip(texts) {
         entries.push(Entry::new(format!("/etc/{name}"), Item::File(text.into()))?);
     }
     for path in DEVICES.map(|name| format!("/dev/{name}")).into_iter().filter(|path| Path::new(path).exists()) {

@@ -3,8 +3,10 @@
 pub mod checkpoints;
 mod idle;
 pub mod layout;
+mod meter;
 pub mod process;
 pub mod sandbox;
+mod scratch;
 mod sprite;
 pub mod toolchains;
 
@@ -19,7 +21,8 @@ use rustix::io::Errno;
 
 use super::workspace::{INSPECTION_TIME, MAX_FILE_BYTES, MAX_INSPECTION_BYTES, WORK, Workspace};
 use super::{
-    Backend, BackendError, BackendResult, Capabilities, Checkpoint, Command, Contents, File, Network, Output, Process,
+    Backend, BackendError, BackendResult, Capabilities, Checkpoint, Command, Contents, File, Form, Network, Output,
+    Process, Shared,
 };
 use crate::error::Doing;
 use crate::id;
@@ -28,8 +31,10 @@ use crate::store::Store;
 use crate::tree::select::{Selection, Snapshot};
 use crate::{files, lock};
 use layout::Layout;
-use process::{LocalProcess, Scratch};
+use meter::Meter;
+use process::LocalProcess;
 use sandbox::limits::Limits;
+use scratch::Scratch;
 use sprite::{Fresh, Sprite};
 
 pub struct Local {
@@ -99,21 +104,17 @@ impl Local {
     pub fn start(&self, sprite: &str, command: &Command) -> BackendResult<LocalProcess> {
         self.with(sprite, |sprite| {
             sprite.sandboxes.retain(|sandbox| !sandbox.has_ended());
-            let limits = Limits::new(command.view.resources);
+            let limits = Limits::new(command.view.resources, &sprite.dir);
             // Beside the sprite, so that an idle folder never holds one. `gc` removes any that is left.
-            let scratch = Scratch(self.store.path(format!("cache/lent-{}", id::random_name())));
-            let layout = Layout {
-                root: &sprite.root_path(),
-                whole_root: self.whole_root,
-                scratch: &scratch.0,
-                command,
-                limits: &limits,
-            };
-            let plan = layout.plan()?;
+            let mut scratch = Scratch::new(self.store.path(format!("cache/lent-{}", id::random_name())));
             if !command.view.read_only {
                 sprite.will_change()?;
             }
-            let process = LocalProcess::new(sandbox::start(plan)?, limits, scratch).doing("start a sandbox")?;
+            let root = sprite.root_path();
+            let layout = Layout { root: &root, whole_root: self.whole_root, command, limits: &limits };
+            let plan = layout.plan(&mut scratch)?;
+            let meter = Meter::new(&limits, [root, scratch.path().into()], sprite.file_system_time()?);
+            let process = LocalProcess::new(sandbox::start(plan)?, limits, scratch, meter).doing("start a sandbox")?;
             sprite.sandboxes.push(process.running.clone());
             Ok(process)
         })
@@ -272,6 +273,10 @@ impl Workspace for Local {
         confine(&mut command);
         // Nothing that the agent planted can then change the files, so they need no second walk.
         (command.view.read_only, command.view.lent) = (true, Vec::new());
+        // Nor can anything be placed in the sprite's own folders.
+        let is_placed = |shared: &Shared| matches!(shared.form, Form::Text(_) | Form::Link(_));
+        let is_in_sprite = |shared: &Shared| [WORK, layout::HOME].iter().any(|own| shared.target.starts_with(own));
+        command.view.shared.retain(|shared| !(is_placed(shared) && is_in_sprite(shared)));
         let mut process = self.start(sprite, &command)?;
         process.write(script.as_bytes());
         let output = Output::up_to(MAX_INSPECTION_BYTES as usize, &mut process, INSPECTION_TIME)?;

@@ -1,20 +1,22 @@
 //! A command in a local sandbox, as a [`Process`].
 
 use std::collections::VecDeque;
-use std::os::fd::OwnedFd;
-use std::path::PathBuf;
-use std::sync::Arc;
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, OnceLock, mpsc};
+use std::thread::JoinHandle;
 use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::OFlags;
 use rustix::io::{self, Errno};
 
+use super::meter::{self, Meter};
 use super::sandbox::limits::Limits;
 use super::sandbox::{Sandbox, Started};
-use crate::backend::{BackendError, BackendResult, Door, Event, Process};
-use crate::files;
+use super::scratch::Scratch;
+use crate::backend::{BackendError, BackendResult, Door, Event, Process, Resource};
+use crate::lock;
 
 const FIRST_READ_BYTES: usize = 16 << 10;
 /// A pipe's usual size. More is slower, since a read keeps the writer out while it copies.
@@ -25,18 +27,10 @@ pub struct Running {
     pub root: OwnedFd,
     pub sandbox: Sandbox,
     limits: Limits,
-    _scratch: Scratch,
+    scratch: Scratch,
+    meter: Mutex<Meter>,
+    exceeded: OnceLock<Resource>,
     ended: AtomicBool,
-}
-
-/// A folder, which may never be made, that is removed with its owner.
-pub struct Scratch(pub PathBuf);
-
-impl Drop for Scratch {
-    fn drop(&mut self) {
-        // What is left goes with the sprite.
-        let _ = files::remove_path(&self.0);
-    }
 }
 
 impl Running {
@@ -50,13 +44,42 @@ impl Running {
             self.sandbox.send(libc::SIGKILL as u8);
             // The report may have been taken already, but the socket then closes.
             let _ = io::retry_on_intr(|| poll(&mut [PollFd::new(self.sandbox.ended(), PollFlags::IN)], None));
-            self.ended.store(true, Ordering::Release);
+            self.note_end();
+        }
+    }
+
+    fn note_end(&self) {
+        self.scratch.take_back_files();
+        self.ended.store(true, Ordering::Release);
+    }
+
+    /// Measures the command, and kills it once it is past a limit. Returns when `stop` hangs up.
+    fn watch(&self, stop: &mpsc::Receiver<()>) {
+        let mut pause = meter::PAUSE;
+        while stop.recv_timeout(pause) == Err(mpsc::RecvTimeoutError::Timeout) && !self.has_ended() {
+            let reading = lock(&self.meter).read(self.root.as_fd());
+            if let Some(resource) = reading.exceeded {
+                self.exceeded.get_or_init(|| resource);
+                return self.sandbox.send(libc::SIGKILL as u8);
+            }
+            pause = reading.pause;
+        }
+    }
+
+    /// For what happened since the last measurement, and what the kernel saw to.
+    fn measure_at_end(&self) {
+        if self.limits.was_out_of_memory() {
+            self.exceeded.get_or_init(|| Resource::Memory);
+        } else if lock(&self.meter).ended_past_disk_limit() {
+            self.exceeded.get_or_init(|| Resource::Disk);
         }
     }
 }
 
 pub struct LocalProcess {
     pub running: Arc<Running>,
+    /// The thread that measures, and the sender whose drop ends it.
+    watcher: Option<(mpsc::Sender<()>, JoinHandle<()>)>,
     door: Option<Door>,
     stdin: Option<OwnedFd>,
     queued: VecDeque<u8>,
@@ -70,12 +93,17 @@ pub struct LocalProcess {
 }
 
 impl LocalProcess {
-    pub fn new(started: Started, limits: Limits, scratch: Scratch) -> io::Result<Self> {
+    pub fn new(started: Started, limits: Limits, scratch: Scratch, meter: Meter) -> std::io::Result<Self> {
         let Started { sandbox, root, door, stdio } = started;
         stdio.iter().try_for_each(|pipe| rustix::fs::fcntl_setfl(pipe, OFlags::NONBLOCK))?;
         let [stdin, stdout, stderr] = stdio;
+        let (meter, exceeded, ended) = (Mutex::new(meter), OnceLock::new(), AtomicBool::new(false));
+        let running = Arc::new(Running { root, sandbox, limits, scratch, meter, exceeded, ended });
+        let (watched, (sender, stop)) = (running.clone(), mpsc::channel());
+        let watcher = std::thread::Builder::new().spawn(move || watched.watch(&stop))?;
         Ok(Self {
-            running: Arc::new(Running { root, sandbox, limits, _scratch: scratch, ended: AtomicBool::new(false) }),
+            running,
+            watcher: Some((sender, watcher)),
             door: Some(door),
             stdin: Some(stdin),
             queued: VecDeque::new(),
@@ -149,7 +177,8 @@ impl Process for LocalProcess {
         if output.is_none() && self.exit_code.is_none() {
             if self.wait(wait) {
                 self.exit_code = Some(self.running.sandbox.exit_code()?);
-                self.running.ended.store(true, Ordering::Release);
+                self.running.measure_at_end();
+                self.running.note_end();
             }
             output = self.read_output()?;
         }
@@ -175,6 +204,14 @@ impl Process for LocalProcess {
         self.running.limits.enforced.clone()
     }
 
+    fn measured_limits(&self) -> Vec<String> {
+        self.running.limits.measured()
+    }
+
+    fn exceeded(&self) -> Option<Resource> {
+        self.running.exceeded.get().copied()
+    }
+
     fn take_door(&mut self) -> Option<Door> {
         self.door.take()
     }
@@ -183,5 +220,9 @@ impl Process for LocalProcess {
 impl Drop for LocalProcess {
     fn drop(&mut self) {
         self.running.stop();
+        if let Some((sender, watcher)) = self.watcher.take() {
+            drop(sender);
+            let _ = watcher.join();
+        }
     }
 }

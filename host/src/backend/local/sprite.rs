@@ -262,7 +262,7 @@ impl Sprite {
         Ok(())
     }
 
-    fn file_system_time(&self) -> std::io::Result<i64> {
+    pub fn file_system_time(&self) -> std::io::Result<i64> {
         let now = Timespec { tv_sec: 0, tv_nsec: fs::UTIME_NOW };
         fs::utimensat(
             fs::CWD,

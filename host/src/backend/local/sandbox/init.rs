@@ -4,7 +4,7 @@
 //! It is a fork of a threaded program, so nothing here may allocate. It holds a copy of the host's
 //! memory, so it is not dumpable, and `/proc` hides it from the command.
 
-use std::ffi::CStr;
+use std::ffi::{CStr, CString};
 use std::io::IoSlice;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd, RawFd};
@@ -14,10 +14,13 @@ use rustix::fs::{self, CWD, Mode, OFlags};
 use rustix::io::{self, Errno};
 use rustix::mount::{self, FsMountFlags, FsOpenFlags, MountAttrFlags, MoveMountFlags, OpenTreeFlags};
 use rustix::net::{self, SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
+use rustix::path::DecInt;
 use rustix::process::{self, Pid, Resource, Rlimit, WaitOptions};
 use rustix::thread::{self, CapabilitySet, CapabilitySets};
 
+use super::limits::FIRST_PID;
 use super::plan::{Entry, Item, Plan, Source};
+use super::removal;
 use super::sys::{self, NO_DEVICES, NO_SETUID, READ_ONLY, Strings};
 use crate::backend::GATEWAY_ADDRESS;
 
@@ -35,11 +38,21 @@ pub struct Init<'a> {
     pub argv: Strings,
     pub env: Strings,
     pub filter: &'a seccompiler::BpfProgram,
+    /// Only if a folder is lent.
+    pub removal_filter: Option<&'a seccompiler::BpfProgram>,
     /// The host sends one byte to start, and then signal numbers.
     pub control: OwnedFd,
     pub stdio: [OwnedFd; 3],
     /// Sorted, and all above 2.
     pub descriptors: Vec<RawFd>,
+}
+
+struct Started {
+    command: Pid,
+    signals: OwnedFd,
+    dispenser: OwnedFd,
+    /// See [`removal::listen`].
+    removals: Option<OwnedFd>,
 }
 
 struct Failure(i32, Errno);
@@ -56,13 +69,13 @@ impl Init<'_> {
             return 1;
         }
         let report = match self.start() {
-            Ok((command, signals, dispenser)) => [EXITED, self.supervise(command, &signals, &dispenser), 0],
+            Ok(started) => [EXITED, self.supervise(&started), 0],
             Err(Failure(entry, errno)) => [FAILED, entry, errno.raw_os_error()],
         };
         i32::from(send(&self.control, report, &[]).is_err())
     }
 
-    fn start(&mut self) -> Result<(Pid, OwnedFd, OwnedFd), Failure> {
+    fn start(&mut self) -> Result<Started, Failure> {
         process::set_dumpable_behavior(process::DumpableBehavior::NotDumpable)?;
         process::setsid()?;
         process::umask(Mode::from_raw_mode(0o022));
@@ -70,6 +83,7 @@ impl Init<'_> {
         let listener = listen()?;
         let root = build_root(self.plan)?;
         let signals = sys::child_signals()?;
+        let removals = self.removal_filter.and_then(removal::listen);
         let command = sys::fork(0, || self.become_command())?;
         let (dispenser, theirs) =
             net::socketpair(net::AddressFamily::UNIX, net::SocketType::SEQPACKET, net::SocketFlags::CLOEXEC, None)?;
@@ -81,15 +95,19 @@ impl Init<'_> {
         for pipe in &mut self.stdio {
             io::dup2(&null, pipe)?;
         }
-        Ok((command, signals, dispenser))
+        Ok(Started { command, signals, dispenser, removals })
     }
 
     /// Returns the command's exit code, once no process is left.
-    fn supervise(&self, command: Pid, signals: &OwnedFd, dispenser: &OwnedFd) -> i32 {
+    fn supervise(&self, Started { command, signals, dispenser, removals }: &Started) -> i32 {
         let mut code = None;
         while code.is_none() {
-            let mut waiting = [&self.control, dispenser, signals].map(|fd| PollFd::new(fd, PollFlags::IN));
+            let watched = [&self.control, dispenser, signals, removals.as_ref().unwrap_or(signals)];
+            let mut waiting = watched.map(|fd| PollFd::new(fd, PollFlags::IN));
             let _ = poll(&mut waiting, None);
+            if let Some(listener) = removals.as_ref().filter(|_| !waiting[3].revents().is_empty()) {
+                removal::answer(listener, &self.plan.removable);
+            }
             if !waiting[0].revents().is_empty() {
                 let mut signal = [0];
                 let host_is_there = io::read(&self.control, &mut signal) == Ok(1);
@@ -101,7 +119,7 @@ impl Init<'_> {
             }
             let _ = io::read(signals, &mut [0; 1024]);
             while let Ok(Some((pid, status))) = process::wait(WaitOptions::NOHANG) {
-                if pid == command {
+                if pid == *command {
                     code = status.exit_status().or(status.terminating_signal().map(|signal| 128 + signal));
                 }
             }
@@ -210,12 +228,7 @@ fn detached(source: &Source, pid_max: Option<&str>) -> io::Result<Option<OwnedFd
         Source::Bind { path, writable: true } => bind(path, NO_SETUID | NO_DEVICES)?,
         Source::Bind { path, .. } | Source::System(path) => bind(path, NO_SETUID | NO_DEVICES | READ_ONLY)?,
         Source::Device(path) => bind(path, NO_SETUID | READ_ONLY)?,
-        // `volatile` spares a sync of the whole disk when the sandbox ends.
-        Source::Overlay([lower, upper, work]) => new_mount(
-            c"overlay",
-            &[(c"lowerdir", lower), (c"upperdir", upper), (c"workdir", work)],
-            &[c"userxattr", c"volatile"],
-        )?,
+        Source::Overlay(folders) => overlay(folders)?,
         Source::Tmpfs { bytes, mode } => {
             new_mount(c"tmpfs", &[(c"size", bytes), (c"nr_inodes", c"1000000"), (c"mode", mode)], &[])?
         }
@@ -223,7 +236,9 @@ fn detached(source: &Source, pid_max: Option<&str>) -> io::Result<Option<OwnedFd
         Source::Proc => {
             let proc = new_mount(c"proc", &[(c"hidepid", c"ptraceable")], &[])?;
             if let Some(limit) = pid_max {
-                io::write(fs::openat(&proc, c"sys/kernel/pid_max", OFlags::WRONLY, Mode::empty())?, limit.as_bytes())?;
+                for (setting, value) in [(c"sys/kernel/pid_max", limit), (c"sys/kernel/ns_last_pid", FIRST_PID)] {
+                    io::write(fs::openat(&proc, setting, OFlags::WRONLY, Mode::empty())?, value.as_bytes())?;
+                }
             }
             // When root starts the sandbox, the files under /proc/sys would be the command's own.
             sys::set_mount_attributes(proc.as_fd(), READ_ONLY, false, None)?;
@@ -245,6 +260,17 @@ fn bind(path: &CStr, attributes: u64) -> io::Result<OwnedFd> {
     let tree = clone_tree(path)?;
     sys::set_mount_attributes(tree.as_fd(), attributes, true, None)?;
     Ok(tree)
+}
+
+/// An option holds at most 255 bytes, so each folder is named by its descriptor.
+fn overlay([lower, upper, work]: &[CString; 3]) -> io::Result<OwnedFd> {
+    let open = |path: &CStr| fs::open(path, OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty());
+    let folders = [open(lower)?, open(upper)?, open(work)?];
+    let [lower, upper, work] = folders.each_ref().map(DecInt::from_fd);
+    process::chdir(c"/proc/self/fd")?;
+    let options = [(c"lowerdir", lower.as_c_str()), (c"upperdir", upper.as_c_str()), (c"workdir", work.as_c_str())];
+    // `volatile` spares a sync of the whole disk when the sandbox ends.
+    new_mount(c"overlay", &options, &[c"userxattr", c"volatile"])
 }
 
 fn new_mount(kind: &CStr, options: &[(&CStr, &CStr)], flags: &[&CStr]) -> io::Result<OwnedFd> {
@@ -277,10 +303,18 @@ fn place(entry: &mut Entry) -> io::Result<()> {
     let create = |flags| {
         fs::open(target, flags | OFlags::CREATE | OFlags::NONBLOCK | OFlags::CLOEXEC, Mode::from_raw_mode(0o644))
     };
+    let unless_there = |made: io::Result<()>| if made == Err(Errno::EXIST) { Ok(()) } else { made };
+    // A sprite that is reused has the files and links of its command before.
     match &mut entry.item {
-        Item::File(contents) => io::write(create(OFlags::WRONLY | OFlags::TRUNC)?, contents).map(drop),
-        Item::Link(destination) => fs::symlink(destination.as_c_str(), target)
-            .or_else(|errno| if errno == Errno::EXIST { Ok(()) } else { Err(errno) }),
+        Item::File(contents) => {
+            let _ = fs::unlink(target);
+            io::write(create(OFlags::WRONLY | OFlags::EXCL)?, contents).map(drop)
+        }
+        Item::Link(destination) => {
+            let _ = fs::unlink(target);
+            unless_there(fs::symlink(destination.as_c_str(), target))
+        }
+        Item::Folder => unless_there(fs::mkdir(target, permissions)),
         Item::Mount { source, is_file, tree } => {
             let _ = if *is_file { create(OFlags::RDONLY).map(drop) } else { fs::mkdir(target, permissions) };
             let tree = match source {

@@ -1,57 +1,53 @@
-//! Caps on processes and memory, by whichever means this kernel gives.
+//! Caps on processes, memory and disk, by whichever means this kernel gives.
 
-use std::fs::{self, File};
+use std::fs;
 use std::os::fd::OwnedFd;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::LazyLock;
 
+use super::cgroup::{self, Cgroup};
 use crate::backend::Resources;
-use crate::{files, id};
 
 const DEFAULT_PROCESSES: u64 = 4096;
 const DEFAULT_TMP_BYTES: u64 = 2 << 30;
-/// The range that the kernel accepts for `pid_max`.
-const PID_MAX: std::ops::RangeInclusive<u64> = 301..=4_194_304;
-const CGROUP_PREFIX: &str = "run-agent-";
+/// Once it has given out this id, the kernel gives out no lower one. So a sandbox starts from it.
+pub const FIRST_PID: &str = "300";
+const RESERVED_PIDS: u64 = 300;
+const LARGEST_PID_MAX: u64 = 4_194_304;
+/// The kernel takes no `pid_max` below this many for each processor that the machine could have.
+const PIDS_PER_PROCESSOR: u64 = 8;
 
-static KERNEL: LazyLock<(u32, u32)> = LazyLock::new(|| {
+/// The smallest `pid_max` that a PID namespace can be given. Before 6.14 there is only the
+/// machine's own, and root would be setting that.
+static SMALLEST_PID_MAX: LazyLock<Option<u64>> = LazyLock::new(|| {
     let release = rustix::system::uname().release().to_string_lossy().into_owned();
     let mut numbers = release.split(|c: char| !c.is_ascii_digit()).map(|number| number.parse().unwrap_or(0));
-    (numbers.next().unwrap_or(0), numbers.next().unwrap_or(0))
+    let is_settable =
+        (numbers.next()?, numbers.next()?) >= (6, 14) && Path::new("/proc/sys/kernel/ns_last_pid").exists();
+    is_settable.then(|| smallest_pid_max(&fs::read_to_string("/sys/devices/system/cpu/possible").ok()?))?
 });
 
-/// The cgroup beside ours in which this user may make more, as under a systemd user session.
-static DELEGATED: LazyLock<Option<PathBuf>> =
-    LazyLock::new(|| delegated_cgroup(Path::new("/sys/fs/cgroup"), &fs::read_to_string("/proc/self/cgroup").ok()?));
-
-fn delegated_cgroup(hierarchy: &Path, membership: &str) -> Option<PathBuf> {
-    let own = membership.lines().find_map(|line| line.strip_prefix("0::/"))?;
-    let parent = hierarchy.join(Path::new(own).parent()?);
-    let controls_memory =
-        fs::read_to_string(parent.join("cgroup.subtree_control")).ok()?.split_whitespace().any(|name| name == "memory");
-    let writable = rustix::fs::access(parent.join("cgroup.procs"), rustix::fs::Access::WRITE_OK).is_ok();
-    (controls_memory && writable).then_some(parent)
+/// `possible` lists the processors, as in `0-63`.
+fn smallest_pid_max(possible: &str) -> Option<u64> {
+    let last: u64 = possible.trim().rsplit(['-', ',']).next()?.parse().ok()?;
+    Some((PIDS_PER_PROCESSOR * (last + 1)).max(RESERVED_PIDS + 1))
 }
 
 /// A cap that was asked for and that this machine cannot enforce, in words.
 pub fn unenforceable(asked: Resources) -> Option<&'static str> {
-    if asked.memory_bytes.is_none() && asked.processes.is_none() {
-        return None;
-    }
-    let enforced = Limits::new(asked).enforced;
-    let misses = |name: &str, cap: Option<u64>| {
-        cap.is_some_and(|cap| !enforced.iter().any(|limit| limit.0 == name && limit.1 <= cap))
-    };
-    if misses("memoryBytes", asked.memory_bytes) {
-        return Some("--memory here, since the kernel delegates no memory cgroup to this user");
-    }
-    misses("processes", asked.processes)
-        .then_some("this --max-processes for root, which needs a cgroup, or Linux 6.14 and at least 299")
+    cgroup::prepare();
+    let most = asked.processes?;
+    let capped = Limits::new(asked, Path::new("/")).enforced.into_iter().find(|(name, _)| name == "processes");
+    capped.is_none_or(|(_, cap)| cap > most).then_some(
+        "this --max-processes for root, which needs a cgroup, or Linux 6.14 and on a large machine a higher number",
+    )
 }
 
 pub struct Limits {
     pub processes: u64,
     pub tmp_bytes: u64,
+    pub disk_bytes: u64,
+    memory_bytes: u64,
     pub pid_max: Option<String>,
     /// What is really in force, by the names that the receipt gives them.
     pub enforced: Vec<(String, u64)>,
@@ -59,26 +55,53 @@ pub struct Limits {
 }
 
 impl Limits {
-    pub fn new(asked: Resources) -> Self {
+    /// `disk` is a folder on the file system that the command writes to.
+    pub fn new(asked: Resources, disk: &Path) -> Self {
         let processes = asked.processes.unwrap_or(DEFAULT_PROCESSES);
         let tmp_bytes = asked.tmp_bytes.unwrap_or(DEFAULT_TMP_BYTES);
         let system = rustix::system::sysinfo();
-        let memory = asked.memory_bytes.unwrap_or(system.totalram * u64::from(system.mem_unit) / 4 * 3);
-        let cgroup = DELEGATED.as_deref().and_then(|parent| Cgroup::make(parent, memory));
-        // Before 6.14 there is one `pid_max`, the machine's, and root would be setting that.
-        let pid_max = (*KERNEL >= (6, 14)).then(|| (processes + 2).clamp(*PID_MAX.start(), *PID_MAX.end()));
+        let memory_bytes = asked.memory_bytes.unwrap_or(system.totalram * u64::from(system.mem_unit) / 4 * 3);
+        // The store needs as much again for the files, and again for their patch.
+        let disk_bytes = asked.disk_bytes.unwrap_or_else(|| free_bytes(disk) / 3);
+        let cgroup = Cgroup::make(memory_bytes);
 
-        let by_cgroup = cgroup.as_ref().is_some_and(|cgroup| cgroup.set("pids.max", processes));
-        let capped = if by_cgroup || rlimit_binds() { Some(processes) } else { pid_max.map(|limit| limit - 2) };
-        let enforced =
-            [("processes", capped), ("tmpBytes", Some(tmp_bytes)), ("memoryBytes", cgroup.as_ref().map(|_| memory))];
+        let is_capped = cgroup.as_ref().is_some_and(|cgroup| cgroup.set("pids.max", processes)) || rlimit_binds();
+        let smallest = if is_capped { None } else { *SMALLEST_PID_MAX };
+        let pid_max = smallest.map(|smallest| (processes + RESERVED_PIDS).clamp(smallest, LARGEST_PID_MAX));
+        let enforced = [
+            ("processes", is_capped.then_some(processes).or(pid_max.map(|limit| limit - RESERVED_PIDS))),
+            ("tmpBytes", Some(tmp_bytes)),
+            ("memoryBytes", Some(memory_bytes)),
+            ("diskBytes", Some(disk_bytes)),
+        ];
         let enforced = enforced.into_iter().filter_map(|(name, value)| Some((name.to_owned(), value?))).collect();
-        Self { processes, tmp_bytes, pid_max: pid_max.map(|limit| limit.to_string()), enforced, cgroup }
+        let pid_max = pid_max.map(|limit| limit.to_string());
+        Self { processes, tmp_bytes, disk_bytes, memory_bytes, pid_max, enforced, cgroup }
+    }
+
+    /// The cap on memory, unless the kernel holds it.
+    pub fn measured_memory_bytes(&self) -> Option<u64> {
+        self.cgroup.is_none().then_some(self.memory_bytes)
+    }
+
+    /// The names of the caps that the host holds by measuring.
+    pub fn measured(&self) -> Vec<String> {
+        self.measured_memory_bytes().map(|_| "memoryBytes").into_iter().chain(["diskBytes"]).map(Into::into).collect()
+    }
+
+    pub fn was_out_of_memory(&self) -> bool {
+        self.cgroup.as_ref().is_some_and(Cgroup::was_out_of_memory)
     }
 
     pub fn cgroup_procs(&self) -> std::io::Result<Option<OwnedFd>> {
-        self.cgroup.as_ref().map(|cgroup| File::create(cgroup.0.join("cgroup.procs")).map(Into::into)).transpose()
+        self.cgroup.as_ref().map(Cgroup::open_procs).transpose()
     }
+}
+
+/// What an ordinary user can still write. A file system that does not say counts as having a terabyte.
+pub fn free_bytes(folder: &Path) -> u64 {
+    let known = rustix::fs::statvfs(folder).ok().filter(|space| space.f_blocks > 0);
+    known.map_or(1 << 40, |space| space.f_bavail.saturating_mul(space.f_frsize))
 }
 
 /// RLIMIT_NPROC does not bind the machine's root, whom any user in a nested namespace may be.
@@ -89,52 +112,12 @@ fn rlimit_binds() -> bool {
     !rustix::process::geteuid().is_root() && outermost()
 }
 
-struct Cgroup(PathBuf);
-
-impl Cgroup {
-    fn make(parent: &Path, memory_bytes: u64) -> Option<Self> {
-        // A runner that was killed has left its own. The kernel removes only an empty one.
-        for path in files::entries(parent) {
-            let owner = path.file_name().and_then(|name| name.to_str()?.strip_prefix(CGROUP_PREFIX)?.split_once('-'));
-            if owner.is_some_and(|(pid, _)| !Path::new("/proc").join(pid).exists()) {
-                let _ = fs::remove_dir(&path);
-            }
-        }
-        let path = parent.join(format!("{CGROUP_PREFIX}{}-{}", std::process::id(), id::random_name()));
-        let cgroup = fs::create_dir(&path).ok().map(|()| Self(path))?;
-        cgroup.set("memory.swap.max", 0);
-        cgroup.set("memory.max", memory_bytes).then_some(cgroup)
-    }
-
-    fn set(&self, name: &str, value: u64) -> bool {
-        fs::write(self.0.join(name), value.to_string()).is_ok()
-    }
-}
-
-impl Drop for Cgroup {
-    fn drop(&mut self) {
-        let _ = fs::remove_dir(&self.0);
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
 
     #[test]
-    fn memory_is_capped_only_beside_a_cgroup_that_delegates_it() {
-        let hierarchy = tempfile::tempdir().unwrap();
-        let slice = hierarchy.path().join("app.slice");
-        fs::create_dir(&slice).unwrap();
-        fs::write(slice.join("cgroup.procs"), "").unwrap();
-        fs::write(slice.join("cgroup.subtree_control"), "pids\n").unwrap();
-        let membership = "0::/app.slice/terminal.scope\n";
-        assert_eq!(delegated_cgroup(hierarchy.path(), membership), None);
-
-        fs::write(slice.join("cgroup.subtree_control"), "memory pids\n").unwrap();
-        assert_eq!(delegated_cgroup(hierarchy.path(), "0::/\n"), None);
-        assert_eq!(delegated_cgroup(hierarchy.path(), membership), Some(slice.clone()));
-        let cgroup = Cgroup::make(&slice, 1234).unwrap();
-        assert_eq!(fs::read_to_string(cgroup.0.join("memory.max")).unwrap(), "1234");
+    fn the_floor_for_pid_max_rises_with_the_processors() {
+        assert_eq!(["0\n", "0-1\n", "0-255\n"].map(smallest_pid_max), [Some(301), Some(301), Some(2048)]);
     }
 }

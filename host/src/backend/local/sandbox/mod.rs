@@ -1,8 +1,10 @@
 //! One command in fresh user, mount, PID, network, IPC and UTS namespaces.
 
+mod cgroup;
 mod init;
 pub mod limits;
 pub mod plan;
+mod removal;
 mod seccomp;
 mod sys;
 
@@ -57,7 +59,9 @@ pub fn start(mut plan: Plan) -> Result<Started> {
     descriptors.sort_unstable();
     let (argv, env) =
         (sys::Strings::new(std::mem::take(&mut plan.argv)), sys::Strings::new(std::mem::take(&mut plan.env)));
-    let mut init = Init { plan: &mut plan, argv, env, filter, control: their_control, stdio, descriptors };
+    let removal_filter = if plan.removable.is_empty() { None } else { removal::FILTER.as_ref().ok() };
+    let mut init =
+        Init { plan: &mut plan, argv, env, filter, removal_filter, control: their_control, stdio, descriptors };
     let sandbox = Sandbox {
         init: sys::fork(sys::NAMESPACES, || init.run()).map_err(|errno| refused("making namespaces", errno))?,
         control,
@@ -68,6 +72,8 @@ pub fn start(mut plan: Plan) -> Result<Started> {
         .map_user()
         .map_err(|error| refused("mapping the user", Errno::from_io_error(&error).unwrap_or(Errno::IO)))?;
     sandbox.disown_system_trees(&plan);
+    // Should the machine run out of memory, the kernel then picks the sandbox's processes before the user's.
+    let _ = std::fs::write(sandbox.proc_path("oom_score_adj"), "1000");
     sandbox.send(0);
     match receive(&sandbox.control).doing(STARTING)? {
         ([READY, ..], descriptors) => {

@@ -15,7 +15,7 @@ pub enum Source {
     Device(CString),
     /// Read-only. When root starts the sandbox, root's files in it count as somebody else's.
     System(CString),
-    /// The lower, upper and work folders, escaped as overlayfs wants them.
+    /// The lower, upper and work folders.
     Overlay([CString; 3]),
     Tmpfs {
         bytes: CString,
@@ -31,6 +31,7 @@ pub enum Item {
     Mount { source: Source, is_file: bool, tree: Option<OwnedFd> },
     File(Vec<u8>),
     Link(CString),
+    Folder,
 }
 
 /// Something to put in the new root.
@@ -41,12 +42,21 @@ pub struct Entry {
     pub parents: Vec<CString>,
 }
 
+/// A lent folder.
+pub struct Removable {
+    pub name: Vec<u8>,
+    /// It is mounted once for each name of the project.
+    pub paths: Vec<CString>,
+}
+
 pub struct Plan {
     /// `None` for an empty root that is read-only once it is filled.
     pub root: Option<CString>,
     /// A link in a path can lead only elsewhere in the new root: these are placed once the old root
     /// is gone, and `/proc`, whose links lead out, comes last.
     pub entries: Vec<Entry>,
+    /// The mounts that the command may remove.
+    pub removable: Vec<Removable>,
     /// Where the program may be, in order.
     pub programs: Vec<CString>,
     pub argv: Vec<CString>,
@@ -73,15 +83,7 @@ impl Source {
     }
 
     pub fn overlay(lower: &Path, upper: &Path, work: &Path) -> Result<Self> {
-        let escaped = |path: &Path| {
-            let bytes = path.as_os_str().as_bytes().iter();
-            c_text(
-                bytes
-                    .flat_map(|&byte| b"\\:,".contains(&byte).then_some(b'\\').into_iter().chain([byte]))
-                    .collect::<Vec<u8>>(),
-            )
-        };
-        Ok(Self::Overlay([escaped(lower)?, escaped(upper)?, escaped(work)?]))
+        Ok(Self::Overlay([c_path(lower)?, c_path(upper)?, c_path(work)?]))
     }
 }
 

@@ -147,6 +147,43 @@ pub fn reset_signals() {
     }
 }
 
+/// Puts a filter on this process and all that it starts. Returns the descriptor on which the calls
+/// that the filter holds up arrive.
+pub fn listen_to_calls(filter: &[seccompiler::sock_filter]) -> Result<OwnedFd, Errno> {
+    let program = libc::sock_fprog { len: filter.len() as u16, filter: filter.as_ptr().cast_mut().cast() };
+    let (operation, flags) = (libc::SECCOMP_SET_MODE_FILTER, libc::SECCOMP_FILTER_FLAG_NEW_LISTENER);
+    // SAFETY: the kernel only reads the program, whose two types have one layout, and the new
+    // descriptor has no other owner.
+    unsafe {
+        checked(libc::syscall(libc::SYS_seccomp, operation, flags, &program))
+            .map(|fd| OwnedFd::from_raw_fd(fd as RawFd))
+    }
+}
+
+pub fn next_call(listener: BorrowedFd) -> Result<libc::seccomp_notif, Errno> {
+    // SAFETY: the kernel wants the structure zeroed, and it outlives the call.
+    unsafe {
+        let mut call: libc::seccomp_notif = mem::zeroed();
+        checked(libc::ioctl(listener.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_RECV, &mut call)).map(|_| call)
+    }
+}
+
+/// Lets a call go on as if it had never been held up.
+pub fn let_through(listener: BorrowedFd, call: &libc::seccomp_notif) {
+    let flags = libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE as u32;
+    let mut answer = libc::seccomp_notif_resp { id: call.id, val: 0, error: 0, flags };
+    // SAFETY: the structure outlives the call, which fails only if the caller is gone.
+    unsafe { libc::ioctl(listener.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_SEND, &mut answer) };
+}
+
+/// Returns how many bytes could be read before the end of the mapping.
+pub fn read_memory(pid: u32, address: u64, buffer: &mut [u8]) -> Result<usize, Errno> {
+    let ours = libc::iovec { iov_base: buffer.as_mut_ptr().cast(), iov_len: buffer.len() };
+    let theirs = libc::iovec { iov_base: ptr::without_provenance_mut(address as usize), iov_len: buffer.len() };
+    // SAFETY: only the buffer is written, and the kernel checks the other address.
+    checked(unsafe { libc::process_vm_readv(pid as i32, &ours, 1, &theirs, 1, 0) } as i64).map(|count| count as usize)
+}
+
 /// A null-terminated array of C strings.
 pub struct Strings {
     _owned: Vec<CString>,

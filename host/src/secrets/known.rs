@@ -6,9 +6,9 @@ use std::sync::OnceLock;
 use aho_corasick::{AhoCorasick, AhoCorasickKind};
 use memchr::memmem::Finder;
 
-use super::Variable;
 use crate::environment::variable;
 use crate::net::{SPRITES_TOKENS, provider};
+use crate::turn::{Variable, fountain};
 
 /// A shorter value would match by chance.
 const SHORTEST_BYTES: usize = 8;
@@ -27,11 +27,17 @@ pub struct Secrets {
 
 impl Secrets {
     pub fn new(env: &[Variable]) -> Self {
-        let names = provider::key_variables().chain(SPRITES_TOKENS).chain([super::fountain::TOKEN]);
+        let names = provider::key_variables().chain(SPRITES_TOKENS).chain([fountain::TOKEN]);
         let own =
             names.filter_map(|name| Some(Variable { name: name.into(), value: variable(&[name])?, secret: true }));
+        let given = env.iter().map(|variable| Variable { secret: variable.is_secret(), ..variable.clone() });
+        // A program that logs in takes the password out of the URL, and may write that down alone.
+        let passwords = env.iter().flat_map(|variable| {
+            let passwords = super::content::passwords_in_urls(&variable.value);
+            passwords.map(|password| Variable { name: variable.name.clone(), value: password.into(), secret: true })
+        });
         let known: Vec<Variable> =
-            own.chain(env.iter().cloned()).filter(|variable| variable.value.len() >= SHORTEST_BYTES).collect();
+            own.chain(given).chain(passwords).filter(|variable| variable.value.len() >= SHORTEST_BYTES).collect();
         let secrets = || known.iter().filter(|variable| variable.secret);
         let texts = known
             .iter()

@@ -1,0 +1,114 @@
+//! The places that an ecosystem's row names.
+
+use std::path::{Path, PathBuf};
+
+use super::{Finder, logins};
+use crate::backend::Form;
+use crate::ecosystems::{Ecosystem, Place};
+use crate::environment;
+use crate::secrets::settings::{self, Format};
+
+const XDG_FOLDERS: [(&str, &str); 4] = [
+    ("XDG_CACHE_HOME", ".cache"),
+    ("XDG_CONFIG_HOME", ".config"),
+    ("XDG_DATA_HOME", ".local/share"),
+    ("XDG_STATE_HOME", ".local/state"),
+];
+/// The keys under which a settings file names a certificate authority's file.
+const CERTIFICATE_KEYS: [&str; 2] = ["cafile", "cert"];
+/// pnpm keeps to a store that it can make hard links from, unless it is told of one.
+const PNPM_STORE_VARIABLES: [&str; 2] = ["pnpm_config_store_dir", "npm_config_store_dir"];
+
+fn absolute_variable(name: &str) -> Option<PathBuf> {
+    (!name.is_empty()).then(|| environment::path(name))?.filter(|path| path.is_absolute())
+}
+
+impl Finder<'_> {
+    pub(super) fn xdg_folders(&mut self) {
+        for (variable, _) in XDG_FOLDERS {
+            if let Some(folder) = absolute_variable(variable) {
+                self.make_writable(&folder, variable);
+                self.set(variable, &folder);
+            }
+        }
+    }
+
+    pub(super) fn ecosystem(&mut self, ecosystem: &Ecosystem) {
+        let name = ecosystem.name;
+        for place in ecosystem.tools {
+            for (path, nested) in self.parts_of(place) {
+                self.show_installed(&path, &nested, &format!("installed software ({name})"));
+            }
+        }
+        let has_caches = (self.wanted.caches)(ecosystem);
+        for place in ecosystem.caches.iter().filter(|_| has_caches) {
+            for (path, nested) in self.parts_of(place) {
+                self.show_cache(&path, &nested, name);
+            }
+        }
+        for (place, format) in ecosystem.settings {
+            for (path, _) in self.parts_of(place) {
+                self.show_settings(&path, *format, name);
+            }
+        }
+        ecosystem.variables.iter().for_each(|variable| self.pass(variable));
+    }
+
+    fn locate(&self, place: &Place) -> Option<PathBuf> {
+        let moved = XDG_FOLDERS.iter().find_map(|(variable, usual)| {
+            let inner = Path::new(place.default).strip_prefix(usual).ok()?;
+            Some(absolute_variable(variable)?.join(inner))
+        });
+        let default = || moved.or_else(|| (!place.default.is_empty()).then(|| self.home.join(place.default)));
+        absolute_variable(place.variable).or_else(default).filter(|path| path.exists())
+    }
+
+    /// The paths to show of a place that exists, each with the patterns of what is nested in it.
+    fn parts_of(&mut self, place: &Place) -> Vec<(PathBuf, Vec<&'static str>)> {
+        let Some(path) = self.locate(place) else { return Vec::new() };
+        // Even a default is spelled out, since an agent's CLI may move the XDG folders for itself.
+        self.set(place.variable, &path);
+        if place.parts.is_empty() {
+            return vec![(path, place.nested.into())];
+        }
+        self.make_writable(&path, "a tool's own folder, empty");
+        let nested_in =
+            |part: &str| place.nested.iter().filter_map(|all| all.strip_prefix(part)?.strip_prefix('/')).collect();
+        place.parts.iter().map(|part| (path.join(part), nested_in(part))).filter(|(path, _)| path.exists()).collect()
+    }
+
+    /// Tools write locks and logs beside their caches. In the home folder, they can already.
+    fn make_writable(&mut self, folder: &Path, reason: &str) {
+        if folder.canonicalize().is_ok_and(|folder| !folder.starts_with(&self.home) && !self.is_too_wide(&folder)) {
+            self.show(folder, Form::Empty, reason);
+        }
+    }
+
+    fn show_cache(&mut self, path: &Path, nested: &[&str], ecosystem: &str) {
+        let reason = format!("a package cache, since the project has a {ecosystem} manifest");
+        let Some(shared) = self.show(path, Form::CopyOnWrite, &reason) else { return };
+        shared.hidden = logins::in_installations(&shared.source, &[&[""], nested].concat());
+        if ecosystem == "Node" && path.ends_with("store") {
+            PNPM_STORE_VARIABLES.iter().for_each(|variable| self.set(variable, path));
+        }
+    }
+
+    fn show_settings(&mut self, path: &Path, format: Format, ecosystem: &str) {
+        let Some(text) = logins::read_text(path).and_then(|text| format.without_secrets(&text)) else { return };
+        for (_, file) in text.lines().map(settings::key_and_value).filter(|(key, _)| CERTIFICATE_KEYS.contains(key)) {
+            self.show_certificates(Path::new(file));
+        }
+        self.show_text(path, text, &format!("settings ({ecosystem}), with only the keys that builds need"));
+    }
+
+    /// A dotfile is often a link into a checkout, of which nothing need be shown.
+    pub(super) fn show_text(&mut self, path: &Path, text: String, reason: &str) {
+        let Some((folder, links)) = path.parent().and_then(super::links::follow) else { return };
+        let place = folder.join(path.file_name().unwrap_or_default());
+        let is_link_in_view = self.is_shown(&place) && place.is_symlink();
+        if !is_link_in_view && (self.wanted.admit)(&place) {
+            self.add_links(links, reason);
+            self.shared.push(crate::backend::Shared::new(place, Form::Text(text), reason));
+        }
+    }
+}

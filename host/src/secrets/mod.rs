@@ -1,0 +1,137 @@
+//! What a secret is.
+//!
+//! On the way into a sandbox, a secret is guessed at: a file by its name and its content, and a
+//! variable by its name and its value. On the way out, only [`known`] values count, so that a key
+//! which the agent made for a test can be applied.
+
+mod content;
+pub mod known;
+pub mod settings;
+
+use std::sync::LazyLock;
+
+use crate::tree::ignore::Rules;
+pub use content::{SEARCHED_BYTES, file_holds_secret, holds_secret};
+
+pub const NAMES: &str = include_str!("names.txt");
+/// Changes whenever [`file_holds_secret`] does, so that no earlier verdict is taken from a cache.
+pub const CONTENT_RULES_VERSION: &str = "1";
+
+/// The files in which tools keep logins. No build needs them, so they are hidden even deep in
+/// installed software, where a name such as `*.pem` is mostly a certificate or a test's key.
+const LOGIN_FILES: [&str; 23] = [
+    ".condarc",
+    ".env",
+    ".env.local",
+    ".env.production",
+    ".envrc",
+    ".git-credentials",
+    ".netrc",
+    ".npmrc",
+    ".pgpass",
+    ".pypirc",
+    ".yarnrc",
+    ".yarnrc.yml",
+    "auth.json",
+    "credentials",
+    "credentials.toml",
+    "gradle.properties",
+    "id_ecdsa",
+    "id_ed25519",
+    "id_rsa",
+    "npmrc",
+    "pip.conf",
+    "settings-security.xml",
+    "settings.xml",
+];
+
+/// A name that ends in one of these words, in any case, is that of a secret.
+const SECRET_ENDINGS: [&str; 14] = [
+    "token",
+    "secret",
+    "password",
+    "passwd",
+    "passphrase",
+    "credential",
+    "credentials",
+    "cookie",
+    "apikey",
+    "accesskey",
+    "secretkey",
+    "privatekey",
+    "signingkey",
+    "keybase",
+];
+/// These are so only as a name's whole last word.
+const SECRET_LAST_WORDS: [&str; 6] = ["auth", "pass", "pw", "pwd", "pat", "dsn"];
+/// `CACHE_KEY=production` is a setting. A key that is this long is not.
+const SHORTEST_KEY_BYTES: usize = 16;
+
+static NAME_RULES: LazyLock<Rules> =
+    LazyLock::new(|| Rules::default().with(b"", NAMES.into()).expect("the list is far below the limit on rules"));
+
+/// Judges the path's last name, and not the folders above it.
+pub fn has_secret_name(path: &[u8], is_dir: bool) -> bool {
+    NAME_RULES.ignores(&crate::files::split(path).1.to_ascii_lowercase(), is_dir)
+}
+
+pub fn is_login_file(name: &[u8]) -> bool {
+    LOGIN_FILES.iter().any(|known| known.as_bytes() == name)
+}
+
+/// Whether a variable, or a key in a settings file, holds a secret.
+pub fn is_secret_setting(name: &str, value: &str) -> bool {
+    let name = name.to_ascii_lowercase();
+    let words: Vec<&str> = name.split(|c: char| !c.is_ascii_alphabetic()).filter(|word| !word.is_empty()).collect();
+    let (joined, last) = (words.concat(), words.last().copied().unwrap_or_default());
+    let is_so_named = SECRET_ENDINGS.iter().any(|ending| joined.ends_with(ending))
+        || SECRET_LAST_WORDS.contains(&last)
+        || (value.len() >= SHORTEST_KEY_BYTES
+            && (last == "key" || words.iter().any(|word| SECRET_ENDINGS.contains(word)) && !value.contains("://")));
+    // Such a variable often names the file that holds the secret.
+    let is_path = value.starts_with("./") || (value.starts_with('/') && std::path::Path::new(value).exists());
+    (is_so_named && !is_path) || holds_secret(value)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn names_count_in_any_case_and_with_their_copies() {
+        for name in ["a/.env", ".ENV", ".env.prod", ".envrc.local", "x.tfstate.backup", "Server.PEM", "id_rsa"] {
+            assert!(has_secret_name(name.as_bytes(), false), "{name}");
+        }
+        for name in [".env.example", ".env.local.sample", "id_rsa.pub", "environment.py", "keys.py", ".ssh"] {
+            assert!(!has_secret_name(name.as_bytes(), false), "{name}");
+        }
+        assert!(has_secret_name(b"deploy/.ssh", true));
+    }
+
+    #[test]
+    fn a_variable_is_a_secret_by_its_name_or_its_value() {
+        let long = "0123456789abcdef0123";
+        for (name, value) in [
+            ("API_TOKEN", "hunter2hunter2"),
+            ("PGPASSWORD", "hunter2hunter2"),
+            ("DB_PASS", "hunter2hunter2"),
+            ("repositoryToken", "hunter2hunter2"),
+            ("STRIPE_KEY", long),
+            ("TOKEN_FOR_CI", long),
+            ("DATABASE_URL", "postgres://app:s3cr3t-pw-99@db.internal/app"),
+        ] {
+            assert!(is_secret_setting(name, value), "{name}");
+        }
+        for (name, value) in [
+            ("MODE", "production"),
+            ("CACHE_KEY", "production"),
+            ("MAX_TOKENS", "100000000"),
+            ("GIT_AUTHOR_NAME", "a rather long name"),
+            ("BYPASS", "everything"),
+            ("TOKEN_URL", "https://login.example/token"),
+            ("GOOGLE_APPLICATION_CREDENTIALS", "./account.json"),
+        ] {
+            assert!(!is_secret_setting(name, value), "{name}");
+        }
+    }
+}

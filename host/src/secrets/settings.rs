@@ -1,0 +1,173 @@
+//! Tools' settings files, without their secrets. A secret can be under any key, so only the keys
+//! that a build is known to need are kept.
+
+/// A file's format, and the keys of it that are kept.
+#[derive(Clone, Copy)]
+pub enum Format {
+    /// `key = value`, `key: value` or `key value`, with `[sections]`. A key counts by its last word
+    /// after a `:`, so that `registry` covers `@scope:registry`, and `A*` covers all that start with `A`.
+    /// Indented lines go with the key above.
+    Lines(&'static [&'static str]),
+    /// By the keys at the top.
+    Toml(&'static [&'static str]),
+    /// By the elements under the root.
+    Xml(&'static [&'static str]),
+    /// It names versions, and has no place for a secret.
+    Plain,
+}
+
+/// What git needs to take a clone for whole, and a package manager to know where it came from.
+pub const GIT_CONFIG: Format = Format::Lines(&[
+    "autocrlf",
+    "bare",
+    "fetch",
+    "filemode",
+    "logallrefupdates",
+    "merge",
+    "mirror",
+    "objectformat",
+    "partialclonefilter",
+    "promisor",
+    "refstorage",
+    "remote",
+    "repositoryformatversion",
+    "url",
+    "worktree",
+]);
+
+impl Format {
+    /// `None` if the text cannot be read in this format, or still seems to hold a secret.
+    pub fn without_secrets(self, text: &str) -> Option<String> {
+        let text = without_logins(text.trim_prefix('\u{feff}'));
+        let kept = match self {
+            Self::Lines(keys) => lines(&text, keys),
+            Self::Toml(keys) => {
+                let mut table: toml::Table = text.parse().ok()?;
+                table.retain(|key, _| keys.contains(&key));
+                drop_secret_settings(&mut table);
+                table.to_string()
+            }
+            Self::Xml(elements) => {
+                let document = roxmltree::Document::parse(&text).ok()?;
+                let root = document.root_element();
+                let wanted = root.children().filter(|child| elements.contains(&child.tag_name().name()));
+                let inner: String = wanted.map(|child| &text[child.range()]).collect();
+                format!("<{0}>{inner}</{0}>\n", root.tag_name().name())
+            }
+            Self::Plain => text,
+        };
+        (!super::holds_secret(&kept)).then_some(kept)
+    }
+}
+
+/// Takes `user:password@` out of each URL. An SSH URL keeps a bare user, which is no secret.
+pub fn without_logins(text: &str) -> String {
+    let mut pieces = text.split("://");
+    let mut kept = pieces.next().unwrap_or_default().to_owned();
+    for piece in pieces {
+        let authority = piece.split(|c: char| c.is_whitespace() || "/\"'<".contains(c)).next().unwrap_or_default();
+        let login = authority.rsplit_once('@').map(|(login, _)| login);
+        let login = login.filter(|login| login.contains(':') || !kept.ends_with("ssh"));
+        kept.extend(["://", &piece[login.map_or(0, |login| login.len() + 1)..]]);
+    }
+    kept
+}
+
+/// A line's key and its value, without quotes.
+pub fn key_and_value(line: &str) -> (&str, &str) {
+    let line = line.trim();
+    let end = [line.find('='), line.find(": "), line.find(char::is_whitespace)].into_iter().flatten().min();
+    let (key, value) = line.split_at(end.unwrap_or(line.len()));
+    let quotes = ['"', '\''];
+    (
+        key.trim_end_matches(':').trim_matches(quotes),
+        value.trim_start_matches([' ', '\t', '=', ':']).trim_matches(quotes),
+    )
+}
+
+fn lines(text: &str, keys: &[&str]) -> String {
+    let indent = |line: &str| line.len() - line.trim_start().len();
+    let mut kept = String::new();
+    // The last key's indentation, and whether it was kept.
+    let mut above: Option<(usize, bool)> = None;
+    for line in text.lines().filter(|line| !line.trim().is_empty() && !line.trim().starts_with(['#', ';'])) {
+        let (key, value) = key_and_value(line);
+        let is_kept = match above {
+            _ if line.trim().starts_with('[') && line.trim().ends_with(']') => {
+                above = None;
+                true
+            }
+            Some((depth, is_kept)) if indent(line) > depth || key == "-" => is_kept,
+            _ => {
+                let last_word = key.rsplit(':').next().unwrap_or(key);
+                let is_kept = keys.iter().any(|known| match known.strip_suffix('*') {
+                    Some(start) => key.starts_with(start),
+                    None => known.eq_ignore_ascii_case(last_word),
+                });
+                above = Some((indent(line), is_kept));
+                is_kept
+            }
+        };
+        if is_kept && !super::is_secret_setting(key, value) {
+            kept.extend([line, "\n"]);
+        }
+    }
+    kept
+}
+
+fn drop_secret_settings(table: &mut toml::Table) {
+    table.retain(|key, value| {
+        !key.contains("credential") && !super::is_secret_setting(key, value.as_str().unwrap_or_default())
+    });
+    for (_, value) in table.iter_mut() {
+        match value {
+            toml::Value::Table(inner) => drop_secret_settings(inner),
+            toml::Value::Array(items) => {
+                items.iter_mut().filter_map(toml::Value::as_table_mut).for_each(drop_secret_settings);
+            }
+            _ => {}
+        }
+    }
+}
+
+/// For a file of a kind in which tools keep logins.
+pub(super) fn has_secret_setting(text: &str) -> bool {
+    let is_secret = |(key, value): (&str, &str)| {
+        !value.is_empty() && !value.starts_with('$') && super::is_secret_setting(key, value)
+    };
+    text.contains("<password>") || text.lines().map(key_and_value).any(is_secret)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_listed_keys_are_kept_however_the_file_was_saved() {
+        let npmrc = "\u{feff}registry=https://me:pw@r.test/\r\n\r\n@a:registry = https://s.test\r\n//r.test/:_authToken=x\r\nother=x";
+        let kept = Format::Lines(&["registry"]).without_secrets(npmrc).unwrap();
+        assert_eq!(kept, "registry=https://r.test/\n@a:registry = https://s.test\n");
+
+        let condarc = "channels:\n  - a\n- b\nother:\n  - x\n  channels: x\n";
+        assert_eq!(Format::Lines(&["channels"]).without_secrets(condarc).unwrap(), "channels:\n  - a\n- b\n");
+    }
+
+    #[test]
+    fn a_clone_keeps_its_remote_and_loses_its_login() {
+        let config =
+            "[remote \"origin\"]\n\turl = https://x@h.test/a\n[http]\n\textraheader = x\n[url \"https://x@h.test/\"]\n";
+        let kept = "[remote \"origin\"]\n\turl = https://h.test/a\n[http]\n[url \"https://h.test/\"]\n";
+        assert_eq!(GIT_CONFIG.without_secrets(config).unwrap(), kept);
+        assert_eq!(without_logins("ssh://git@h.test/a@b"), "ssh://git@h.test/a@b");
+    }
+
+    #[test]
+    fn tables_and_elements_lose_their_secrets() {
+        let toml = "[[index]]\nurl = 'https://u:x@h.test'\npassword = 'x'\n[env]\nA = 'x'\n";
+        assert_eq!(Format::Toml(&["index"]).without_secrets(toml).unwrap(), "[[index]]\nurl = \"https://h.test\"\n");
+        let xml = "<settings xmlns='a'><servers>x</servers><mirrors>m</mirrors></settings>";
+        let kept = "<settings><mirrors>m</mirrors></settings>\n";
+        assert_eq!(Format::Xml(&["mirrors"]).without_secrets(xml).unwrap(), kept);
+        assert_eq!(Format::Toml(&["index"]).without_secrets("not toml"), None);
+    }
+}

@@ -1,0 +1,156 @@
+//! All that a turn would see and reach, without running it.
+
+use std::path::Path;
+
+use super::confine::{self, Confinement};
+use super::plan::Plan;
+use super::{Options, Variable};
+use crate::backend::{Form, Network, Shared};
+use crate::component::wit::types::Request;
+use crate::error::{BackendError, Error, Result};
+use crate::net::egress::{self, Ports};
+use crate::project::Frozen;
+use crate::runner::Runner;
+
+/// One line of `run --dry-run`.
+#[derive(Clone, Debug, serde::Serialize)]
+#[non_exhaustive]
+pub struct Exposure {
+    /// How the turn would have it.
+    pub access: Access,
+    /// A path, a variable's name or a host.
+    pub what: String,
+    /// Why, for people.
+    pub reason: String,
+}
+
+/// How a turn would have something.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Serialize)]
+#[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
+pub enum Access {
+    /// As a private copy, whose changes are the patch.
+    Copy,
+    /// Copy-on-write. Its changes are thrown away.
+    Lent,
+    /// As it is, and read-only.
+    Read,
+    /// As a copy without its secrets.
+    Filtered,
+    /// As an environment variable.
+    Variable,
+    /// Over the network.
+    Network,
+    /// Not at all, though it lies in something that the turn does have.
+    Hidden,
+}
+
+#[derive(Default)]
+struct Exposures(Vec<Exposure>);
+
+impl Runner {
+    /// What [`Runner::run`] would let this turn see and reach. It reads the project, and starts nothing.
+    pub fn preview(&self, request: &Request, options: &Options) -> Result<Vec<Exposure>> {
+        let mut plan = Plan::new(self, request, options)?;
+        let _hold = self.store.hold()?;
+        let mut found = Exposures::default();
+        let project = match (&request.sprite_name, &plan.location) {
+            (Some(name), _) => {
+                found.add(Access::Copy, format!("the sprite {name}"), "its own files, with the project that it has");
+                if self.sprite_exists(name) == Some(false) {
+                    return Err(Error::sprite("use", name)(BackendError::NoSuchSprite));
+                }
+                self.usable_sprite(name)?.project
+            }
+            (None, Some(location)) => {
+                let frozen = confine::freeze(self, &mut plan.judge, location, &options.lend, &mut Vec::new())?;
+                found.add_project(&location.root, &frozen);
+                Some(frozen.project)
+            }
+            (None, None) => None,
+        };
+        let confinement = Confinement::new(self, &mut plan.judge, options, &plan.programs, project.as_ref())?;
+        confinement.view.lent.iter().chain(&confinement.view.shared).for_each(|shared| found.add_shared(shared));
+        for (name, _) in &confinement.env {
+            found.add(Access::Variable, name.clone(), "your toolchains need it");
+        }
+        options.env.iter().for_each(|variable| found.add_variable(variable));
+        found.add_network(&plan, options, self.capabilities.network);
+        if let Some(declaration) = &options.artifact_host {
+            found.add(Access::Network, "the Artifact tool".into(), &format!("declared in {}", declaration.display()));
+        }
+        found.0.sort_by_key(|exposure| exposure.access);
+        Ok(found.0)
+    }
+}
+
+impl Exposures {
+    fn add(&mut self, access: Access, what: String, reason: &str) {
+        self.0.push(Exposure { access, what, reason: reason.into() });
+    }
+
+    fn add_path(&mut self, access: Access, path: &Path, reason: &str) {
+        self.add(access, path.to_string_lossy().into(), reason);
+    }
+
+    fn add_project(&mut self, root: &Path, frozen: &Frozen) {
+        let history = if frozen.project.git.is_some() { ", and its git history" } else { "" };
+        self.add_path(Access::Copy, root, &format!("the project's files that are not ignored{history}"));
+        for path in &frozen.secrets {
+            self.add_path(
+                Access::Hidden,
+                &root.join(crate::files::as_path(path)),
+                "it is untracked, and looks like a secret",
+            );
+        }
+    }
+
+    fn add_shared(&mut self, shared: &Shared) {
+        let (access, path) = match shared.form {
+            Form::CopyOnWrite => (Access::Lent, &shared.source),
+            Form::ReadOnly if shared.target.is_absolute() => (Access::Read, &shared.target),
+            Form::System | Form::ReadOnly => (Access::Read, &shared.source),
+            Form::Text(_) => (Access::Filtered, &shared.source),
+            // These show nothing that another line does not.
+            Form::Link(_) | Form::Empty => return,
+        };
+        self.add_path(access, path, &shared.reason);
+        for hidden in &shared.hidden {
+            let access = if hidden.stand_in.as_ref().is_some_and(|text| !text.is_empty()) {
+                Access::Filtered
+            } else {
+                Access::Hidden
+            };
+            self.add_path(access, &shared.source.join(&hidden.path), "it can hold a login");
+        }
+    }
+
+    fn add_variable(&mut self, variable: &Variable) {
+        let reason = if variable.is_secret() { "named by --env, and treated as a secret" } else { "named by --env" };
+        self.add(Access::Variable, variable.name.clone(), reason);
+    }
+
+    fn add_network(&mut self, plan: &Plan, options: &Options, network: Network) {
+        if let Some(upstream) = &plan.upstream {
+            let reason = match network {
+                Network::Gateway if options.allow_provider_tools => {
+                    "the model, and whatever its provider's tools reach"
+                }
+                Network::Gateway => "the model, through the gateway, without its provider's own tools",
+                _ => "the model, with the real key, and whatever its provider's tools reach",
+            };
+            self.add(Access::Network, upstream.base.origin().ascii_serialization(), reason);
+        }
+        for rule in &plan.egress.allowed {
+            let what = match rule.ports {
+                Ports::Web => rule.host.clone(),
+                Ports::One(port) => egress::endpoint(&rule.host, port),
+                Ports::Any => format!("{}:*", rule.host),
+            };
+            self.add(Access::Network, what, "named by --allow-host, or by the fountain agent");
+        }
+        if network == Network::Unmanaged {
+            self.add(Access::Network, "*".into(), "this backend does not control its network");
+        }
+    }
+}
