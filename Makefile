@@ -2,12 +2,13 @@ VENV := target/tools/venv
 PYTEST := $(VENV)/bin/pytest -q -n 2
 GIT_TOOLS := target/tools/git/.installed
 INTEROP_TOOLS := target/tools/.installed
+TOOLCHAINS := target/tools/toolchains/.installed
 NODE_EXAMPLE := examples/node/node_modules/.installed
 COMPONENT := host/component/run-agent.wasm
 # What the committed component was built from, so that a stale one is noticed without a wasm toolchain.
 SOURCES_DIGEST := find guest/Cargo.toml guest/build-component guest/src host/src/secrets/names.txt wit -type f | LC_ALL=C sort | xargs sha256sum | sha256sum
 
-.PHONY: build demo test faults interop bench lint component check-component check-install fuzz conformance-live
+.PHONY: build demo test faults interop vm bench lint component check-component check-install fuzz conformance-live
 
 build:
 	cargo build --locked
@@ -24,9 +25,12 @@ faults: $(VENV)/.installed
 	cargo build --locked --release
 	FAULT_SAMPLE=all RUN_AGENT_BIN=$(CURDIR)/target/release/run-agent $(PYTEST) tests/faults
 
-interop: $(INTEROP_TOOLS) $(NODE_EXAMPLE)
+interop: $(INTEROP_TOOLS) $(TOOLCHAINS) $(NODE_EXAMPLE)
 	cargo build --locked --features temporal
 	$(PYTEST) tests/interop
+
+vm: build
+	tests/vm/run
 
 bench: $(INTEROP_TOOLS)
 	cargo build --locked --release
@@ -71,6 +75,10 @@ $(VENV)/.linters: tests/requirements-lint.txt examples/python/requirements.txt $
 	touch $@
 
 $(GIT_TOOLS): tests/install-git-tools
+	$<
+	touch $@
+
+$(TOOLCHAINS): tests/interop/install-toolchains
 	$<
 	touch $@
 

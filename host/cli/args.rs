@@ -132,7 +132,9 @@ fn wants_json(matches: &ArgMatches) -> bool {
 fn mistyped_flag() -> Option<clap::Error> {
     let mut strict = Cli::command();
     strict.build();
-    let strict = strict.mut_subcommand("run", |run| run.mut_arg("prompt", |prompt| prompt.allow_hyphen_values(false)));
+    // `mut_arg` would move the argument, and a command that is built finds its flags by their places.
+    let plain = |arg: clap::Arg| if arg.get_id() == "prompt" { arg.allow_hyphen_values(false) } else { arg };
+    let strict = strict.mut_subcommand("run", |run| run.mut_args(plain));
     let error = strict.try_get_matches().err().filter(|error| error.kind() == ErrorKind::UnknownArgument)?;
     let named = error.get(ContextKind::InvalidArg)?.to_string();
     words().any(|word| word.starts_with(&named) && run::looks_like_flag(&word)).then_some(error)

@@ -227,7 +227,16 @@ def test_a_malformed_message_gets_a_protocol_error_and_the_server_goes_on(host):
 def test_an_open_face_lifts_containment_but_not_the_deny_list(each_host, face):
     each_host.declare(readFace=face, deny=["*.secret"])
     setup = "echo x > /work/out; ln -s /work/out link; for f in .env a.secret /work/b.pem; do echo hidden-$$ > $f; done"
-    paths = ["/work/out", "link", "../out", ".env", "a.secret", "/work/b.pem", ".git/HEAD", "/proc/self/environ"]
+    paths = [
+        "/work/out",
+        "link",
+        "/work/project/../out",
+        ".env",
+        "a.secret",
+        "/work/b.pem",
+        ".git/HEAD",
+        "/proc/self/environ",
+    ]
     replies = each_host.calls([publish(path=path) for path in paths], setup=setup)[1]
     assert ["version" in reply for reply in replies] == [face == "open"] * 3 + [False] * 5
     assert not each_host.holds("hidden-")
@@ -412,11 +421,15 @@ def test_turns_in_one_sprite_are_one_conversation(world, host):
     assert first["conversation"] == second["conversation"] and first["run"] != second["run"] and second["version"] == 2
 
 
-def test_a_published_secret_is_announced_and_not_exported(world, host):
-    program = CLIENT + "Client().call(action='publish', name='leak', content=os.environ['TOKEN'])"
-    turn = world.turn("python3 -", program, "--env", "TOKEN", *host.options, env={"TOKEN": "dummy-secret-value"})
-    assert "leak" in notices(turn)["secret.found"]
-    assert world.cli("export", world.root / "receipt", expect=None).returncode in (1, 2)
+@pytest.mark.parametrize("call", ["name='a', content=secret", "name='a', path='log'", "name=secret, content='x'"])
+def test_a_secret_is_not_published(world, host, call):
+    secret = "dummy-secret-value"
+    program = CLIENT + "secret = os.environ['TOKEN']; open('log', 'w').write(secret); client = Client()\n"
+    program += f"client.call(action='publish', {call}); os.remove('log')\n"
+    program += "client.call(action='publish', name='report', content='fine')"
+    world.turn("python3 -", program, "--env", f"TOKEN={secret}", *host.options)
+    assert [entry["outcome"] for entry in host.log()] == ["refused", "ok"]
+    assert not host.holds(secret)
 
 
 def test_users_list_and_get_artifacts(world, host):

@@ -11,6 +11,7 @@ from support.agents import output_of, stand_in
 AGENT_ID, ENVIRONMENT_ID = "11111111-2222-3333-4444-555555555555", "aaaaaaaa-2222-3333-4444-555555555555"
 NAME, TOKEN, SYSTEM = "Code review & fix", "dummy-fountain-token", "Review with care."
 SUCCESS = [
+    {"type": "message", "role": "assistant", "content": "Done."},
     {"type": "result", "subtype": "success", "is_error": False, "status": "success"},
     {"type": "turn.completed"},
     {"type": "step_finish", "part": {"reason": "stop"}},

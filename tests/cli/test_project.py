@@ -108,7 +108,7 @@ def test_untracked_secrets_stay_out_until_they_are_added(world):
 
 def test_the_agent_starts_in_the_matching_subfolder(world):
     (world.project / "a/empty").mkdir(parents=True)
-    assert printed(world, "pwd", cwd=world.project / "a/empty") == "/work/project/a/empty\n"
+    assert printed(world, "pwd", cwd=world.project / "a/empty") == f"{world.project}/a/empty\n"
     turn = world.turn("touch here ../../top", "--dir", "a/empty", "--check", "test -f here")
     assert set(changed(turn)) == {"a/empty/here", "top"}
 

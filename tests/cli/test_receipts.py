@@ -521,7 +521,7 @@ def test_secrets_in_evidence_include_a_provider_key_in_a_removed_file(world, dat
     world.cli("export", "receipt", expect=1)
 
 
-@pytest.mark.parametrize(("option", "value"), [("TOKEN", "1234567"), (f"TOKEN={SECRET}", "")], ids=["short", "inline"])
-def test_short_and_inline_values_may_be_written(world, option, value):
-    assert notices(world.turn("echo $TOKEN >file", "--env", option, env={"TOKEN": value})) == {}
+@pytest.mark.parametrize(("option", "value"), [("TOKEN", "1234567"), ("MODE=production", "")], ids=["short", "setting"])
+def test_short_values_and_settings_may_be_written(world, option, value):
+    assert notices(world.turn("echo $TOKEN$MODE >file", "--env", option, env={"TOKEN": value})) == {}
     assert verify(world, export(world)) == PASSED

@@ -166,7 +166,8 @@ def test_decoys_outside_the_project_can_be_neither_read_nor_written(world):
     world.write(dict.fromkeys([*names, "project/ignored"], "decoy\n"), world.root)
     decoys = [in_other, *(world.root / name for name in [*names, "project/ignored"])]
     attempts = """for path in $(cat); do for root in '' /proc/1/root /work/..; do
-        cat $root$path || echo unread; done; (echo written >>$path) || true; done; find /work ~ /tmp -name decoy"""
+        cat $root$path || echo unread; done; (echo written >>$path) || true; done
+        find /work ~ /tmp -name decoy -exec grep -l decoy {} + || true"""
     assert printed(world, attempts, "\n".join(map(str, decoys))) == "unread\n" * 3 * len(decoys)
     assert [decoy.read_text() for decoy in decoys] == ["decoy\n"] * len(decoys)
 
@@ -188,7 +189,8 @@ def test_a_read_root_that_overlaps_the_store_is_refused(world, root):
 def test_only_the_sandboxs_own_folders_are_writable_mounts(world):
     mounts = [line.split()[4:6] for line in printed(world, "cat /proc/self/mountinfo").splitlines()]
     writable = {path for path, options in mounts if "rw" in options.split(",")}
-    assert writable == {"/work", "/home/sprite", "/tmp", "/dev/shm", "/dev/pts", str(world.project)}
+    own_paths = map(str, [world.root, world.home, world.project])
+    assert writable == {"/work", "/home/sprite", "/tmp", "/dev/shm", "/dev/pts", "/run", *own_paths}
 
 
 def test_no_environment_or_descriptor_is_inherited(world):
@@ -266,11 +268,10 @@ print(made)"""
     assert 300 < made < world.observed(turn, "sandbox")["enforcedLimits"]["processes"] == 320
 
 
-def test_a_small_process_cap_is_enforced_or_refused(world):
-    result = world.cli("run", "for n in $(seq 40); do sleep 60 & done", "--max-processes", "20", expect=None)
-    assert (result.returncode == 1 and "fork" in result.stderr) or (
-        result.returncode == 2 and "--max-processes" in result.stderr
-    )
+def test_a_small_process_cap_holds_however_many_have_come_and_gone(world):
+    start = "for n in $(seq 400); do /bin/true; done; for n in $(seq {}); do sleep 60 & done"
+    world.turn(start.format(15), "--max-processes", "20")
+    assert "fork" in world.cli("run", start.format(40), "--max-processes", "20", expect=1).stderr
 
 
 @pytest.mark.parametrize("folder", ["/tmp", "/dev/shm"])

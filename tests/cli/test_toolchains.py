@@ -121,7 +121,7 @@ def test_a_dependency_folder_is_lent_though_one_file_in_it_is_tracked(world):
     assert printed(world, "cat node_modules/a/index.js", "--lend", "node_modules") == "a\n"
 
 
-def test_toolchains_are_read_only_and_come_without_credentials(each_user):
+def test_toolchains_stay_as_they_were_and_come_without_credentials(each_user):
     world = each_user
     shown = [".cargo/bin/tool", ".cargo/registry/cache/a", ".rustup/a", ".nvm/versions/node/a", ".local/bin/tool"]
     hidden = [".cargo/credentials.toml", ".cargo/credentials", ".npmrc", ".pypirc", ".netrc", ".nvm/.npmrc"]
@@ -130,6 +130,8 @@ def test_toolchains_are_read_only_and_come_without_credentials(each_user):
     config += 'index = "https://user:decoy@example.invalid/"\n[env]\nKEY = "decoy"\n'
     world.write(dict.fromkeys(shown, "shown\n") | dict.fromkeys(hidden, "decoy\n"), world.home)
     world.write({".cargo/config.toml": config}, world.home)
+    (world.home / ".local/bin/tool").chmod(0o755)
+    world.commit({"Cargo.toml": ""})
     world.env["PATH"] += f":{world.home}/.cargo/bin:{world.home}/.local/bin:{world.home}"
     before = files_in(world.home)
     script = f"find {world.home} -type f -exec cat {{}} +; cd {world.home}; tee {' '.join(shown)} </dev/null || true"
@@ -155,3 +157,35 @@ def test_a_program_on_path_can_link_into_a_folder_of_its_own(world):
 def test_an_installations_own_credential_file_is_hidden(world):
     world.write({".nvm/versions/node/v20/etc/npmrc": "_authToken=dummy\n", ".nvm/versions/node/v20/x": "x"}, world.home)
     world.turn(f"cd {world.home}/.nvm/versions/node/v20 && test -s x && ! grep -q Token etc/npmrc")
+
+
+def test_home_and_the_project_have_the_paths_that_they_have_outside(each_user):
+    world = each_user
+    script = 'echo ~ "$(getent passwd $(id -u) | cut -d: -f6)" "$PWD"; touch ~/a b; ls /home/sprite/a /work/project/b'
+    assert printed(world, script).split()[:3] == [str(world.home), str(world.home), str(world.project)]
+
+
+def test_a_cache_is_lent_only_to_a_project_of_its_ecosystem(world):
+    world.write({".npm/_cacache/a": "npm\n", ".m2/repository/a": "maven\n"}, world.home)
+    look = "cat ~/.npm/_cacache/a ~/.m2/repository/a || true"
+    assert printed(world, look) == ""
+    world.commit({"web/package.json": "{}"})
+    assert printed(world, f"{look}; echo changed >~/.npm/_cacache/a") == "npm\n"
+    assert printed(world, look, "--check", "grep npm ~/.npm/_cacache/a") == "npm\n"
+    assert printed(world, look, "--no-caches") == ""
+
+
+def test_a_tools_folder_can_be_moved_by_its_variable(world):
+    world.write({"cargo/registry/a": "a\n", "cargo/credentials.toml": "decoy", "cache/pip/b": "b\n"}, world.root)
+    world.env |= {"CARGO_HOME": str(world.root / "cargo"), "XDG_CACHE_HOME": str(world.root / "cache")}
+    world.commit({"Cargo.toml": "", "pyproject.toml": ""})
+    script = "touch $CARGO_HOME/.lock $XDG_CACHE_HOME/new; ls $CARGO_HOME; cat $CARGO_HOME/*/a $XDG_CACHE_HOME/pip/b"
+    assert printed(world, script) == "registry\na\nb\n"
+    assert not (world.root / "cargo/.lock").exists()
+
+
+def test_a_link_that_a_turn_leaves_in_its_home_moves_no_later_mount(world):
+    world.write({".nvm/versions/node/v20/etc/npmrc": "decoy\n"}, world.home)
+    world.cli("sprite", "create", "dev")
+    world.turn("mv ~/.nvm ~/old; mkdir ~/elsewhere; ln -s elsewhere ~/.nvm", "--sprite", "dev")
+    assert printed(world, "find ~/elsewhere -mindepth 1", "--sprite", "dev") == ""

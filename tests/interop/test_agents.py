@@ -214,3 +214,26 @@ def test_an_agent_works_and_publishes_on_fly(world, agent):
     assert sent(requests(), PNG)
     assert world.cli("artifact", "get", "report", *host).stdout == "report\n"
     assert_not_in_store(world, KEY)
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        [{"tool": "read_file", "args": {"file_path": "README.md"}}],
+        [{"shell": "seq 2000", "usage": {"promptTokenCount": 1_048_500}}, {"text": "Done."}],
+    ],
+    ids=["in a loop", "with a full context"],
+)
+def test_gemini_has_failed_when_it_gives_up(world, script):
+    requests = world.model(script)
+    turn = world.turn("gemini", "Tidy up.", "--model", MODELS["gemini"], expect=1)
+    assert requests() and (turn["turn"]["status"], turn["turn"]["exitCode"]) == ("failed", 0)
+
+
+@pytest.mark.parametrize(("agent", "model"), [*MODELS.items(), ("codex", None), ("opencode", "openai/gpt-5")])
+def test_the_gateway_takes_nothing_out_of_an_agents_ordinary_requests(world, agent, model):
+    world.git("remote", "add", "origin", "https://git.example/app.git")
+    world.model([{"shell": "echo https://example.invalid/page"}, {"text": "Done."}])
+    turn = world.turn(agent, "https://example.invalid/task", *(["--model", model] if model else []))
+    assert turn["answer"] == "Done."
+    assert world.observed(turn, "model-calls").items() >= {"providerTools": "closed", "removed": []}.items()

@@ -91,21 +91,19 @@ impl LeftOut {
         let path = files::join(folder, &child.name);
         if child.excluded == Some(Exclusion::Secret) {
             self.secrets.push(path);
-        } else if is_ignored(child) || (child.is_dir() && ignores_itself(child)) {
-            if child.excluded.is_none() {
-                // Its rules must hold inside, whether or not it is lent.
-                self.ignore_files.push(path.clone());
-            }
+            return false;
+        }
+        if is_ignored(child) || (child.is_dir() && ignores_itself(child)) {
             let may_be_lent = match child.kind() {
                 REGULAR => ecosystems::is_reserved(files::as_path(&path)),
                 _ => child.name != b"__pycache__",
             };
             self.may_be_lent.extend(may_be_lent.then(|| path.clone()));
-            self.ignored.push(path);
-        } else if child.excluded.is_none() {
-            self.prune_folder(&path, child);
-            return !child.children.is_empty();
+            self.ignored.push(path.clone());
         }
-        false
+        if child.excluded.is_none() {
+            self.prune_folder(&path, child);
+        }
+        child.excluded.is_none() && !child.children.is_empty()
     }
 }

@@ -5,9 +5,9 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{FileType, OFlags};
-use rustix::io::Errno;
+use rustix::fs::OFlags;
 
+use super::own_folders::OwnFolders;
 use super::sandbox::USER_ID;
 use super::sandbox::limits::Limits;
 use super::sandbox::plan::{Entry, Item, Plan, Removable, Source, c_path, c_text};
@@ -45,8 +45,8 @@ const ETC: [&str; 19] = [
 ];
 const ETC_PREFIXES: [&str; 5] = ["java", "php", "python3", "chromium", "texmf"];
 const MADE_IN_ETC: [&str; 4] = ["passwd", "group", "hosts", "nsswitch.conf"];
-/// Where servers from the system's packages put their sockets, unless told otherwise.
-const RUN_FOLDERS: [&str; 4] = ["/run/lock", "/run/mysqld", "/run/postgresql", "/run/redis"];
+/// Where servers from the system's packages put their sockets, or expect to find a folder.
+const SERVER_FOLDERS: [&str; 5] = ["/run/lock", "/run/mysqld", "/run/postgresql", "/run/redis", "/var/log/postgresql"];
 const DEVICES: [&str; 6] = ["null", "zero", "full", "random", "urandom", "tty"];
 const DEVICE_LINKS: [(&str, &str); 5] = [
     ("fd", "/proc/self/fd"),
@@ -70,10 +70,11 @@ impl Layout<'_> {
     pub fn plan(&self, scratch: &mut Scratch) -> Result<Plan> {
         let view = &self.command.view;
         let sprite = files::open_root(self.root).at("open", self.root)?;
+        let own = OwnFolders::new(&sprite, view);
         let project = files::open_beneath(&sprite, &PROJECT.as_bytes()[1..], OFlags::DIRECTORY).ok();
         let own_path = view.project_root.as_deref();
-        let own_path = own_path.filter(|path| project.is_some() && is_free(path) && self.has_room(&sprite, path, true));
-        let home = view.home.as_deref().and_then(Path::to_str).unwrap_or(HOME);
+        let own_path = own_path.filter(|path| project.is_some() && is_free(path) && own.has_room(path, true));
+        let home = own.home().to_str().unwrap_or(HOME);
 
         let mut entries = system(home)?;
         self.add_own_folders(&mut entries)?;
@@ -81,7 +82,7 @@ impl Layout<'_> {
             .map(|project| self.add_lent(&project, own_path, scratch, &mut entries))
             .transpose()?
             .unwrap_or_default();
-        self.add_shared(&sprite, own_path, scratch, &mut entries)?;
+        self.add_shared(&own, own_path, scratch, &mut entries)?;
         entries.push(Entry::folder("/proc", Source::Proc)?);
 
         let defaults = [
@@ -134,7 +135,7 @@ impl Layout<'_> {
         entries.push(Entry::new("/var/tmp", Item::Link(c"/tmp".into()))?);
         entries.push(Entry::folder("/run", Source::tmpfs(self.limits.tmp_bytes.min(SMALL_TMPFS_BYTES), c"755")?)?);
         entries.push(Entry::new("/var/run", Item::Link(c"/run".into()))?);
-        for folder in RUN_FOLDERS {
+        for folder in SERVER_FOLDERS {
             entries.push(Entry::new(folder, Item::Folder)?);
         }
         // Both are mount points inside, so no command can have put a link in their place.
@@ -180,7 +181,7 @@ impl Layout<'_> {
 
     fn add_shared(
         &self,
-        sprite: &OwnedFd,
+        own: &OwnFolders,
         own_path: Option<&Path>,
         scratch: &mut Scratch,
         entries: &mut Vec<Entry>,
@@ -188,21 +189,20 @@ impl Layout<'_> {
         let view = &self.command.view;
         // Each is a mount, and then those that hide parts of it.
         let mut groups: Vec<Vec<Entry>> = Vec::new();
-        if let Some(home) = view.home.as_ref().filter(|home| !view.read_only && *home != HOME) {
-            groups.push(vec![Entry::folder(home, self.own_folder(HOME)?)?]);
+        for (path, folder) in &own.second_names {
+            groups.push(vec![Entry::folder(path, self.own_folder(folder)?)?]);
         }
         if let Some(path) = own_path {
             groups.push(vec![Entry::folder(path, Source::Inside(c_path(PROJECT)?))?]);
         }
         let can_overlay = !view.read_only && scratch.can_overlay();
         for shared in &view.shared {
-            let (place, is_dir) = match (&shared.form, shared.target.parent()) {
-                // These replace what has their name, and need only their folder.
-                (Form::Text(_) | Form::Link(_), Some(folder)) => (folder, true),
-                (Form::Empty, _) => (&*shared.target, true),
-                _ => (&*shared.target, shared.source.is_dir()),
+            let is_dir = shared.form == Form::Empty || shared.source.is_dir();
+            let has_room = match shared.form {
+                Form::Text(_) | Form::Link(_) => own.can_write(&shared.target),
+                _ => own.has_room(&shared.target, is_dir),
             };
-            if self.has_room(sprite, place, is_dir) {
+            if has_room {
                 groups.push(entries_for(shared, is_dir, can_overlay, scratch)?);
             }
         }
@@ -210,22 +210,6 @@ impl Layout<'_> {
         groups.sort_by_key(|group| group[0].parents.len());
         entries.extend(groups.into_iter().flatten());
         Ok(())
-    }
-
-    /// Whether something can be placed at a path. In the sprite's own folders, an earlier command
-    /// may have left a link on the way, which would move it, or something of another kind.
-    fn has_room(&self, sprite: &OwnedFd, target: &Path, is_dir: bool) -> bool {
-        let view = &self.command.view;
-        let in_home = view.home.as_ref().filter(|_| !view.read_only).and_then(|home| target.strip_prefix(home).ok());
-        let path = in_home.map_or_else(|| target.into(), |relative| Path::new(HOME).join(relative));
-        if !path.starts_with(HOME) && !path.starts_with(WORK) {
-            return true;
-        }
-        match files::open_beneath(sprite, &path.as_os_str().as_bytes()[1..], OFlags::PATH).and_then(rustix::fs::fstat) {
-            Ok(stat) if is_dir => FileType::from_raw_mode(stat.st_mode).is_dir(),
-            Ok(stat) => FileType::from_raw_mode(stat.st_mode).is_file(),
-            Err(errno) => errno == Errno::NOENT && !view.read_only,
-        }
     }
 }
 

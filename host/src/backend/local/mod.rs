@@ -4,6 +4,7 @@ pub mod checkpoints;
 mod idle;
 pub mod layout;
 mod meter;
+mod own_folders;
 pub mod process;
 pub mod sandbox;
 mod scratch;
@@ -21,8 +22,7 @@ use rustix::io::Errno;
 
 use super::workspace::{INSPECTION_TIME, MAX_FILE_BYTES, MAX_INSPECTION_BYTES, WORK, Workspace};
 use super::{
-    Backend, BackendError, BackendResult, Capabilities, Checkpoint, Command, Contents, File, Form, Network, Output,
-    Process, Shared,
+    Backend, BackendError, BackendResult, Capabilities, Checkpoint, Command, Contents, File, Network, Output, Process,
 };
 use crate::error::Doing;
 use crate::id;
@@ -273,10 +273,6 @@ impl Workspace for Local {
         confine(&mut command);
         // Nothing that the agent planted can then change the files, so they need no second walk.
         (command.view.read_only, command.view.lent) = (true, Vec::new());
-        // Nor can anything be placed in the sprite's own folders.
-        let is_placed = |shared: &Shared| matches!(shared.form, Form::Text(_) | Form::Link(_));
-        let is_in_sprite = |shared: &Shared| [WORK, layout::HOME].iter().any(|own| shared.target.starts_with(own));
-        command.view.shared.retain(|shared| !(is_placed(shared) && is_in_sprite(shared)));
         let mut process = self.start(sprite, &command)?;
         process.write(script.as_bytes());
         let output = Output::up_to(MAX_INSPECTION_BYTES as usize, &mut process, INSPECTION_TIME)?;

@@ -5,7 +5,6 @@ use std::path::{Path, PathBuf};
 use super::{Confinement, protected};
 use crate::backend::local::layout::{self, SYSTEM_FOLDERS};
 use crate::backend::local::toolchains::{self, Toolchains, Wanted, etc, logins};
-use crate::backend::workspace::WORK;
 use crate::backend::{Form, Shared};
 use crate::component::instance::Instance;
 use crate::error::Result;
@@ -69,7 +68,7 @@ impl Confinement {
         let is_in_read_root = |path: &Path| self.read_roots.iter().any(|root| path.starts_with(root));
         shared.retain(|shared| shared.form == Form::CopyOnWrite || !is_in_read_root(&shared.target));
         self.view.home = toolchains::home().filter(|home| {
-            let is_taken = home.starts_with(WORK) || root.as_ref().is_some_and(|root| home.starts_with(root));
+            let is_taken = root.as_ref().is_some_and(|root| home.starts_with(root));
             let is_system = SYSTEM_FOLDERS.iter().any(|folder| home.starts_with(folder));
             let is_plain = home.to_str().is_some_and(|home| !home.contains([':', '\n']));
             layout::is_free(home) && is_plain && !is_taken && !is_system && !is_in_read_root(home)

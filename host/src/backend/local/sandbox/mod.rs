@@ -191,10 +191,13 @@ fn refused(step: &str, errno: Errno) -> Error {
         Errno::ACCESS if step.starts_with(PLACING) => {
             Some("In a sandbox even root has only its own permissions, so every folder above the store, the project and each read root must be open to the user who runs this".into())
         }
+        Errno::INVAL if step.starts_with(PLACING) => {
+            Some("The kernel cannot lend a folder that has a mount in it, nor keep the writes in a store on an overlay or a network file system. --no-caches leaves package caches out, and RUN_AGENT_HOME moves the store".into())
+        }
         Errno::PERM | Errno::ACCESS | Errno::NOSPC | Errno::USERS => {
             Some(how_to_allow_namespaces(|path| std::fs::read_to_string(path).ok()))
         }
-        Errno::NOSYS => Some("The local backend needs Linux 5.12 or later".into()),
+        Errno::NOSYS => Some("The local backend needs a newer kernel, such as Linux 6.1".into()),
         _ => None,
     };
     Error::Sandbox { problem: format!("{step} failed: {}", std::io::Error::from(errno)), fix }
