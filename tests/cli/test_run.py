@@ -199,6 +199,11 @@ def test_a_file_is_taken_up_to_its_limit(world, flag, limit):
     assert world.turn("true", f"--{flag}", file)["turn"]["status"] == "completed"
 
 
+def test_a_mistyped_flag_is_named_whatever_comes_before_it(world):
+    said = world.cli("run", "--json", "true", "--memory", "100M", "--disk-sise", "50M", expect=2).stderr
+    assert "'--disk-sise'" in said
+
+
 @pytest.mark.parametrize(("typed", "meant"), [("cluade", "claude"), ("Claude", "claude"), ("gemni", "gemini")])
 def test_a_mistyped_agent_gets_a_suggestion(world, typed, meant):
     assert f"Did you mean `{meant}`?" in refusal(world, typed, "hi")
