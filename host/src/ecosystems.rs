@@ -7,7 +7,8 @@ pub struct Ecosystem {
     pub name: &'static str,
     /// A project with a file of one of these names, at any depth, gets the caches.
     pub manifests: &'static [&'static str],
-    /// The names that its tools reserve in a project. An ignored folder or file with one is lent.
+    /// The names that its tools reserve in a project. An ignored path with one is lent, and so is
+    /// what is ignored directly in a folder with one, such as `vendor/bundle`.
     pub reserved: &'static [&'static str],
     /// An ignored folder of any name is lent if it has one of these in it.
     pub markers: &'static [&'static str],
@@ -28,14 +29,16 @@ pub struct Place {
     pub variable: &'static str,
     /// Its default, from the home folder, if it has one. The XDG variables move their folders.
     pub default: &'static str,
-    /// What of it is shown; all, if nothing is listed.
+    /// What of it is shown, as globs; all, if nothing is listed.
     pub parts: &'static [&'static str],
-    /// The installations and git repositories in it, whose logins are hidden. Each `*` is any name.
+    /// The installations and git repositories in it, as globs. Their logins are hidden.
     pub nested: &'static [&'static str],
+    /// Variables that must name its one part.
+    pub part_variables: &'static [&'static str],
 }
 
 const fn place(variable: &'static str, default: &'static str) -> Place {
-    Place { variable, default, parts: &[], nested: &[] }
+    Place { variable, default, parts: &[], nested: &[], part_variables: &[] }
 }
 
 impl Place {
@@ -45,6 +48,10 @@ impl Place {
 
     const fn with(self, nested: &'static [&'static str]) -> Self {
         Self { nested, ..self }
+    }
+
+    const fn named_by(self, part_variables: &'static [&'static str]) -> Self {
+        Self { part_variables, ..self }
     }
 }
 
@@ -88,16 +95,7 @@ pub static ALL: [Ecosystem; 13] = [
     Ecosystem {
         name: "Node",
         manifests: &["package.json", "deno.json"],
-        reserved: &[
-            "node_modules",
-            ".pnpm-store",
-            ".yarn",
-            ".yarn/cache",
-            ".yarn/unplugged",
-            ".yarn/install-state.gz",
-            ".pnp.cjs",
-            ".pnp.loader.mjs",
-        ],
+        reserved: &["node_modules", ".pnpm-store", ".yarn", ".pnp.cjs", ".pnp.loader.mjs"],
         tools: &[
             place("NVM_DIR", ".nvm").only(&["versions", "alias", "nvm.sh", "nvm-exec"]).with(&["versions/node/*"]),
             place("VOLTA_HOME", ".volta").with(&["tools/image/node/*"]),
@@ -109,7 +107,10 @@ pub static ALL: [Ecosystem; 13] = [
         ],
         caches: &[
             place("npm_config_cache", ".npm").only(&["_cacache", "_npx"]),
-            place("PNPM_HOME", ".local/share/pnpm").only(&["store"]),
+            // pnpm gives up a store that it cannot make hard links from, unless it is told to use it.
+            place("PNPM_HOME", ".local/share/pnpm")
+                .only(&["store"])
+                .named_by(&["pnpm_config_store_dir", "npm_config_store_dir"]),
             place("", ".cache/pnpm"),
             place("YARN_CACHE_FOLDER", ""),
             place("", ".cache/yarn"),
@@ -138,7 +139,7 @@ pub static ALL: [Ecosystem; 13] = [
             place("UV_PYTHON_INSTALL_DIR", ".local/share/uv/python"),
             place("UV_TOOL_DIR", ".local/share/uv/tools"),
             place("PIPX_HOME", ".local/share/pipx").only(&["venvs", "shared"]).with(&["venvs/*"]),
-            place("PYTHONUSERBASE", ".local").only(&["lib"]),
+            place("PYTHONUSERBASE", ".local").only(&["lib/python*"]),
         ],
         caches: &[
             place("PIP_CACHE_DIR", ".cache/pip"),
@@ -208,7 +209,7 @@ pub static ALL: [Ecosystem; 13] = [
     Ecosystem {
         name: "Ruby",
         manifests: &["Gemfile"],
-        reserved: &[".bundle", "vendor/bundle"],
+        reserved: &[".bundle", "vendor"],
         tools: &[
             place("RBENV_ROOT", ".rbenv").with(&["plugins/*"]),
             place("", ".rvm").only(&["rubies", "gems", "wrappers"]),
@@ -224,6 +225,7 @@ pub static ALL: [Ecosystem; 13] = [
     },
     Ecosystem {
         name: "C",
+        tools: &[place("", ".local").only(&["include", "lib/*.a", "lib/*.so*", "lib/pkgconfig"])],
         variables: &["CC", "CXX", "CFLAGS", "CXXFLAGS", "CPPFLAGS", "LDFLAGS", "PKG_CONFIG_PATH"],
         ..NOTHING
     },

@@ -43,7 +43,7 @@ def install(world, files, on_path):
 
 @pytest.mark.parametrize("program", ["greet", "bin/greet", "tools/bin/greet"])
 def test_a_link_on_path_brings_its_script_and_not_the_checkout_around_it(each_user, program):
-    private = dict.fromkeys(["customers.csv", "lib/a", "tools/lib/a", "bin/notes"], DECOY)
+    private = dict.fromkeys(["customers.csv", "lib/a", "tools/lib/modules/a", "bin/notes"], DECOY)
     install(
         each_user, {f"src/private/{name}": text for name, text in {program: GREET, **private}.items()}, ".local/bin"
     )
@@ -55,6 +55,7 @@ def test_a_link_on_path_brings_its_script_and_not_the_checkout_around_it(each_us
 
 def test_a_folder_on_path_brings_its_programs_and_nothing_else(world):
     files = {"bin/greet": GREET, "bin/passwords.txt": DECOY, "bin/notes/a": DECOY, "bin/.env": f"#!{DECOY}"}
+    files["bin/fetch"] = f"#!/bin/sh\ngit clone {LOGIN}\n"
     install(world, files | {"private.txt": DECOY}, "bin")
     (world.home / "bin/list").symlink_to("../private.txt")
     works_without_the_decoy(world, "greet")
@@ -62,9 +63,32 @@ def test_a_folder_on_path_brings_its_programs_and_nothing_else(world):
 
 def test_an_installation_brings_its_library_and_not_what_lies_beside_it(world):
     greet = '#!/bin/sh\ncat "$(dirname "$0")/../lib/greeting"\n'
-    files = {"bin/greet": greet, "lib/greeting": "hello", "lib/.netrc": DECOY, "notes.txt": DECOY, "src/a": DECOY}
+    files = {"bin/greet": greet, "lib/greeting": "hello", "notes.txt": DECOY, "src/a": DECOY}
+    files |= dict.fromkeys(["lib/.netrc", "lib/prod.pem", "lib/conf/.env.staging"], DECOY)
     install(world, {f"tool/{name}": text for name, text in files.items()}, "tool/bin")
     works_without_the_decoy(world, "greet")
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        ".local/lib/private/notes",
+        "conda/.condarc",
+        "conda/pkgs/a/info",
+        "conda/envs/a/conda-meta/state",
+        "conda/envs/a/etc/conda/activate.d/env_vars.sh",
+    ],
+)
+def test_what_is_private_near_installed_software_stays_out(world, path):
+    software = {"conda/bin/greet": GREET, "conda/conda-meta/history": "", ".local/lib/python3.11/a": ""}
+    install(world, software | {path: DECOY}, "conda/bin")
+    works_without_the_decoy(world, "test -e ~/.local/lib/python3.11/a; greet")
+
+
+def test_a_packages_own_file_is_not_hidden_for_its_name(world):
+    files = {"locales/auth.json": '{\n"password": "Password"\n}', "android/gradle.properties": "sdk=34\n"}
+    world.commit({".gitignore": "node_modules\n"} | {f"node_modules/a/{name}": text for name, text in files.items()})
+    assert printed(world, f"cd node_modules/a; cat {' '.join(files)}") == "".join(files.values())
 
 
 def test_an_ignored_env_folder_is_lent_only_if_it_is_a_virtualenv(world):
@@ -89,7 +113,8 @@ def test_a_lent_folder_brings_its_contents_and_not_a_login(each_user, path):
     each_user.commit({".gitignore": f"{folder}/\n"})
     each_user.write({path: f"token={DECOY}\n", f"{folder}/a/cacert.pem": "cached"})
     works_without_the_decoy(each_user, f"grep cached {folder}/a/cacert.pem")
-    assert DECOY in printed(each_user, f"cat {path}", "--lend", folder)
+    for named in (folder, path):
+        assert DECOY in printed(each_user, f"cat {path}", "--lend", named)
 
 
 def test_a_login_that_appears_deep_in_a_lent_folder_between_turns_is_hidden_too(world):

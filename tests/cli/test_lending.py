@@ -27,7 +27,19 @@ def test_an_ignored_file_or_folder_is_at_its_place_and_in_no_patch(generated, fl
 @pytest.mark.parametrize("flag", ["--lend", "--read-root"])
 def test_a_secret_that_is_let_in_is_in_no_patch(world, flag):
     world.write({"local.env": "MODE=test\n"})
-    assert changed(world.turn("grep -q MODE local.env", flag, "local.env")) == {}
+    turn = world.turn("grep -q MODE local.env && git add -A && ! git ls-files | grep env", flag, "local.env")
+    assert changed(turn) == {} and "sprite.other_work" not in notices(turn)
+
+
+def test_a_tracked_file_is_not_lent_since_edits_to_it_would_be_lost(world):
+    assert "is tracked" in world.cli("run", "true", "--lend", "README.md", expect=2).stderr
+
+
+def test_what_is_ignored_piece_by_piece_in_a_dependency_folder_is_lent(world):
+    world.commit({".gitignore": "vendor/*\n!vendor/own\n", "vendor/own": "own\n"})
+    world.write({"vendor/a/b": "b\n", "vendor/autoload.php": "load\n", "vendor/auth.json": "decoy\n"})
+    assert printed(world, "cat vendor/a/b vendor/*.* vendor/own") == "b\nload\nown\n"
+    assert changed(world.turn("echo x | tee vendor/a/b vendor/autoload.php vendor/own")) == {"vendor/own": "modified"}
 
 
 def test_a_lent_file_can_be_replaced_and_stays_as_it_was(generated):

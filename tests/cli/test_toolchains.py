@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -189,3 +190,25 @@ def test_a_link_that_a_turn_leaves_in_its_home_moves_no_later_mount(world):
     world.cli("sprite", "create", "dev")
     world.turn("mv ~/.nvm ~/old; mkdir ~/elsewhere; ln -s elsewhere ~/.nvm", "--sprite", "dev")
     assert printed(world, "find ~/elsewhere -mindepth 1", "--sprite", "dev") == ""
+
+
+def test_a_cache_folder_that_is_a_link_to_another_disk_can_be_written_to(world):
+    world.write({"disk/pip/a": "a\n", "disk/private": "decoy\n"}, world.root)
+    (world.home / ".cache").symlink_to(world.root / "disk")
+    world.commit({"pyproject.toml": ""})
+    assert printed(world, "mkdir ~/.cache/new; ls ~/.cache/; cat ~/.cache/pip/a") == "new\npip\na\n"
+
+
+def test_more_programs_than_descriptors_can_be_on_path(world):
+    for folder in "ab":
+        world.write({f"{folder}/{folder}{n}": "#!/bin/sh\n" for n in range(100)} | {f"{folder}/notes": ""}, world.home)
+        world.call(["sh", "-c", f"chmod +x ~/{folder}/{folder}*"])
+        world.env["PATH"] += f":{world.home / folder}"
+    world.call(
+        ["sh", "-c", 'ulimit -Sn 128; exec "$@"', "sh", world.binary, "run", "a99 && b99 && ulimit -Sn | grep 128"]
+    )
+
+
+def test_a_project_in_var_tmp_is_not_taken_for_memory(world):
+    with tempfile.TemporaryDirectory(dir="/var/tmp") as project:
+        assert changed(world.turn("sleep 0.2; touch a", "--dir", project, "--memory", "100M")) == {"a": "added"}

@@ -32,7 +32,9 @@ def test_links_and_flags_exist(world, page):
     text = page.read_text()
     assert [link for link in re.findall(r"\]\(([^)#:]+)[)#]", text) if not (page.parent / link).exists()] == []
     foreign = {"--locked", "--path", "--features", "--offline", "--security-opt", "--open", "--type", "--bundle"}
-    flags = set(re.findall(r"(?<![\w-])--[a-z][a-z-]+", text)) - foreign - {"--insecure-ignore-tlog", "--user", "--scope"}
+    flags = (
+        set(re.findall(r"(?<![\w-])--[a-z][a-z-]+", text)) - foreign - {"--insecure-ignore-tlog", "--user", "--scope"}
+    )
     known = set(re.findall(r"--[a-z][a-z-]+", world.cli("completions", "bash").stdout))
     of_other_programs = {"--hard", "--cached", "--binary", "--stat", "--oneline", "--against"}
     assert flags - known <= (of_other_programs if page.name in ("benchmarks.md", "git.md") else set())

@@ -11,7 +11,7 @@ use http_body_util::{BodyExt, Limited};
 use hyper::body::Incoming;
 use hyper::header::{HeaderMap, HeaderValue};
 use hyper::{Method, Request, Response, StatusCode};
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 use tokio::sync::{OnceCell, OwnedSemaphorePermit, Semaphore, mpsc};
 
 use super::gate::{Tasks, without_hop_headers};
@@ -131,11 +131,7 @@ impl Gateway {
 
     /// The request as it may go to the provider, and the model that it names. One that loses nothing keeps its bytes.
     fn screen(&self, body: Bytes) -> Result<(Bytes, Option<String>), &'static str> {
-        let mut request: Map<String, Value> =
-            serde_json::from_slice(&body).map_err(|_| "the request is not a JSON object")?;
-        if provider_tools::repeats_a_key(&body, &request) {
-            return Err("an object in the request has a key twice");
-        }
+        let mut request = super::request::parse(&body)?;
         if request.get("background") == Some(&Value::Bool(true)) {
             return Err("a background request cannot be counted");
         }
@@ -143,7 +139,7 @@ impl Gateway {
         if self.allows_provider_tools {
             return Ok((body, model));
         }
-        if model.as_deref().is_some_and(provider_tools::searches_the_web) {
+        if provider_tools::searches_the_web(&request) {
             return Err("this model searches the web; the user can allow that with --allow-provider-tools");
         }
         let removed = provider_tools::take_out(&mut request);

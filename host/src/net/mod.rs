@@ -6,6 +6,7 @@ pub mod gateway;
 pub mod provider;
 mod provider_tools;
 mod proxy;
+mod request;
 pub mod usage;
 
 use std::sync::LazyLock;

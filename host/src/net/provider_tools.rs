@@ -7,7 +7,7 @@
 use serde_json::{Map, Value, json};
 
 /// Text for the model, which may say anything. Keys are here as [`plain`] spells them.
-const TEXT_KEYS: [&str; 17] = [
+const TEXT_KEYS: [&str; 20] = [
     "arguments",
     "citedtext",
     "code",
@@ -21,13 +21,16 @@ const TEXT_KEYS: [&str; 17] = [
     "name",
     "output",
     "refusal",
+    "source",
+    "stderr",
+    "stdout",
     "system",
     "text",
     "thinking",
     "title",
 ];
 /// The client's own data, of any shape: schemas, and its tools' arguments and results.
-const DATA_KEYS: [&str; 14] = [
+const DATA_KEYS: [&str; 15] = [
     "action",
     "args",
     "arguments",
@@ -41,6 +44,7 @@ const DATA_KEYS: [&str; 14] = [
     "responsejsonschema",
     "responseschema",
     "schema",
+    "stop",
     "stopsequences",
 ];
 /// Each has the provider use something that is not in the request.
@@ -88,38 +92,32 @@ pub fn take_out(request: &mut Map<String, Value>) -> Vec<String> {
     let mut taken = Vec::new();
     let had_tools = request.contains_key("tools");
     clean_object(request, &mut taken);
-    // The APIs refuse these without any tool.
+    // The APIs refuse these without the tools that they are about.
     if had_tools && !request.contains_key("tools") {
         request.retain(|key, _| !["toolchoice", "toolconfig", "paralleltoolcalls"].contains(&plain(key).as_str()));
+    } else if !taken.is_empty()
+        && request.get("tool_choice").is_some_and(|choice| is_unmet(choice, request.get("tools")))
+    {
+        request.shift_remove("tool_choice");
     }
     taken
 }
 
-/// Some models search the web unasked.
-pub fn searches_the_web(model: &str) -> bool {
-    ["search-preview", "search-api", "deep-research", ":online", "perplexity/"].iter().any(|sign| model.contains(sign))
+/// Whether a choice of tool names one that is not among `tools`.
+fn is_unmet(choice: &Value, tools: Option<&Value>) -> bool {
+    let wanted = [&choice["name"], &choice["function"]["name"], &choice["type"]].into_iter().find_map(Value::as_str);
+    let wanted = wanted.filter(|wanted| !["auto", "any", "none", "allowed_tools"].contains(wanted));
+    let is_it = |tool: &Value| {
+        [&tool["name"], &tool["function"]["name"], &tool["type"]].iter().any(|name| name.as_str() == wanted)
+    };
+    wanted.is_some() && !tools.and_then(Value::as_array).is_some_and(|tools| tools.iter().any(is_it))
 }
 
-/// Whether some object in the JSON text has a key twice. The provider might then read the one that
-/// `parsed` does not have.
-pub fn repeats_a_key(text: &[u8], parsed: &Map<String, Value>) -> bool {
-    fn keys_in(value: &Value) -> usize {
-        match value {
-            Value::Object(object) => object.len() + object.values().map(keys_in).sum::<usize>(),
-            Value::Array(items) => items.iter().map(keys_in).sum(),
-            _ => 0,
-        }
-    }
-    let (mut colons, mut in_string, mut next) = (0, false, 0);
-    for position in memchr::memchr3_iter(b'"', b'\\', b':', text) {
-        match text[position] {
-            _ if position < next => {}
-            b'\\' => next = position + 2,
-            b'"' => in_string = !in_string,
-            _ => colons += usize::from(!in_string),
-        }
-    }
-    colons != parsed.len() + parsed.values().map(keys_in).sum::<usize>()
+/// Some models search the web unasked. OpenRouter takes a list of them too.
+pub fn searches_the_web(request: &Map<String, Value>) -> bool {
+    let mut models = ["model", "models"].into_iter().filter_map(|key| request.get(key)).map(Value::to_string);
+    let signs = ["search-preview", "search-api", "deep-research", ":online", "perplexity/"];
+    models.any(|names| signs.iter().any(|sign| names.contains(sign)))
 }
 
 /// Google takes `fileUri` and `file_uri` alike, and some gateways ignore case.
@@ -133,15 +131,13 @@ fn kind_of(object: &Map<String, Value>) -> &str {
 
 /// Returns whether the object lost a field, at any depth outside its blocks and tools.
 fn clean_object(object: &mut Map<String, Value>, taken: &mut Vec<String>) -> bool {
-    let is_tool_call = kind_of(object).ends_with("tool_use");
     let mut lost = false;
     object.retain(|name, value| {
         let key = plain(name);
-        let is_data = DATA_KEYS.contains(&key.as_str()) || (is_tool_call && key == "input");
         match value {
             Value::Null => {}
             Value::String(_) if TEXT_KEYS.contains(&key.as_str()) => {}
-            _ if is_data => {}
+            _ if DATA_KEYS.contains(&key.as_str()) => {}
             _ if key == "tools" => return clean_tools(value, taken),
             _ if reaches(&key, value) => {
                 taken.push(name.clone());
@@ -195,7 +191,13 @@ fn kind_of_note(list: &str) -> Option<&'static str> {
 
 fn clean_blocks(blocks: &mut [Value], kind: Option<&str>, taken: &mut Vec<String>) {
     for block in blocks {
+        // A call's input is the client's own data.
+        let is_call = block["type"].as_str().is_some_and(|kind| kind.ends_with("tool_use"));
+        let input = block.get_mut("input").filter(|_| is_call).map(Value::take);
         let lost = clean_value(block, taken);
+        if let Some(input) = input {
+            block["input"] = input;
+        }
         let block_kind = block["type"].as_str().unwrap_or_default();
         let stands_alone = block["text"].is_string()
             || block_kind.contains("tool_")
@@ -280,6 +282,7 @@ mod tests {
             json!({ "contents": { "parts": { "file_data": { "file_uri": "elsewhere" } } } }),
             json!({ "cachedContent": "elsewhere", "prompt": { "id": "elsewhere" } }),
             json!({ "new_field": { "deep": [URL], "other": "file-elsewhere1" } }),
+            json!({ "type": "tool_use", "input": [{ "content": [image] }] }),
             saying(image.clone()),
             saying(json!({ "type": "tool_result", "content": [image] })),
             saying(json!({ "type": "document", "source": { "type": "content", "content": [image] } })),
@@ -301,6 +304,8 @@ mod tests {
             json!({ "tools": [{ "type": "function", "function": { "name": "a", "parameters": data } }] }),
             json!({ "input": [{ "type": "function_call_output", "output": URL }, { "type": "file_search_call" }] }),
             json!({ "contents": [{ "parts": [{ "functionResponse": { "response": data } }] }] }),
+            json!({ "stop": ["https://"], "input": [{ "type": "shell_call_output", "output": [{ "stdout": URL }] }] }),
+            saying(json!({ "type": "search_result", "source": URL, "content": [] })),
             saying(json!({ "type": "tool_use", "input": data })),
             saying(json!({ "type": "input_image", "image_url": "data:image/png;base64,AA==" })),
         ] {
@@ -312,18 +317,10 @@ mod tests {
     fn what_is_left_is_still_a_valid_request() {
         let only_hosted = json!({ "tools": [{ "type": "web_search" }], "tool_choice": "required" });
         assert_eq!(cleaned(only_hosted), (json!({}), vec!["web_search".into()]));
+        let (own, hosted) = (json!({ "type": "function", "name": "a" }), json!({ "type": "web_search" }));
+        assert_eq!(cleaned(json!({ "tools": [own, hosted], "tool_choice": hosted })).0, json!({ "tools": [own] }));
+        assert_eq!(cleaned(json!({ "tools": [own, hosted], "tool_choice": own })).0["tool_choice"], own);
         let image = saying(json!({ "type": "input_image", "image_url": URL }));
         assert_eq!(cleaned(image).0, saying(json!({ "type": "input_text", "text": NOTE })));
-    }
-
-    #[test]
-    fn a_repeated_key_is_noticed() {
-        for (text, repeats) in [
-            (r#"{"a": "\\", "b": [{"c": "\":"}]}"#, false),
-            (r#"{"tools": [1], "t\u006fols": []}"#, true),
-            (r#"{"a": [{"b": 1, "b": 2}]}"#, true),
-        ] {
-            assert_eq!(repeats_a_key(text.as_bytes(), &serde_json::from_str(text).unwrap()), repeats, "{text}");
-        }
     }
 }

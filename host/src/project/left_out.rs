@@ -95,7 +95,7 @@ impl LeftOut {
         }
         if is_ignored(child) || (child.is_dir() && ignores_itself(child)) {
             let may_be_lent = match child.kind() {
-                REGULAR => ecosystems::is_reserved(files::as_path(&path)),
+                REGULAR => [&path, folder].into_iter().any(|path| ecosystems::is_reserved(files::as_path(path))),
                 _ => child.name != b"__pycache__",
             };
             self.may_be_lent.extend(may_be_lent.then(|| path.clone()));

@@ -1,15 +1,19 @@
 //! What of a project is lent to a sandbox, and not copied: dependency folders, and what `--lend` names.
 
 use std::collections::BTreeMap;
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
 use crate::ecosystems::{self, FOLDERS_BESIDE};
 use crate::error::{Error, Result};
+use crate::secrets;
 
 /// Each is a mount.
 const MAX_FOLDERS: usize = 1000;
+/// If more paths than this are ignored one by one in dependency folders, none of them is lent.
+const MOST_PARTS: usize = 300;
 
 /// Paths are relative to the project's root.
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -31,6 +35,7 @@ impl Lent {
     /// `ignored` are the untracked paths that are ignored.
     pub fn choose<'a>(root: &Path, named: Vec<String>, ignored: impl Iterator<Item = &'a str>) -> Result<Self> {
         let (mut chosen, mut links) = (named.clone(), BTreeMap::new());
+        let mut parts = Vec::new();
         for path in ignored.filter(|path| !named.iter().any(|named| named == path)) {
             let place = root.join(path);
             // The name of a link says nothing of what it leads to.
@@ -38,9 +43,16 @@ impl Lent {
             match source {
                 Some(source) if source == place => {}
                 Some(source) if holds_dependencies(&source) => drop(links.insert(path.into(), source)),
-                _ => continue,
+                _ => {
+                    parts.extend(is_part_of_dependencies(&place, Path::new(path)).then(|| path.to_owned()));
+                    continue;
+                }
             }
             chosen.push(path.into());
+        }
+        parts.retain(|part| !chosen.iter().any(|whole| Path::new(part).starts_with(whole)));
+        if parts.len() <= MOST_PARTS {
+            chosen.append(&mut parts);
         }
         let (mut folders, mut files): (Vec<_>, Vec<_>) = chosen.into_iter().partition(|path| root.join(path).is_dir());
         folders.sort_by(|a, b| Path::new(a).cmp(Path::new(b)));
@@ -74,4 +86,12 @@ fn holds_dependencies(path: &Path) -> bool {
     // A file can have a folder's reserved name by chance.
     let is_of_its_kind = || path.is_dir() || (path.is_file() && path.extension().is_some());
     (ecosystems::is_reserved(path) || is_beside_manifest() || has_marker()) && is_of_its_kind()
+}
+
+/// Whether a path lies directly in a dependency folder that is not ignored whole, as under the rule `vendor/*`.
+fn is_part_of_dependencies(place: &Path, relative: &Path) -> bool {
+    let name = relative.file_name().unwrap_or_default().as_bytes();
+    let is_secret =
+        || secrets::has_secret_name(name, place.is_dir()) || secrets::is_login_file(name) || name == b"config";
+    relative.parent().is_some_and(ecosystems::is_reserved) && !place.is_symlink() && !is_secret()
 }

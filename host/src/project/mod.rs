@@ -139,6 +139,7 @@ impl Project {
             (join(repository), cache)
         });
         let repository = repository?;
+        repository.iter().try_for_each(|repository| refuse_tracked_files(repository, &asked))?;
         let source =
             Source { root: &location.root, repository: repository.as_ref(), lent: &asked, also_tracked: Vec::new() };
         let (files, commits) = std::thread::scope(|scope| {
@@ -196,6 +197,20 @@ impl Project {
             (None, Some(root)) => ecosystem.manifests.iter().any(|manifest| root.join(manifest).is_file()),
             (None, None) => false,
         }
+    }
+}
+
+/// The agent's edits to one would be thrown away.
+fn refuse_tracked_files(repository: &Repository, lent: &[String]) -> Result<()> {
+    let files: Vec<&str> =
+        lent.iter().map(String::as_str).filter(|path| repository.root.join(path).is_file()).collect();
+    if files.is_empty() {
+        return Ok(());
+    }
+    let tracked = repository.git(&[&["ls-files", "-z", "--"], &files[..]].concat()).text()?;
+    match tracked.split_terminator('\0').next() {
+        Some(path) => Err(Error::invalid("lend", format!("`{path}` is tracked, and so goes in already"))),
+        None => Ok(()),
     }
 }
 

@@ -84,8 +84,8 @@ impl Judge<'_> {
     /// All that decisions depend on besides the ignore files: a hash of the settings, a hash of the
     /// tracked paths, and then the index's stamp, which tells when to ask for those paths again.
     fn label(&self, old_label: &[u8], excludes: &[u8]) -> Result<Vec<u8>> {
-        let secret_rules = [secrets::NAMES, secrets::CONTENT_RULES_VERSION].concat();
-        let settings = Id::of([secret_rules.as_bytes(), excludes, self.source.lent.join("\0").as_bytes()].join(&0));
+        let settings =
+            Id::of([&secrets::rules_digest().0[..], excludes, self.source.lent.join("\0").as_bytes()].join(&0));
         let stamp = format!("{:?}", self.source.repository.and_then(Repository::index_stamp));
         let tracked = match old_label.split_at_checked(64) {
             // A submodule has an index of its own.

@@ -97,8 +97,16 @@ fn has_token(text: &str) -> bool {
 /// Tells a token from a placeholder such as `sk-your-key-goes-here` or `ghp_xxxxxxxx`, and from a name in code.
 fn looks_random(token: &[u8]) -> bool {
     let distinct: std::collections::BTreeSet<&u8> = token.iter().collect();
-    let changes = token.windows(2).filter(|pair| class(pair[0]).zip(class(pair[1])).is_some_and(|(a, b)| a != b));
-    distinct.len() >= 10 && changes.count() * 8 >= token.len()
+    distinct.len() >= 10 && changes_of_class(token) * 8 >= token.len()
+}
+
+/// For a word with no known start, which must therefore look more random.
+pub(super) fn is_random_word(word: &str) -> bool {
+    word.len() >= 16 && looks_random(word.as_bytes()) && changes_of_class(word.as_bytes()) * 4 >= word.len()
+}
+
+fn changes_of_class(token: &[u8]) -> usize {
+    token.windows(2).filter(|pair| class(pair[0]).zip(class(pair[1])).is_some_and(|(a, b)| a != b)).count()
 }
 
 fn class(byte: u8) -> Option<u8> {

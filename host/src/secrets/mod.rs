@@ -10,38 +10,39 @@ pub mod settings;
 
 use std::sync::LazyLock;
 
+use crate::id::Id;
 use crate::tree::ignore::Rules;
 pub use content::{SEARCHED_BYTES, file_holds_secret, holds_secret};
 
-pub const NAMES: &str = include_str!("names.txt");
-/// Changes whenever [`file_holds_secret`] does, so that no earlier verdict is taken from a cache.
-pub const CONTENT_RULES_VERSION: &str = "1";
+const NAMES: &str = include_str!("names.txt");
+/// Changes whenever the code of a rule does.
+const RULES_VERSION: &str = "2";
 
-/// The files in which tools keep logins. No build needs them, so they are hidden even deep in
+/// The files in which tools keep logins, besides `.env` and its kin. They are hidden even deep in
 /// installed software, where a name such as `*.pem` is mostly a certificate or a test's key.
-const LOGIN_FILES: [&str; 23] = [
+const LOGIN_FILES: [&str; 12] = [
     ".condarc",
-    ".env",
-    ".env.local",
-    ".env.production",
-    ".envrc",
     ".git-credentials",
     ".netrc",
     ".npmrc",
     ".pgpass",
     ".pypirc",
+    "condarc",
+    "credentials.toml",
+    "id_ecdsa",
+    "id_ed25519",
+    "id_rsa",
+    "pip.conf",
+];
+/// More of them, under names that packages and projects also use for files with no login.
+const LOGINS_OR_SETTINGS: [&str; 8] = [
     ".yarnrc",
     ".yarnrc.yml",
     "auth.json",
     "credentials",
-    "credentials.toml",
+    "credentials.json",
     "gradle.properties",
-    "id_ecdsa",
-    "id_ed25519",
-    "id_rsa",
     "npmrc",
-    "pip.conf",
-    "settings-security.xml",
     "settings.xml",
 ];
 
@@ -77,6 +78,17 @@ pub fn has_secret_name(path: &[u8], is_dir: bool) -> bool {
 
 pub fn is_login_file(name: &[u8]) -> bool {
     LOGIN_FILES.iter().any(|known| known.as_bytes() == name)
+        || is_also_packages_name(name)
+        || (name.starts_with(b".env") && has_secret_name(name, false))
+}
+
+pub fn is_also_packages_name(name: &[u8]) -> bool {
+    LOGINS_OR_SETTINGS.iter().any(|known| known.as_bytes() == name)
+}
+
+/// For a cache of verdicts, which must not outlast the rules.
+pub fn rules_digest() -> Id {
+    Id::of([RULES_VERSION, NAMES, &LOGIN_FILES.concat(), &LOGINS_OR_SETTINGS.concat()].concat())
 }
 
 /// Whether a variable, or a key in a settings file, holds a secret.

@@ -56,8 +56,17 @@ impl Format {
             }
             Self::Plain => text,
         };
-        (!super::holds_secret(&kept)).then_some(kept)
+        (!may_hold_secret(&kept)).then_some(kept)
     }
+}
+
+/// Some registries take a token as a part of their address, so here a random part of a URL counts too.
+pub fn may_hold_secret(text: &str) -> bool {
+    let is_end = |c: char| c.is_whitespace() || "\"'<".contains(c);
+    let urls = text.split("://").skip(1).filter_map(|rest| rest.split(is_end).next());
+    let mut parts = urls.flat_map(|url| url.split(['/', '?', '=', '&']).skip(1));
+    // conda's tokens follow `/t/`.
+    super::holds_secret(text) || parts.any(|part| part == "t" || super::content::is_random_word(part))
 }
 
 /// Takes `user:password@` out of each URL. An SSH URL keeps a bare user, which is no secret.
@@ -108,7 +117,7 @@ fn lines(text: &str, keys: &[&str]) -> String {
                 is_kept
             }
         };
-        if is_kept && !super::is_secret_setting(key, value) {
+        if is_kept && !super::is_secret_setting(key, value) && !may_hold_secret(line) {
             kept.extend([line, "\n"]);
         }
     }
@@ -117,7 +126,8 @@ fn lines(text: &str, keys: &[&str]) -> String {
 
 fn drop_secret_settings(table: &mut toml::Table) {
     table.retain(|key, value| {
-        !key.contains("credential") && !super::is_secret_setting(key, value.as_str().unwrap_or_default())
+        let text = value.as_str().unwrap_or_default();
+        !key.contains("credential") && !super::is_secret_setting(key, text) && !may_hold_secret(text)
     });
     for (_, value) in table.iter_mut() {
         match value {
@@ -135,6 +145,10 @@ pub(super) fn has_secret_setting(text: &str) -> bool {
     let is_secret = |(key, value): (&str, &str)| {
         !value.is_empty() && !value.starts_with('$') && super::is_secret_setting(key, value)
     };
+    // Composer's logins are JSON, where a key such as `password` is as often a translation's.
+    if text.trim_start().starts_with('{') {
+        return ["\"http-basic\"", "-oauth\"", "-token\"", "\"bearer\""].iter().any(|key| text.contains(key));
+    }
     text.contains("<password>") || text.lines().map(key_and_value).any(is_secret)
 }
 
@@ -150,6 +164,13 @@ mod tests {
 
         let condarc = "channels:\n  - a\n- b\nother:\n  - x\n  channels: x\n";
         assert_eq!(Format::Lines(&["channels"]).without_secrets(condarc).unwrap(), "channels:\n  - a\n- b\n");
+    }
+
+    #[test]
+    fn an_address_with_a_token_in_its_path_is_dropped() {
+        let text =
+            "a=https://r.test/aB3dE6gH9jK2mN5p/npm\na=https://r.test/t/x/conda\na=https://r.test/my-team-proxy-2024\n";
+        assert_eq!(Format::Lines(&["a"]).without_secrets(text).unwrap(), "a=https://r.test/my-team-proxy-2024\n");
     }
 
     #[test]

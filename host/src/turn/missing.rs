@@ -79,7 +79,10 @@ impl Surroundings<'_> {
 
     fn on_machine(&self, word: &str) -> Option<String> {
         let start = self.project.as_ref().map_or(Path::new("/"), |(_, start)| start);
-        let spelled = start.join(Some(word).filter(|word| word.starts_with('/') || word.starts_with("../"))?);
+        let spelled = match word.contains('/') {
+            true => start.join(Some(word).filter(|word| word.starts_with('/') || word.starts_with("../"))?),
+            false => files::find_program(word)?,
+        };
         let path = spelled.canonicalize().ok()?;
         // A manifest is no use without the package around it.
         let is_manifest = crate::ecosystems::of_manifest(path.file_name()?.as_bytes()).is_some();

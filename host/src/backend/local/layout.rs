@@ -16,6 +16,7 @@ use crate::backend::workspace::{PROJECT, WORK};
 use crate::backend::{Command, Form, Shared};
 use crate::error::{Doing, Result};
 use crate::files;
+use crate::tree::ignore;
 
 pub const HOME: &str = "/home/sprite";
 pub const SYSTEM_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
@@ -82,6 +83,7 @@ impl Layout<'_> {
             .map(|project| self.add_lent(&project, own_path, scratch, &mut entries))
             .transpose()?
             .unwrap_or_default();
+        let git_variable = self.ignore_lent_files(&mut entries)?;
         self.add_shared(&own, own_path, scratch, &mut entries)?;
         entries.push(Entry::folder("/proc", Source::Proc)?);
 
@@ -93,8 +95,11 @@ impl Layout<'_> {
             ("LANG", "C.UTF-8"),
             ("TERM", "dumb"),
         ];
-        let env: BTreeMap<&str, &str> =
-            defaults.into_iter().chain(self.command.env.iter().map(|(name, value)| (&**name, &**value))).collect();
+        let env: BTreeMap<&str, &str> = defaults
+            .into_iter()
+            .chain(git_variable)
+            .chain(self.command.env.iter().map(|(name, value)| (&**name, &**value)))
+            .collect();
         let program = self.command.argv.first().map_or_default(String::as_str);
         let folders = if program.contains('/') { "" } else { env["PATH"] };
         let fallbacks = SYSTEM_PATH.split(':').filter(|_| !folders.is_empty());
@@ -179,6 +184,19 @@ impl Layout<'_> {
         Ok(removable)
     }
 
+    /// Has git ignore the lent files, or `git add -A` would commit a secret that was only lent. Returns
+    /// the variable that this takes, if any is lent.
+    fn ignore_lent_files(&self, entries: &mut Vec<Entry>) -> Result<Option<(&str, &str)>> {
+        let files = self.command.view.lent.iter().filter(|lent| !lent.source.is_dir());
+        let rules: String = files.map(|lent| ignore::exactly(&lent.target.to_string_lossy())).collect();
+        if rules.is_empty() {
+            return Ok(None);
+        }
+        entries.push(Entry::new("/etc/lent/files", Item::File(rules.into()))?);
+        entries.push(Entry::new("/etc/lent/gitconfig", Item::File("[core]\nexcludesFile = /etc/lent/files\n".into()))?);
+        Ok(Some(("GIT_CONFIG_SYSTEM", "/etc/lent/gitconfig")))
+    }
+
     fn add_shared(
         &self,
         own: &OwnFolders,
@@ -215,7 +233,9 @@ impl Layout<'_> {
 
 /// Whether a folder of the host can be mounted at its own path without covering the sandbox's own.
 pub fn is_free(path: &Path) -> bool {
-    let covers = [PROJECT, HOME, "/tmp", "/run", "/etc", "/var"].iter().any(|ours| Path::new(ours).starts_with(path));
+    let covers = [PROJECT, HOME, "/tmp", "/run", "/etc", "/var/tmp", "/var/run"]
+        .iter()
+        .any(|ours| Path::new(ours).starts_with(path));
     !covers && ![PROJECT, "/proc", "/sys", "/dev"].iter().any(|ours| path.starts_with(ours))
 }
 

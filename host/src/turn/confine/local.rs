@@ -26,12 +26,12 @@ impl Confinement {
             self.view.lent.push(Shared { target: path.into(), ..Shared::new(source, Form::CopyOnWrite, reason) });
         }
         let is_unasked = |lent: &&mut Shared| !project.lent.named.iter().any(|named| lent.target == Path::new(named));
-        let mut unasked: Vec<&mut Shared> = self.view.lent.iter_mut().filter(is_unasked).collect();
-        if !unasked.is_empty() {
-            logins::search(
-                &mut unasked,
-                &runner.store.path(format!("cache/source-lent-{}", crate::project::key(root))),
-            );
+        let cache = runner.store.path(format!("cache/source-lent-{}", crate::project::key(root)));
+        logins::search(self.view.lent.iter_mut().filter(is_unasked).collect(), &cache);
+        for lent in &mut self.view.lent {
+            let is_named =
+                |path: &Path| project.lent.named.iter().any(|named| lent.target.join(path).starts_with(named));
+            lent.hidden.retain(|hidden| !is_named(&hidden.path));
         }
         self.own_path = layout::is_free(root).then(|| root.clone());
     }
@@ -60,6 +60,7 @@ impl Confinement {
             lent: &self.view.lent,
             caches: &|ecosystem| !options.no_caches && project.is_some_and(|project| project.uses(ecosystem)),
             downloads: !options.allow_hosts.is_empty(),
+            search_cache: &runner.store.path("cache/source-installed"),
             admit: &mut admit,
         });
         let is_content = |shared: &&Shared| matches!(shared.form, Form::ReadOnly | Form::CopyOnWrite);

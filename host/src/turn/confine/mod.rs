@@ -53,7 +53,7 @@ pub fn freeze<I>(
     let frozen = Project::freeze(&runner.store, location, lend, runner.capabilities.network == Network::Gateway)?;
     if !frozen.secrets.is_empty() {
         let message = format!(
-            "Untracked files that look like secrets were left out: {}. `--lend PATH` or `git add` lets one in",
+            "Untracked files that look like secrets were left out: {}. `git add` makes one a part of the project, and `--lend PATH` lends it",
             a_few(&frozen.secrets)
         );
         notices.push(Notice::new("project.secrets_left_out", message));

@@ -101,5 +101,6 @@ fn in_memory_files(root: BorrowedFd) -> u64 {
     let device = fs::fstat(root).map(|stat| stat.st_dev);
     // In a sprite that is a whole root, some of them are plain folders.
     let mounts = folders.filter(|folder| fs::fstat(folder).map(|stat| stat.st_dev) != device);
+    let mounts = mounts.filter(|folder| fs::fstatfs(folder).is_ok_and(|system| system.f_type == libc::TMPFS_MAGIC));
     mounts.flat_map(fs::fstatvfs).map(|space| (space.f_blocks - space.f_bfree) * space.f_frsize).sum()
 }

@@ -81,7 +81,11 @@ impl Init<'_> {
         process::umask(Mode::from_raw_mode(0o022));
         rustix::system::sethostname(b"sprite")?;
         let listener = listen()?;
+        // Each mount holds a descriptor until it is in place.
+        let descriptors = process::getrlimit(Resource::Nofile);
+        process::setrlimit(Resource::Nofile, Rlimit { current: descriptors.maximum, ..descriptors })?;
         let root = build_root(self.plan)?;
+        process::setrlimit(Resource::Nofile, descriptors)?;
         let signals = sys::child_signals()?;
         let removals = self.removal_filter.and_then(removal::listen);
         let command = sys::fork(0, || self.become_command())?;

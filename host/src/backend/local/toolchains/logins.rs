@@ -1,17 +1,19 @@
 //! Finding the logins in folders that a sandbox is given, so that they can be hidden.
 //!
 //! An installation or a cache is asked only at the places where its tools keep logins. A project's
-//! dependency folder may have had anything put in it, so it is searched whole.
+//! dependency folder may have had anything put in it, so it is searched whole, and so is a folder that
+//! only seems to be an installation.
 
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::ffi::OsStrExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::UNIX_EPOCH;
 
 use rayon::prelude::*;
 use rustix::fs::{self, AtFlags, FileType, OFlags};
 use rustix::io::Errno;
 
+use super::glob;
 use crate::backend::{Hidden, Shared};
 use crate::ecosystems::{BUNDLER_KEYS, MAVEN_KEYS};
 use crate::files::{self, as_path};
@@ -20,8 +22,13 @@ use crate::tree::{MAX_DEPTH, Node, REGULAR, Stamp, cache, one_level_down};
 
 const MAX_TEXT_BYTES: u64 = 4 << 20;
 /// Files below an installation's top that can hold a login. Their tools need some to be there.
-const IN_INSTALLATIONS: [(&str, Option<&str>); 3] =
-    [("etc/npmrc", None), ("conda-meta/history", Some("")), ("urls.txt", Some(""))];
+const IN_INSTALLATIONS: [(&str, Option<&str>); 5] = [
+    ("etc/npmrc", None),
+    ("etc/conda/activate.d/env_vars.sh", Some("")),
+    ("conda-meta/history", Some("")),
+    ("conda-meta/state", Some("{}")),
+    ("urls.txt", Some("")),
+];
 /// A folder that changed this lately could change again and keep its stamp.
 const UNSETTLED_NANOSECONDS: i64 = 2_000_000_000;
 
@@ -31,61 +38,57 @@ pub fn read_text(path: &Path) -> Option<String> {
     files::read_at_most(file, MAX_TEXT_BYTES).ok().map(String::from_utf8_lossy_owned)
 }
 
-/// The logins in the installations and git repositories at these paths in `root`. Each `*` is any name.
+/// The logins in the installations and git repositories that these globs find in `root`.
 pub fn in_installations(root: &Path, patterns: &[&str]) -> Vec<Hidden> {
-    let mut hidden = Vec::new();
-    for folder in patterns.iter().flat_map(|pattern| expand(root, pattern)) {
-        let entries: Vec<_> = std::fs::read_dir(root.join(&folder)).into_iter().flatten().flatten().collect();
-        let has = |name: &str| entries.iter().any(|entry| entry.file_name() == name);
-        let mut hide = |path: &str, stand_in: Option<String>| hidden.push(Hidden { path: folder.join(path), stand_in });
-        let is_plain_file = |path: &str| {
-            let path = root.join(&folder).join(path);
-            path.is_file() && path.canonicalize().is_ok_and(|resolved| resolved == path)
-        };
-        for entry in entries.iter().filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_file())) {
-            entry
-                .file_name()
-                .to_str()
-                .filter(|name| secrets::is_login_file(name.as_bytes()))
-                .inspect(|name| hide(name, None));
-        }
-        for (path, stand_in) in
-            IN_INSTALLATIONS.into_iter().filter(|(path, _)| has(first_name(path)) && is_plain_file(path))
-        {
-            hide(path, stand_in.map(Into::into));
-        }
-        if has("conf") && is_plain_file("conf/settings.xml") {
-            hide("conf/settings.xml", without_secrets(&root.join(&folder).join("conf/settings.xml"), MAVEN_KEYS));
-        }
-        // conda keeps its package cache in its installation.
-        if has("conda-meta") && has("pkgs") && !root.join(&folder).join("pkgs").is_symlink() {
-            hide("pkgs", None);
-        }
-        let git_dir = if has(".git") { Some(folder.join(".git")) } else { has("HEAD").then(|| folder.clone()) };
-        hidden.extend(git_dir.into_iter().flat_map(|git_dir| in_repository(root, &git_dir)));
-    }
-    hidden.sort_by(|a, b| a.path.cmp(&b.path));
-    hidden.dedup_by(|inner, outer| inner.path.starts_with(&outer.path));
+    let folders = patterns.iter().flat_map(|pattern| glob(root, pattern));
+    // What a link leads to is not in `root`, and is shown only if it is in something else.
+    let folders = folders.filter(|folder| *folder == Path::new("") || !root.join(folder).is_symlink());
+    let mut hidden: Vec<Hidden> = folders.flat_map(|folder| in_installation(root, &folder)).collect();
+    hidden.retain(|hidden| has_no_link(&root.join(&hidden.path)));
+    keep_outermost(&mut hidden);
     hidden
 }
 
-fn first_name(path: &str) -> &str {
-    path.split('/').next().unwrap_or(path)
+fn in_installation(root: &Path, folder: &Path) -> Vec<Hidden> {
+    let top = root.join(folder);
+    let names: Vec<Vec<u8>> =
+        files::open_root(&top).ok().and_then(|top| files::list(top.as_fd()).ok()).unwrap_or_default();
+    let has = |path: &str| {
+        names.iter().any(|name| Some(&name[..]) == path.split('/').next().map(str::as_bytes)) && top.join(path).exists()
+    };
+    let hide = |path: &Path, stand_in: Option<String>| Hidden { path: folder.join(path), stand_in };
+
+    let logins = names.iter().filter(|name| secrets::is_login_file(name)).map(|name| as_path(name));
+    let mut hidden: Vec<Hidden> =
+        logins.filter(|name| has_content(&top.join(name))).map(|name| hide(name, None)).collect();
+    for (path, stand_in) in IN_INSTALLATIONS.into_iter().filter(|(path, _)| has(path) && has_content(&top.join(path))) {
+        hidden.push(hide(Path::new(path), stand_in.map(Into::into)));
+    }
+    for (path, beside, format) in [("conf/settings.xml", "boot", MAVEN_KEYS), ("config", "gems", BUNDLER_KEYS)] {
+        hidden.extend(
+            (has(path) && has(beside)).then(|| hide(Path::new(path), without_secrets(&top.join(path), format))),
+        );
+    }
+    // conda keeps its package cache in its installation.
+    hidden.extend((has("conda-meta") && has("pkgs")).then(|| hide(Path::new("pkgs"), None)));
+    let git_dir = if has(".git") { Some(folder.join(".git")) } else { has("HEAD").then(|| folder.into()) };
+    hidden.extend(git_dir.into_iter().flat_map(|git_dir| in_repository(root, &git_dir)));
+    hidden
 }
 
-/// The folders, reached with no link, that a pattern stands for.
-fn expand(root: &Path, pattern: &str) -> Vec<PathBuf> {
-    let is_folder = |path: &PathBuf| root.join(path).symlink_metadata().is_ok_and(|found| found.is_dir());
-    pattern.split('/').filter(|name| !name.is_empty()).fold(vec![PathBuf::new()], |folders, name| {
-        let below = |folder: PathBuf| match name {
-            "*" => files::entries(&root.join(&folder))
-                .iter()
-                .filter_map(|path| Some(folder.join(path.file_name()?)))
-                .collect(),
-            name => vec![folder.join(name)],
-        };
-        folders.into_iter().flat_map(below).filter(is_folder).collect()
-    })
+/// An empty file needs no mount to hide it.
+fn has_content(path: &Path) -> bool {
+    path.metadata().is_ok_and(|found| found.is_file() && found.len() > 0)
+}
+
+pub fn has_no_link(path: &Path) -> bool {
+    path.canonicalize().is_ok_and(|resolved| resolved == path)
+}
+
+/// Drops each that lies in another.
+pub fn keep_outermost(hidden: &mut Vec<Hidden>) {
+    hidden.sort_by(|a, b| a.path.cmp(&b.path));
+    hidden.dedup_by(|inner, outer| inner.path.starts_with(&outer.path));
 }
 
 fn without_secrets(path: &Path, format: settings::Format) -> Option<String> {
@@ -116,13 +119,17 @@ fn in_repository(root: &Path, git_dir: &Path) -> Vec<Hidden> {
     hidden
 }
 
-/// Fills in what is hidden of a project's dependency folders. With the cache at `cache_path`, only
+/// Fills in what is hidden of some folders. With the cache at `cache_path`, only
 /// the folders in them whose names have changed are listed again.
-pub fn search(lent: &mut [&mut Shared], cache_path: &Path) {
-    let (_, mut known) = cache::load(cache_path).unwrap_or_default();
+pub fn search(folders: Vec<&mut Shared>, cache_path: &Path) {
+    if folders.is_empty() {
+        return;
+    }
+    let rules = secrets::rules_digest().0;
+    let (_, mut known) = cache::load(cache_path).filter(|(label, _)| *label == rules).unwrap_or_default();
     let settled = UNIX_EPOCH.elapsed().map_or(0, |now| now.as_nanos() as i64) - UNSETTLED_NANOSECONDS;
     let (mut searched, mut changed) = (Node::default(), false);
-    for shared in lent {
+    for shared in folders {
         let name = shared.source.as_os_str().as_bytes();
         let mut folder =
             known.children.iter_mut().find(|node| node.name == name).map(std::mem::take).unwrap_or_default();
@@ -130,12 +137,13 @@ pub fn search(lent: &mut [&mut Shared], cache_path: &Path) {
         if let Ok(root) = files::open_root(&shared.source) {
             changed |= Search { root: root.as_fd(), settled }.refresh(b"", &mut folder, 0);
         }
-        shared.hidden = hidden_in(&shared.source, &folder);
+        shared.hidden.extend(hidden_in(&shared.source, &folder));
+        keep_outermost(&mut shared.hidden);
         searched.children.push(folder);
     }
     if changed {
         // Without it, the next turn only has more to list.
-        let _ = cache::save(cache_path, b"", &searched);
+        let _ = cache::save(cache_path, &rules, &searched);
     }
 }
 
@@ -146,6 +154,7 @@ fn hidden_in(root: &Path, folder: &Node) -> Vec<Hidden> {
         match &node.name[..] {
             _ if node.is_dir() => {}
             b"HEAD" if node.kind() == REGULAR => hidden.extend(in_repository(root, path.parent().unwrap_or(path))),
+            name if path.iter().count() > 1 && is_packages_own(name, &root.join(path)) => {}
             _ => hidden.push(Hidden { path: path.into(), stand_in: None }),
         }
         true
@@ -153,9 +162,13 @@ fn hidden_in(root: &Path, folder: &Node) -> Vec<Hidden> {
     if root.ends_with(".bundle") && root.join("config").symlink_metadata().is_ok() {
         hidden.push(Hidden { path: "config".into(), stand_in: without_secrets(&root.join("config"), BUNDLER_KEYS) });
     }
-    hidden.sort_by(|a, b| a.path.cmp(&b.path));
-    hidden.dedup_by(|inner, outer| inner.path.starts_with(&outer.path));
     hidden
+}
+
+/// Whether a file with a login's name, deep in a folder, has no login in it.
+fn is_packages_own(name: &[u8], path: &Path) -> bool {
+    let Some(text) = read_text(path) else { return false };
+    text.is_empty() || (secrets::is_also_packages_name(name) && !secrets::file_holds_secret(name, text.as_bytes()))
 }
 
 /// Keeps a tree of the folders, and of only those files that are logins or mark a git repository.
@@ -198,6 +211,10 @@ impl Search<'_> {
                 }
                 known => known,
             };
+            // A link shows nothing itself, and to cover it would be to cover what it leads to.
+            if kind == FileType::Symlink {
+                continue;
+            }
             let is_dir = kind == FileType::Directory;
             // Deeper down, a name such as `cacert.pem` is a package's own.
             let is_secret = (path.is_empty() && secrets::has_secret_name(name, is_dir))

@@ -8,13 +8,17 @@ pub mod logins;
 mod places;
 mod programs;
 
+use std::collections::HashSet;
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+
+use gix_ignore::glob::wildmatch;
 
 use super::layout::{self, SYSTEM_FOLDERS};
 use crate::backend::{Form, Hidden, Shared};
 use crate::ecosystems::{self, Ecosystem};
-use crate::environment;
-use crate::secrets::{self, settings};
+use crate::secrets::settings;
+use crate::{environment, files};
 
 /// Folders that hold much besides any one tool, by their paths in the home folder and on the machine.
 const WIDE_IN_HOME: [&str; 7] = [".local", ".local/share", ".local/state", ".config", ".cache", ".cargo", ".ssh"];
@@ -29,6 +33,8 @@ pub struct Wanted<'a> {
     pub caches: &'a dyn Fn(&Ecosystem) -> bool,
     /// Whether packages can be fetched. Installations then take writes, which are thrown away.
     pub downloads: bool,
+    /// Where [`logins::search`] keeps its cache.
+    pub search_cache: &'a Path,
     /// Whether a resolved path may be shown at all.
     pub admit: &'a mut dyn FnMut(&Path) -> bool,
 }
@@ -46,7 +52,8 @@ pub fn home() -> Option<PathBuf> {
 impl Toolchains {
     pub fn discover(wanted: Wanted) -> Self {
         let home = home().unwrap_or_else(|| "/nonexistent".into());
-        let mut finder = Finder { home, wanted, shared: Vec::new(), env: Vec::new() };
+        let mut finder =
+            Finder { home, wanted, shared: Vec::new(), env: Vec::new(), guessed: Vec::new(), judged: HashSet::new() };
         finder.system();
         finder.xdg_folders();
         for ecosystem in &ecosystems::ALL {
@@ -54,6 +61,8 @@ impl Toolchains {
         }
         finder.programs();
         finder.certificates();
+        let is_guessed = |shared: &&mut Shared| finder.guessed.contains(&shared.source);
+        logins::search(finder.shared.iter_mut().filter(is_guessed).collect(), finder.wanted.search_cache);
         Self { shared: without_covered(finder.shared), env: finder.env }
     }
 }
@@ -63,6 +72,10 @@ struct Finder<'a> {
     wanted: Wanted<'a>,
     shared: Vec<Shared>,
     env: Vec<(String, String)>,
+    /// The folders that are shown since they are laid out as installations are. They may be the user's own.
+    guessed: Vec<PathBuf>,
+    /// The folders of programs whose installations have been looked for.
+    judged: HashSet<PathBuf>,
 }
 
 impl Finder<'_> {
@@ -70,7 +83,15 @@ impl Finder<'_> {
         for folder in SYSTEM_FOLDERS.map(Path::new).into_iter().filter(|folder| folder.is_dir()) {
             let mut shared = Shared::new(folder.into(), Form::System, "the system");
             if folder == "/usr" {
-                shared.hidden = logins::in_installations(folder, &["", "local"]);
+                shared.hidden = logins::in_installations(folder, &["", "local", "src/*", "local/src/*"]);
+                // In a container, people keep their projects there.
+                let checkouts =
+                    ["src/*/.git", "local/src/*/.git"].into_iter().flat_map(|pattern| glob(folder, pattern));
+                shared
+                    .hidden
+                    .extend(checkouts.filter_map(|git| Some(Hidden { path: git.parent()?.into(), stand_in: None })));
+                shared.hidden.retain(|hidden| logins::has_no_link(&folder.join(&hidden.path)));
+                logins::keep_outermost(&mut shared.hidden);
             }
             self.shared.push(shared);
         }
@@ -92,22 +113,18 @@ impl Finder<'_> {
         enclosing.max_by_key(|shared| shared.target.as_os_str().len()).is_some_and(|shared| shared.form != Form::Empty)
     }
 
-    /// Shows what a path leads to, and the links on the way. Returns it, unless it was shown already or may not be.
+    /// Shows what a path leads to, and the links on the way. `None` if it is absent, or may not be shown.
     fn show(&mut self, path: &Path, form: Form, reason: &str) -> Option<&mut Shared> {
         let (resolved, links) = links::follow(path)?;
         let is_content = matches!(form, Form::ReadOnly | Form::CopyOnWrite);
         if is_content && (self.is_too_wide(&resolved) || !(resolved.is_dir() || resolved.is_file())) {
             return None;
         }
-        let is_new = match form {
-            Form::ReadOnly => !self.is_shown(&resolved),
-            _ => !self.shared.iter().any(|shared| shared.target == resolved && shared.form == form),
-        };
-        if is_new && !(self.wanted.admit)(&resolved) {
+        if !(self.wanted.admit)(&resolved) {
             return None;
         }
         self.add_links(links, reason);
-        is_new.then(|| self.shared.push_mut(Shared::new(resolved, form, reason)))
+        Some(self.shared.push_mut(Shared::new(resolved, form, reason)))
     }
 
     fn add_links(&mut self, links: Vec<links::Link>, reason: &str) {
@@ -119,13 +136,20 @@ impl Finder<'_> {
     }
 
     /// Shows installed software. `nested` is as in [`ecosystems::Place`], from `path`.
-    fn show_installed(&mut self, path: &Path, nested: &[&str], reason: &str) {
+    fn show_installed(&mut self, path: &Path, nested: &[&str], reason: &str) -> Option<&mut Shared> {
+        // What is in view already is a part of the system, or of something that takes writes.
         let takes_writes =
             self.wanted.downloads && path.is_dir() && !path.canonicalize().is_ok_and(|path| self.is_shown(&path));
-        let form = if takes_writes { Form::CopyOnWrite } else { Form::ReadOnly };
-        if let Some(shared) = self.show(path, form, reason) {
-            shared.hidden = logins::in_installations(&shared.source, &[&[""], nested].concat());
-        }
+        let shared = self.show(path, if takes_writes { Form::CopyOnWrite } else { Form::ReadOnly }, reason)?;
+        shared.hidden = logins::in_installations(&shared.source, &[&[""], nested].concat());
+        Some(shared)
+    }
+
+    /// Shows what only seems to be installed software, and so is searched whole for logins.
+    fn show_guessed(&mut self, path: &Path, reason: &str) {
+        let is_new = !self.is_shown(path);
+        let source = self.show_installed(path, &[], reason).map(|shared| shared.source.clone());
+        self.guessed.extend(source.filter(|source| is_new && source.is_dir()));
     }
 
     fn set(&mut self, name: &str, value: &Path) {
@@ -137,8 +161,24 @@ impl Finder<'_> {
     /// Passes a variable on, unless it holds a secret that is not a URL's login.
     fn pass(&mut self, name: &str) {
         let value = environment::variable(&[name]).map(|value| settings::without_logins(&value));
-        self.env.extend(value.filter(|value| !secrets::holds_secret(value)).map(|value| (name.into(), value)));
+        self.env.extend(value.filter(|value| !settings::may_hold_secret(value)).map(|value| (name.into(), value)));
     }
+}
+
+/// The paths in `root` that a glob stands for, from `root`. Only its folders are listed, and a `*` matches no `/`.
+fn glob(root: &Path, pattern: &str) -> Vec<PathBuf> {
+    pattern.split('/').filter(|name| !name.is_empty()).fold(vec![PathBuf::new()], |folders, wanted| {
+        let matches =
+            |name: &&std::ffi::OsStr| wildmatch(wanted.into(), name.as_bytes().into(), wildmatch::Mode::empty());
+        let below = |folder: PathBuf| match wanted.contains('*') {
+            true => files::entries(&root.join(&folder))
+                .iter()
+                .filter_map(|path| Some(folder.join(path.file_name().filter(matches)?)))
+                .collect(),
+            false => Vec::from_iter(Some(folder.join(wanted)).filter(|path| root.join(path).exists())),
+        };
+        folders.into_iter().flat_map(below).collect()
+    })
 }
 
 /// Drops what a folder that is shown already has in it. That folder then hides what this would have.
@@ -147,32 +187,33 @@ fn without_covered(mut all: Vec<Shared>) -> Vec<Shared> {
     let mut kept: Vec<Shared> = Vec::new();
     for shared in all {
         let enclosing = kept.iter_mut().rfind(|outer| shared.target.starts_with(&outer.target));
-        let Some(outer) = enclosing.filter(|outer| outer.form != Form::Empty) else {
+        let Some(outer) = enclosing
+            .filter(|outer| outer.form != Form::Empty || (outer.target == shared.target && shared.form == Form::Empty))
+        else {
             kept.push(shared);
             continue;
         };
         let inner: PathBuf = shared.target.strip_prefix(&outer.target).unwrap_or(Path::new("")).into();
+        let is_hidden = outer.hidden.iter().any(|hidden| inner.starts_with(&hidden.path) && inner != hidden.path);
+        let is_writable = |form: &Form| matches!(form, Form::CopyOnWrite | Form::Empty);
         match shared.form {
-            Form::CopyOnWrite | Form::Empty if outer.form != Form::CopyOnWrite => kept.push(shared),
-            Form::CopyOnWrite if outer.hidden.iter().any(|hidden| inner.starts_with(&hidden.path)) => {
-                outer.hidden.retain(|hidden| !inner.starts_with(&hidden.path));
-                hide_in(outer, &inner, shared.hidden);
-            }
+            // It would have no place to be mounted on.
+            _ if is_hidden => {}
+            // What takes writes needs a mount of its own in a folder that does not.
+            ref form if is_writable(form) && !is_writable(&outer.form) => kept.push(shared),
+            // The file itself is there, and the text takes its place.
             Form::Text(text) if inner != Path::new("") => {
                 outer.hidden.retain(|hidden| hidden.path != inner);
-                hide_in(outer, Path::new(""), vec![Hidden { path: inner, stand_in: Some(text) }]);
+                outer.hidden.push(Hidden { path: inner, stand_in: Some(text) });
             }
-            _ => hide_in(outer, &inner, shared.hidden),
+            _ => {
+                // conda's installation hides its cache from a project that is not to have it.
+                outer.hidden.retain(|hidden| shared.form != Form::CopyOnWrite || hidden.path != inner);
+                let moved = shared.hidden.into_iter().map(|hidden| Hidden { path: inner.join(&hidden.path), ..hidden });
+                outer.hidden.extend(moved);
+                logins::keep_outermost(&mut outer.hidden);
+            }
         }
     }
     kept
-}
-
-fn hide_in(outer: &mut Shared, folder: &Path, hidden: Vec<Hidden>) {
-    for Hidden { path, stand_in } in hidden {
-        let path = folder.join(path);
-        if !outer.hidden.iter().any(|known| path.starts_with(&known.path)) {
-            outer.hidden.push(Hidden { path, stand_in });
-        }
-    }
 }

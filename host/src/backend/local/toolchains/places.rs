@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use super::{Finder, logins};
+use super::{Finder, glob, logins};
 use crate::backend::Form;
 use crate::ecosystems::{Ecosystem, Place};
 use crate::environment;
@@ -16,8 +16,6 @@ const XDG_FOLDERS: [(&str, &str); 4] = [
 ];
 /// The keys under which a settings file names a certificate authority's file.
 const CERTIFICATE_KEYS: [&str; 2] = ["cafile", "cert"];
-/// pnpm keeps to a store that it can make hard links from, unless it is told of one.
-const PNPM_STORE_VARIABLES: [&str; 2] = ["pnpm_config_store_dir", "npm_config_store_dir"];
 
 fn absolute_variable(name: &str) -> Option<PathBuf> {
     (!name.is_empty()).then(|| environment::path(name))?.filter(|path| path.is_absolute())
@@ -25,11 +23,10 @@ fn absolute_variable(name: &str) -> Option<PathBuf> {
 
 impl Finder<'_> {
     pub(super) fn xdg_folders(&mut self) {
-        for (variable, _) in XDG_FOLDERS {
-            if let Some(folder) = absolute_variable(variable) {
-                self.make_writable(&folder, variable);
-                self.set(variable, &folder);
-            }
+        for (variable, usual) in XDG_FOLDERS {
+            let moved = absolute_variable(variable).inspect(|folder| self.set(variable, folder));
+            // The usual one may be a link to another disk.
+            self.make_writable(&moved.unwrap_or_else(|| self.home.join(usual)), variable);
         }
     }
 
@@ -43,7 +40,11 @@ impl Finder<'_> {
         let has_caches = (self.wanted.caches)(ecosystem);
         for place in ecosystem.caches.iter().filter(|_| has_caches) {
             for (path, nested) in self.parts_of(place) {
-                self.show_cache(&path, &nested, name);
+                let reason = format!("a package cache, since the project has a {name} manifest");
+                if let Some(shared) = self.show(&path, Form::CopyOnWrite, &reason) {
+                    shared.hidden = logins::in_installations(&shared.source, &[&[""], &nested[..]].concat());
+                    place.part_variables.iter().for_each(|variable| self.set(variable, &path));
+                }
             }
         }
         for (place, format) in ecosystem.settings {
@@ -74,22 +75,17 @@ impl Finder<'_> {
         self.make_writable(&path, "a tool's own folder, empty");
         let nested_in =
             |part: &str| place.nested.iter().filter_map(|all| all.strip_prefix(part)?.strip_prefix('/')).collect();
-        place.parts.iter().map(|part| (path.join(part), nested_in(part))).filter(|(path, _)| path.exists()).collect()
+        let found = |part: &&'static str| {
+            glob(&path, part).into_iter().map(|inner| (path.join(inner), nested_in(part))).collect::<Vec<_>>()
+        };
+        place.parts.iter().flat_map(found).collect()
     }
 
     /// Tools write locks and logs beside their caches. In the home folder, they can already.
     fn make_writable(&mut self, folder: &Path, reason: &str) {
-        if folder.canonicalize().is_ok_and(|folder| !folder.starts_with(&self.home) && !self.is_too_wide(&folder)) {
+        let is_elsewhere = |folder: PathBuf| !folder.starts_with(&self.home) && !self.is_too_wide(&folder);
+        if folder.is_dir() && folder.canonicalize().is_ok_and(is_elsewhere) {
             self.show(folder, Form::Empty, reason);
-        }
-    }
-
-    fn show_cache(&mut self, path: &Path, nested: &[&str], ecosystem: &str) {
-        let reason = format!("a package cache, since the project has a {ecosystem} manifest");
-        let Some(shared) = self.show(path, Form::CopyOnWrite, &reason) else { return };
-        shared.hidden = logins::in_installations(&shared.source, &[&[""], nested].concat());
-        if ecosystem == "Node" && path.ends_with("store") {
-            PNPM_STORE_VARIABLES.iter().for_each(|variable| self.set(variable, path));
         }
     }
 

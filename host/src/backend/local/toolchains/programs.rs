@@ -1,6 +1,7 @@
 //! The programs on PATH. A folder gives its executables. A link gives its target, and the
 //! installation around that only if it is one: lying near a program is never enough.
 
+use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
@@ -12,8 +13,9 @@ use crate::{files, secrets};
 
 /// Each holds packages alone, which need one another.
 const PACKAGE_ROOTS: [&str; 4] = ["/nix/store", "/gnu/store", "/home/linuxbrew/.linuxbrew", "/snap"];
-/// A folder with one of these in it is an installation: conda's, a JDK, Go's, Rust's, Maven's, Gradle's.
-const MARKERS: [&str; 6] = ["conda-meta", "lib/modules", "pkg/tool", "lib/rustlib", "bin/m2.conf", "lib/plugins"];
+/// A folder with one of these in it is an installation: conda's, a JDK of two layouts, Go's, Rust's or Maven's.
+const MARKERS: [&str; 6] =
+    ["conda-meta/history", "lib/jrt-fs.jar", "jre/lib/rt.jar", "src/runtime/proc.go", "lib/rustlib", "bin/m2.conf"];
 /// What else a program in `PREFIX/bin` may need, if the prefix has a library folder and is no checkout.
 const PREFIX_PARTS: [&str; 6] = ["lib", "lib64", "libexec", "include", "share", "pyvenv.cfg"];
 /// Installers give each program a folder of its own in these, at least this deep.
@@ -71,7 +73,7 @@ impl Finder<'_> {
         const REASON: &str = "a program on PATH";
         let others = entries.iter().filter(|entry| !entry.file_type().is_ok_and(|kind| kind.is_symlink()));
         let (programs, rest): (Vec<PathBuf>, Vec<PathBuf>) =
-            others.map(|entry| entry.path()).partition(|path| is_program(path));
+            others.map(|entry| entry.path()).partition(|path| is_program(path) && !is_secret_script(path));
         if rest.is_empty() && self.show(folder, Form::ReadOnly, "a folder on PATH, with only programs in it").is_some()
         {
             return;
@@ -84,8 +86,8 @@ impl Finder<'_> {
     fn show_program(&mut self, path: &Path) {
         let Some((program, links)) = links::follow(path).filter(|(program, _)| is_program(program)) else { return };
         let reason = format!("the program `{}` on PATH", path.file_name().unwrap_or_default().display());
-        if !self.is_shown(&program) {
-            self.show_installation(program.parent().unwrap_or(&program), &reason);
+        self.show_installation(program.parent().unwrap_or(&program), &reason);
+        if !self.is_shown(&program) && !is_secret_script(&program) {
             self.show(&program, Form::ReadOnly, &reason);
         }
         if self.is_shown(&program) {
@@ -95,20 +97,27 @@ impl Finder<'_> {
 
     /// Shows the installation that a resolved folder of programs is part of, if it is part of one.
     fn show_installation(&mut self, folder: &Path, reason: &str) {
-        let Some(prefix) = folder.parent().filter(|_| !self.is_shown(folder)) else { return };
-        if let Some(root) = PACKAGE_ROOTS.iter().find(|root| folder.starts_with(root)) {
+        let Some(prefix) = folder.parent().filter(|_| self.judged.insert(folder.into())) else { return };
+        let package_root = PACKAGE_ROOTS.iter().find(|root| folder.starts_with(root));
+        let is_marked = MARKERS.iter().any(|marker| prefix.join(marker).exists()) && !prefix.join(".git").exists();
+        // Even one that is in view, as under `/usr/local`, has logins to hide.
+        if is_marked && package_root.is_none() {
+            self.show_installed(prefix, &["envs/*"], reason);
+        }
+        if self.is_shown(folder) {
+            return;
+        }
+        if let Some(root) = package_root {
             self.show(Path::new(root), Form::ReadOnly, reason);
         } else if let Some(packages) = folder.ancestors().filter(|above| above.ends_with("node_modules")).last() {
-            self.show_installed(packages, &[], reason);
-        } else if MARKERS.iter().any(|marker| prefix.join(marker).exists()) && !prefix.join(".git").exists() {
-            self.show_installed(prefix, &["envs/*"], reason);
+            self.show_guessed(packages, reason);
         } else if self.is_prefix(folder, prefix) {
             for part in PREFIX_PARTS {
-                self.show_installed(&prefix.join(part), &[], reason);
+                self.show_guessed(&prefix.join(part), reason);
             }
             self.show_base_python(prefix);
         } else if self.is_software_folder(folder) {
-            self.show_installed(folder, &[], reason);
+            self.show_guessed(folder, reason);
         }
     }
 
@@ -160,4 +169,14 @@ impl Finder<'_> {
 fn is_program(path: &Path) -> bool {
     path.metadata().is_ok_and(|found| found.is_file() && found.permissions().mode() & 0o111 != 0)
         && !secrets::has_secret_name(path.as_os_str().as_bytes(), false)
+}
+
+/// People paste tokens into their own scripts.
+fn is_secret_script(path: &Path) -> bool {
+    let mut start = Vec::new();
+    let read = |file: std::fs::File| {
+        (&file).take(4).read_to_end(&mut start)?;
+        if start == b"\x7fELF" { Ok(0) } else { file.take(secrets::SEARCHED_BYTES).read_to_end(&mut start) }
+    };
+    std::fs::File::open(path).and_then(read).is_ok_and(|count| count > 0 && secrets::file_holds_secret(b"", &start))
 }
