@@ -109,11 +109,9 @@ pub fn conclude(turn: &Turn) {
         );
     }
     if turn.changes.as_ref().is_some_and(|changes| !changes.files.is_empty()) {
-        let (take, flag) = if turn.succeeded() {
-            ("and take it", "")
-        } else {
-            ("and if you want it all the same, take it", " --force")
-        };
+        let needs = [(!turn.succeeded(), " --force"), (!turn.leaks.is_empty(), " --allow-secrets")];
+        let flag: String = needs.into_iter().filter_map(|(is_needed, flag)| is_needed.then_some(flag)).collect();
+        let take = if flag.is_empty() { "and take it" } else { "and if you want it all the same, take it" };
         terminal::hint(&format!("Review it with `run-agent diff {id}`, {take} with `run-agent apply {id}{flag}`"));
     } else if turn.succeeded() {
         terminal::hint(&format!(

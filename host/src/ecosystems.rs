@@ -10,6 +10,8 @@ pub struct Ecosystem {
     /// The names that its tools reserve in a project. An ignored path with one is lent, and so is
     /// what is ignored directly in a folder with one, such as `vendor/bundle`.
     pub reserved: &'static [&'static str],
+    /// How the names end of what its tools build among a project's files. Those that are ignored are lent.
+    pub built: &'static [&'static str],
     /// An ignored folder of any name is lent if it has one of these in it.
     pub markers: &'static [&'static str],
     /// Installed software, which every sandbox gets.
@@ -59,6 +61,7 @@ const NOTHING: Ecosystem = Ecosystem {
     name: "",
     manifests: &[],
     reserved: &[],
+    built: &[],
     markers: &[],
     tools: &[],
     caches: &[],
@@ -81,7 +84,7 @@ pub const BUNDLER_KEYS: Format = Format::Lines(&[
     "BUNDLE_WITHOUT",
 ]);
 
-pub static ALL: [Ecosystem; 13] = [
+pub static ALL: [Ecosystem; 14] = [
     Ecosystem {
         name: "Rust",
         manifests: &["Cargo.toml"],
@@ -108,9 +111,7 @@ pub static ALL: [Ecosystem; 13] = [
         caches: &[
             place("npm_config_cache", ".npm").only(&["_cacache", "_npx"]),
             // pnpm gives up a store that it cannot make hard links from, unless it is told to use it.
-            place("PNPM_HOME", ".local/share/pnpm")
-                .only(&["store"])
-                .named_by(&["pnpm_config_store_dir", "npm_config_store_dir"]),
+            place("PNPM_HOME", ".local/share/pnpm").only(&["store"]).named_by(&["pnpm_config_store_dir"]),
             place("", ".cache/pnpm"),
             place("YARN_CACHE_FOLDER", ""),
             place("", ".cache/yarn"),
@@ -130,9 +131,17 @@ pub static ALL: [Ecosystem; 13] = [
         ..NOTHING
     },
     Ecosystem {
+        name: "pnpm",
+        manifests: &["pnpm-lock.yaml", "pnpm-workspace.yaml"],
+        // Before version 11 it reads only this variable, of which npm complains.
+        caches: &[place("PNPM_HOME", ".local/share/pnpm").only(&["store"]).named_by(&["npm_config_store_dir"])],
+        ..NOTHING
+    },
+    Ecosystem {
         name: "Python",
         manifests: &["pyproject.toml", "setup.py", "requirements.txt", "Pipfile"],
         reserved: &[".venv", ".tox", ".nox", "__pypackages__"],
+        built: &["-linux-gnu.so", "-linux-musl.so", ".abi3.so", ".egg-info"],
         markers: &["pyvenv.cfg"],
         tools: &[
             place("PYENV_ROOT", ".pyenv").with(&["versions/*", "plugins/*"]),
@@ -160,6 +169,7 @@ pub static ALL: [Ecosystem; 13] = [
         name: "conda",
         manifests: &["environment.yml", "environment.yaml", "pixi.toml"],
         reserved: &[".pixi"],
+        built: &[],
         markers: &["conda-meta"],
         tools: &[
             place("", ".conda").only(&["envs"]).with(&["envs/*"]),
@@ -286,4 +296,8 @@ pub fn of_manifest(name: &[u8]) -> Option<&'static Ecosystem> {
 
 pub fn is_reserved(path: &std::path::Path) -> bool {
     ALL.iter().flat_map(|ecosystem| ecosystem.reserved).any(|name| path.ends_with(name))
+}
+
+pub fn is_built(name: &[u8]) -> bool {
+    ALL.iter().flat_map(|ecosystem| ecosystem.built).any(|ending| name.ends_with(ending.as_bytes()))
 }

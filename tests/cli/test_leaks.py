@@ -57,6 +57,8 @@ def test_a_folder_on_path_brings_its_programs_and_nothing_else(world):
     files = {"bin/greet": GREET, "bin/passwords.txt": DECOY, "bin/notes/a": DECOY, "bin/.env": f"#!{DECOY}"}
     files["bin/fetch"] = f"#!/bin/sh\ngit clone {LOGIN}\n"
     install(world, files | {"private.txt": DECOY}, "bin")
+    world.write({"bin/copied.txt": DECOY}, world.home)
+    (world.home / "bin/copied.txt").chmod(0o755)
     (world.home / "bin/list").symlink_to("../private.txt")
     works_without_the_decoy(world, "greet")
 
@@ -196,6 +198,22 @@ def test_a_secret_that_is_given_by_value_is_kept_nowhere_and_not_exported(world,
     assert not any(value.encode() in data for _, data in files_in(world.store).values())
     assert name in notices(world.turn(f'echo "${name}" >settings', *flags))["secret.found"]
     world.cli("export", world.root / "receipt", expect=1)
+
+
+def test_a_secret_that_an_earlier_turn_left_in_a_sprite_is_still_searched_for(world):
+    world.cli("sprite", "create", "dev")
+    secret = {"env": {"API_TOKEN": DECOY}}
+    world.turn("echo $API_TOKEN >~/login", "--sprite", "dev", "--env", "API_TOKEN", **secret)
+    turn = world.turn('test -z "$API_TOKEN" && cp ~/login copy', "--sprite", "dev", **secret)
+    assert "API_TOKEN" in notices(turn)["secret.found"]
+    assert "API_TOKEN" in notices(world.turn("true", "--sprite", "dev"))["secret.not_searched"]
+
+
+def test_a_virtualenv_is_activated_without_the_secrets_that_were_added_to_it(world):
+    world.commit({".gitignore": ".venv\n"})
+    shell(world, "python3 -m venv --without-pip .venv")
+    shell(world, f"printf 'export API_TOKEN={DECOY}\\nexport MODE=test\\n' >>.venv/bin/activate")
+    works_without_the_decoy(world, '. .venv/bin/activate; test "$MODE" = test')
 
 
 def test_a_commits_subject_does_not_take_a_secret_from_the_prompt(world):

@@ -42,6 +42,13 @@ def test_what_is_ignored_piece_by_piece_in_a_dependency_folder_is_lent(world):
     assert changed(world.turn("echo x | tee vendor/a/b vendor/autoload.php vendor/own")) == {"vendor/own": "modified"}
 
 
+def test_an_extension_that_was_built_in_place_is_lent(world):
+    world.commit(
+        {".gitignore": "*.so\n", "a/__init__.py": "", "a/_b.cpython-311-x86_64-linux-gnu.so": "", "a/c.so": ""}
+    )
+    assert printed(world, "ls a/*.so") == "a/_b.cpython-311-x86_64-linux-gnu.so\n"
+
+
 def test_a_lent_file_can_be_replaced_and_stays_as_it_was(generated):
     script = "sed -i s/1/2/ app/version.py; python3 -B app/main.py"
     assert printed(generated, script, "--lend", "app/version.py", "--check", "grep 1 app/version.py") == "2\n"
@@ -102,6 +109,7 @@ def test_a_folder_is_lent_from_a_long_path_to_a_store_with_one(world):
         ("cat dist/bundle.js", "--lend dist"),
         ("test -s .env", "--lend .env"),
         ("cat ../sibling/package.json", "--read-root {root}/sibling"),
+        ("cat linked/run", "--read-root {root}/data/run"),
         ("{root}/data/run", "--read-root {root}/data/run"),
         ("python3 -c \"import os; os.environ['APP_MODE']\"", "--env APP_MODE"),
     ],
@@ -111,6 +119,7 @@ def test_a_command_that_lacks_something_is_told_the_flag_that_lets_it_in(generat
     world = generated
     world.write({"sibling/package.json": "{}", "data/run": "#!/bin/sh\n", "project/.env": "A=b"}, world.root)
     (world.root / "data/run").chmod(0o755)
+    (world.project / "linked").symlink_to("../data")
     world.env["APP_MODE"] = "test"
     command, flag = command.format(root=world.root), flag.format(root=world.root)
     args = ["true", "--check", command] if as_check else [command]
@@ -128,7 +137,7 @@ def test_an_agent_cannot_have_the_user_told_to_let_in_what_is_private(world):
 
 def test_a_dry_run_lists_what_the_turn_would_see_and_reach_and_starts_nothing(world):
     world.commit({".gitignore": "node_modules\n", "package.json": "{}", "node_modules/.npmrc": ""})
-    world.write({".env": "A=b"})
+    world.write({".env": "A=b", "notes": "not to be stored"})
     world.write({".npm/_cacache/a": "", ".npmrc": "registry=https://r.example", "notes/a": ""}, world.home)
     requests = world.model([{"text": "unused"}])
     flags = ["--dry-run", "--read-root", world.home / "notes", "--allow-host", "a.example", "--provider", "openai"]
@@ -151,6 +160,7 @@ def test_a_dry_run_lists_what_the_turn_would_see_and_reach_and_starts_nothing(wo
     table = world.cli("run", "touch ran", *flags).stdout
     assert len(table.splitlines()) == len(exposures) + 1 and "dummy-value" not in table
     assert (json.loads(world.cli("list", "--json").stdout), requests()) == ([], [])
+    assert not any(b"not to be stored" in data for _, data in files_in(world.store).values())
 
 
 def test_a_dry_run_names_all_that_a_turn_finds_in_the_home_folder(world):

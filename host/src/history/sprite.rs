@@ -1,6 +1,6 @@
 //! What is known of each sprite that was made or used here.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::SystemTime;
 
 use rusqlite::Connection;
@@ -45,6 +45,9 @@ pub struct SpriteRecord {
     pub heads: BTreeMap<String, Option<String>>,
     /// Its own network policy, while a turn's is in its place.
     pub own_policy: Option<Vec<NetworkRule>>,
+    /// The names of the secrets that its turns were given, which may still be in its files.
+    #[serde(default)]
+    pub secrets: BTreeSet<String>,
 }
 
 impl SpriteRecord {
@@ -59,6 +62,7 @@ impl SpriteRecord {
             head: None,
             heads: BTreeMap::new(),
             own_policy: None,
+            secrets: BTreeSet::new(),
         }
     }
 

@@ -95,6 +95,7 @@ impl LeftOut {
         }
         if is_ignored(child) || (child.is_dir() && ignores_itself(child)) {
             let may_be_lent = match child.kind() {
+                REGULAR if ecosystems::is_built(&child.name) => true,
                 REGULAR => [&path, folder].into_iter().any(|path| ecosystems::is_reserved(files::as_path(path))),
                 _ => child.name != b"__pycache__",
             };

@@ -12,8 +12,9 @@ use crate::secrets;
 
 /// Each is a mount.
 const MAX_FOLDERS: usize = 1000;
-/// If more paths than this are ignored one by one in dependency folders, none of them is lent.
+/// Past either of these, no single part is lent unasked, since each is a mount or a copy for every command.
 const MOST_PARTS: usize = 300;
+const MOST_PARTS_BYTES: u64 = 256 << 20;
 
 /// Paths are relative to the project's root.
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -51,7 +52,8 @@ impl Lent {
             chosen.push(path.into());
         }
         parts.retain(|part| !chosen.iter().any(|whole| Path::new(part).starts_with(whole)));
-        if parts.len() <= MOST_PARTS {
+        let bytes: u64 = parts.iter().flat_map(|part| root.join(part).metadata()).map(|found| found.len()).sum();
+        if parts.len() <= MOST_PARTS && bytes <= MOST_PARTS_BYTES {
             chosen.append(&mut parts);
         }
         let (mut folders, mut files): (Vec<_>, Vec<_>) = chosen.into_iter().partition(|path| root.join(path).is_dir());
@@ -88,10 +90,13 @@ fn holds_dependencies(path: &Path) -> bool {
     (ecosystems::is_reserved(path) || is_beside_manifest() || has_marker()) && is_of_its_kind()
 }
 
-/// Whether a path lies directly in a dependency folder that is not ignored whole, as under the rule `vendor/*`.
+/// Whether a path lies directly in a dependency folder that is not ignored whole, as under the rule
+/// `vendor/*`, or was built in place, as an editable install's extension is.
 fn is_part_of_dependencies(place: &Path, relative: &Path) -> bool {
     let name = relative.file_name().unwrap_or_default().as_bytes();
     let is_secret =
         || secrets::has_secret_name(name, place.is_dir()) || secrets::is_login_file(name) || name == b"config";
-    relative.parent().is_some_and(ecosystems::is_reserved) && !place.is_symlink() && !is_secret()
+    (relative.parent().is_some_and(ecosystems::is_reserved) || ecosystems::is_built(name))
+        && !place.is_symlink()
+        && !is_secret()
 }

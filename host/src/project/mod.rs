@@ -54,8 +54,13 @@ impl Location {
         Ok(Self { root: root.into(), start, is_git: work_tree.is_some() })
     }
 
-    /// A `--lend` path, relative to the root.
-    fn lendable(&self, path: &Path) -> Result<String> {
+    /// The `--lend` paths, relative to the root.
+    fn lendable(&self, paths: &[PathBuf], repository: Option<&Repository>) -> Result<Vec<String>> {
+        let paths: Vec<String> = paths.iter().map(|path| self.inner_path(path)).collect::<Result<_>>()?;
+        repository.map_or(Ok(()), |repository| refuse_tracked_files(repository, &paths)).map(|()| paths)
+    }
+
+    fn inner_path(&self, path: &Path) -> Result<String> {
         let full = self.root.join(&self.start).join(path);
         let resolved = full.canonicalize().ok().filter(|resolved| resolved.is_dir() || resolved.is_file());
         let relative = resolved.as_deref().and_then(|resolved| resolved.strip_prefix(&self.root).ok()?.to_str());
@@ -65,7 +70,10 @@ impl Location {
             }
             _ => Err(Error::invalid(
                 "lend",
-                format!("`{}` is not a folder or file in the project; for others use --read-root", path.display()),
+                format!(
+                    "`{}`, from the folder that the agent starts in, is not a folder or file in the project; for others use --read-root",
+                    path.display()
+                ),
             )),
         }
     }
@@ -103,9 +111,14 @@ pub struct Frozen {
     pub seed: Seed,
     /// The digest of the files' manifest.
     pub manifest: Id,
-    /// Untracked paths that were left out since they look like secrets.
+    pub absent: Absent,
+}
+
+/// The user's paths that are not among a project's files.
+pub struct Absent {
+    /// Untracked paths that look like secrets.
     pub secrets: Vec<Vec<u8>>,
-    /// The ignored paths, without what is below them.
+    /// The ignored paths, lent or not, without what is below them.
     pub ignored: Vec<Vec<u8>>,
     /// What would have been lent, on a backend that can.
     pub not_lent: Vec<String>,
@@ -132,14 +145,13 @@ impl Project {
 
     /// Stores the project's files as they are now. The user can go on editing.
     pub fn freeze(store: &Store, location: &Location, lend: &[PathBuf], can_lend: bool) -> Result<Frozen> {
-        let asked: Vec<String> = lend.iter().map(|path| location.lendable(path)).collect::<Result<_>>()?;
         let (repository, cache) = std::thread::scope(|scope| {
             let repository = scope.spawn(|| location.is_git.then(|| Repository::open(&location.root)).transpose());
             let cache = Cache::load(store.path(format!("cache/source-{}", key(&location.root))));
             (join(repository), cache)
         });
         let repository = repository?;
-        repository.iter().try_for_each(|repository| refuse_tracked_files(repository, &asked))?;
+        let asked = location.lendable(lend, repository.as_ref())?;
         let source =
             Source { root: &location.root, repository: repository.as_ref(), lent: &asked, also_tracked: Vec::new() };
         let (files, commits) = std::thread::scope(|scope| {
@@ -157,16 +169,37 @@ impl Project {
             || manifest_of(store, &location.root, &files),
         );
         let (checkout, manifest) = (checkout.transpose()?, manifest?);
-        let tree = files.id.unwrap_or_else(object::empty_tree);
+        let (mut project, absent) = Self::sort_out(location, repository.as_ref(), &mut files, asked, can_lend)?;
+        (project.git, project.checkout) = checkout.as_ref().map(|checkout| (checkout.git, checkout.id)).unzip();
+        let seed = Seed::of_base(&store.objects(), &project, checkout.as_ref(), files)?;
+        Ok(Frozen { project, seed, manifest, absent })
+    }
 
-        let found = LeftOut::prune(&mut files);
+    /// As [`Project::freeze`], but nothing is stored, so no sprite can be made from it.
+    pub fn look_at(location: &Location, lend: &[PathBuf], can_lend: bool) -> Result<(Self, Absent)> {
+        let repository = location.is_git.then(|| Repository::open(&location.root)).transpose()?;
+        let asked = location.lendable(lend, repository.as_ref())?;
+        let source =
+            Source { root: &location.root, repository: repository.as_ref(), lent: &asked, also_tracked: Vec::new() };
+        let mut files = source.read(Sink::Nowhere, None)?;
+        Self::sort_out(location, repository.as_ref(), &mut files, asked, can_lend)
+    }
+
+    /// Leaves in `files` just what is copied, and chooses what is lent. The project has no checkout yet.
+    fn sort_out(
+        location: &Location,
+        repository: Option<&Repository>,
+        files: &mut Node,
+        asked: Vec<String>,
+        can_lend: bool,
+    ) -> Result<(Self, Absent)> {
+        let tree = files.id.unwrap_or_else(object::empty_tree);
+        let found = LeftOut::prune(files);
         let lent = Lent::choose(&location.root, asked, found.may_be_lent.iter().flat_map(|path| str::from_utf8(path)))?;
         let (lent, not_lent) =
             if can_lend { (lent, Vec::new()) } else { (Lent::default(), lent.paths().cloned().collect()) };
-        let mut excludes: String = repository
-            .as_ref()
-            .map(|repository| String::from_utf8_lossy(&repository.excludes).into())
-            .unwrap_or_default();
+        let mut excludes: String =
+            repository.map_or_default(|repository| String::from_utf8_lossy(&repository.excludes).into());
         for folder in &found.ignore_files {
             let text = git::read_if_there(&location.root.join(files::as_path(&files::join(folder, IGNORE_FILE))))?;
             excludes += &ignore::from_the_top(folder, &String::from_utf8_lossy(&text));
@@ -177,18 +210,17 @@ impl Project {
             root: Some(location.root.clone()),
             start: location.start.clone(),
             tree,
-            git: checkout.as_ref().map(|checkout| checkout.git),
-            format: repository.as_ref().map_or_default(|repository| repository.settings.format),
+            git: None,
+            format: repository.map_or_default(|repository| repository.settings.format),
             excludes,
             commit: repository.and_then(|repository| repository.head).map(|head| head.to_string()),
             lent,
             ecosystems: Some(found.ecosystems.into_iter().map(Into::into).collect()),
-            checkout: checkout.as_ref().map(|checkout| checkout.id),
+            checkout: None,
             left_out: found.unattested.iter().take(MAX_LEFT_OUT).map(Id::of).collect(),
             private: found.private,
         };
-        let seed = Seed::of_base(&store.objects(), &project, checkout.as_ref(), files)?;
-        Ok(Frozen { project, seed, manifest, secrets: found.secrets, ignored: found.ignored, not_lent })
+        Ok((project, Absent { secrets: found.secrets, ignored: found.ignored, not_lent }))
     }
 
     pub fn uses(&self, ecosystem: &Ecosystem) -> bool {

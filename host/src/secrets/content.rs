@@ -13,7 +13,7 @@ use leakguard::{Kind, Redactor};
 pub const SEARCHED_BYTES: u64 = 1 << 20;
 
 /// How more tokens start, each with the fewest characters that follow.
-const TOKEN_STARTS: [(&str, usize); 11] = [
+const TOKEN_STARTS: [(&str, usize); 12] = [
     ("AGE-SECRET-KEY-1", 58),
     ("dckr_pat_", 27),
     ("dop_v1_", 64),
@@ -25,13 +25,16 @@ const TOKEN_STARTS: [(&str, usize); 11] = [
     ("pypi-AgE", 50),
     ("rubygems_", 48),
     ("SG.", 22),
+    ("ya29.", 40),
 ];
 
 /// Kinds of file that are secrets, each by words that are all in it.
-const DOCUMENTS: [&[&str]; 5] = [
+const DOCUMENTS: [&[&str]; 7] = [
     &["\"terraform_version\":", "\"outputs\":"],
     &["PuTTY-User-Key-File-", "Private-Lines: "],
     &["\"authorized_user\"", "\"refresh_token\": \"1//"],
+    &["[Interface]", "PrivateKey = ", "[Peer]"],
+    &["https://hooks.slack.com/services/T", "/B0"],
     &["client-key-data: LS0t"],
     &["\"auths\":", "\"auth\":"],
 ];

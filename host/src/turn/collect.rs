@@ -227,7 +227,7 @@ impl Session {
         };
         let flags = surroundings.guess(command, &last_words);
         let message = format!(
-            "The command failed, and named something that the sandbox leaves out. If it needs that, add {}",
+            "The command failed, and named something that the sandbox leaves out. If it needs that, and the agent may read all of it, add {}",
             a_few(&flags)
         );
         (!flags.is_empty()).then(|| Notice::new("sandbox.left_out", message))

@@ -49,11 +49,14 @@ impl Surroundings<'_> {
         let complains = |line: &str| COMPLAINTS.iter().any(|complaint| line.to_lowercase().contains(complaint));
         // Some programs name the path on the line before the cause.
         let relevant = (0..lines.len()).filter(|&index| lines[index..].iter().take(2).any(|line| complains(line)));
-        let mut flags = Vec::new();
+        let mut flags: Vec<String> = Vec::new();
         for word in relevant.map(|index| lines[index]).chain([command]).flat_map(words) {
             let flag = self.in_project(word).or_else(|| self.on_machine(word)).or_else(|| self.variable(word));
-            flags.extend(flag.filter(|flag| !flags.contains(flag) && flags.len() < MOST_GUESSES));
+            flags.extend(flag);
         }
+        flags.sort_by(|a, b| Path::new(a).cmp(Path::new(b)));
+        flags.dedup_by(|inner, outer| Path::new(inner).starts_with(outer));
+        flags.truncate(MOST_GUESSES);
         flags
     }
 
@@ -79,11 +82,10 @@ impl Surroundings<'_> {
 
     fn on_machine(&self, word: &str) -> Option<String> {
         let start = self.project.as_ref().map_or(Path::new("/"), |(_, start)| start);
-        let spelled = match word.contains('/') {
-            true => start.join(Some(word).filter(|word| word.starts_with('/') || word.starts_with("../"))?),
-            false => files::find_program(word)?,
-        };
-        let path = spelled.canonicalize().ok()?;
+        // A link may lead out of the project, as that of a linked package does.
+        let spelled = [start.join(word), start.join("node_modules").join(word)].into_iter();
+        let mut found = spelled.chain((!word.contains('/')).then(|| files::find_program(word)).flatten());
+        let path = found.find_map(|path| path.canonicalize().ok())?;
         // A manifest is no use without the package around it.
         let is_manifest = crate::ecosystems::of_manifest(path.file_name()?.as_bytes()).is_some();
         let path = if is_manifest { path.parent()? } else { &path };

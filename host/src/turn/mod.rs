@@ -86,7 +86,7 @@ impl Runner {
         began: &mut bool,
     ) -> Result<Turn> {
         let mut plan = Plan::new(self, request, options)?;
-        let secrets = Secrets::new(&options.env);
+        let secrets = Secrets::new(&plan.known_variables);
         let id = id::random_name();
         let _alive = self.store.lock_turn(&id)?;
         let _hold = self.store.hold()?;
@@ -146,7 +146,7 @@ impl Runner {
             (None, Some(location)) => {
                 let frozen = confine::freeze(self, &mut plan.judge, location, &options.lend, &mut state.notices)?;
                 (state.seed, state.base_manifest) = (Some(frozen.seed), Some(frozen.manifest));
-                state.left_out = [frozen.ignored, frozen.secrets].concat();
+                state.left_out = [frozen.absent.ignored, frozen.absent.secrets].concat();
                 Some(frozen.project)
             }
             (None, None) => None,
@@ -181,7 +181,7 @@ impl Runner {
                 conversation: request.sprite_name.as_deref(),
                 task: id::Id::of(&request.prompt).digest(),
                 project: project.as_ref(),
-                variables: &options.env,
+                variables: &plan.known_variables,
                 read_roots: &confinement.read_roots,
                 host_roots: &confinement.host_roots,
             };
@@ -202,7 +202,7 @@ impl Runner {
         let keys: Vec<String> = provider::key_variables().filter_map(|name| environment::variable(&[name])).collect();
         let passes_key = options.env.iter().any(|variable| keys.iter().any(|key| variable.value.contains(key)));
         let key_in_sprite = (plan.upstream.is_some() && gate.is_none()) || passes_key;
-        state.unfinished.had_secrets = key_in_sprite || options.env.iter().any(Variable::is_secret);
+        state.unfinished.had_secrets = key_in_sprite || plan.known_variables.iter().any(Variable::is_secret);
         let tool = tool.map(|tool| Arc::new(Mutex::new(tool)));
         tool.iter().for_each(|tool| control.attach(tool));
 

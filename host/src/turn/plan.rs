@@ -13,7 +13,7 @@ use crate::component::wit::types::{Request, Variable};
 use crate::environment::variable;
 use crate::error::{Error, Result};
 use crate::files;
-use crate::history::Notice;
+use crate::history::{Notice, a_few};
 use crate::net::egress::{self, Policy, Ports};
 use crate::net::gate::Gate;
 use crate::net::provider::Upstream;
@@ -30,6 +30,8 @@ pub struct Plan {
     pub upstream: Option<Upstream>,
     pub egress: Policy,
     pub location: Option<Location>,
+    /// Those that the turn is given, and the secrets that earlier turns in its sprite were.
+    pub known_variables: Vec<super::Variable>,
     pub notices: Vec<Notice>,
 }
 
@@ -99,7 +101,9 @@ impl Plan {
         if location.is_none() && !options.lend.is_empty() {
             return Err(Error::invalid("lend", "there is no project to lend from"));
         }
-        let notices = unhonoured(capabilities, request, options);
+        let mut notices = unhonoured(capabilities, request, options);
+        let earlier =
+            request.sprite_name.as_deref().map_or_default(|name| earlier_secrets(runner, name, options, &mut notices));
         Ok(Self {
             judge,
             settings,
@@ -108,9 +112,37 @@ impl Plan {
             upstream,
             egress,
             location,
+            known_variables: [earlier, options.env.clone()].concat(),
             notices,
         })
     }
+}
+
+/// A tool may have saved one in the sprite's home. No value is stored, so each is read from the environment again.
+fn earlier_secrets(
+    runner: &Runner,
+    sprite: &str,
+    options: &Options,
+    notices: &mut Vec<Notice>,
+) -> Vec<super::Variable> {
+    // If the record cannot be read, the turn says so once it holds the sprite.
+    let names = runner.sprite_record(sprite).map_or_default(|record| record.secrets);
+    let names = names.into_iter().filter(|name| !options.env.iter().any(|given| given.name == *name));
+    let (mut found, mut missing) = (Vec::new(), Vec::new());
+    for name in names {
+        match variable(&[&name]) {
+            Some(value) => found.push(super::Variable { name, value, secret: true }),
+            None => missing.push(name),
+        }
+    }
+    if !missing.is_empty() {
+        let message = format!(
+            "An earlier turn in this sprite had secrets that are not set now, so this turn's work was not searched for them: {}",
+            a_few(&missing)
+        );
+        notices.push(Notice::new("secret.not_searched", message));
+    }
+    found
 }
 
 fn refuse_missing_program(capabilities: &Capabilities, request: &Request, needs: &Needs) -> Result<()> {
@@ -176,7 +208,7 @@ fn unhonoured(capabilities: &Capabilities, request: &Request, options: &Options)
         (
             !options.lend.is_empty() && reused,
             "sprite.keeps_project",
-            "A reused sprite keeps the project that it has, so --lend was not used".into(),
+            "A reused sprite keeps the project that it has, so --lend was not used; `sprite create` takes it".into(),
         ),
     ];
     notices.into_iter().filter(|(applies, ..)| *applies).map(|(_, code, message)| Notice::new(code, message)).collect()

@@ -8,9 +8,12 @@ use super::{Options, Variable};
 use crate::backend::{Form, Network, Shared};
 use crate::component::wit::types::Request;
 use crate::error::{BackendError, Error, Result};
+use crate::files::as_path;
 use crate::net::egress::{self, Ports};
-use crate::project::Frozen;
+use crate::project::{Absent, Location, Project};
 use crate::runner::Runner;
+
+const MOST_IGNORED_LISTED: usize = 50;
 
 /// One line of `run --dry-run`.
 #[derive(Clone, Debug, serde::Serialize)]
@@ -49,7 +52,7 @@ pub enum Access {
 struct Exposures(Vec<Exposure>);
 
 impl Runner {
-    /// What [`Runner::run`] would let this turn see and reach. It reads the project, and starts nothing.
+    /// What [`Runner::run`] would let this turn see and reach. It reads the project, and stores none of it.
     pub fn preview(&self, request: &Request, options: &Options) -> Result<Vec<Exposure>> {
         let mut plan = Plan::new(self, request, options)?;
         let _hold = self.store.hold()?;
@@ -63,9 +66,11 @@ impl Runner {
                 self.usable_sprite(name)?.project
             }
             (None, Some(location)) => {
-                let frozen = confine::freeze(self, &mut plan.judge, location, &options.lend, &mut Vec::new())?;
-                found.add_project(&location.root, &frozen);
-                Some(frozen.project)
+                plan.judge.admit_root(&confine::protected(self), &location.root)?;
+                let can_lend = self.capabilities.network == Network::Gateway;
+                let (project, absent) = Project::look_at(location, &options.lend, can_lend)?;
+                found.add_project(location, &project, &absent);
+                Some(project)
             }
             (None, None) => None,
         };
@@ -93,22 +98,28 @@ impl Exposures {
         self.add(access, path.to_string_lossy().into(), reason);
     }
 
-    fn add_project(&mut self, root: &Path, frozen: &Frozen) {
-        let history = if frozen.project.git.is_some() { ", and its git history" } else { "" };
+    fn add_project(&mut self, location: &Location, project: &Project, absent: &Absent) {
+        let (root, history) = (&location.root, if location.is_git { ", and its git history" } else { "" });
         self.add_path(Access::Copy, root, &format!("the project's files that are not ignored{history}"));
-        for path in &frozen.secrets {
-            self.add_path(
-                Access::Hidden,
-                &root.join(crate::files::as_path(path)),
-                "it is untracked, and looks like a secret",
-            );
+        for path in &absent.secrets {
+            self.add_path(Access::Hidden, &root.join(as_path(path)), "it is untracked, and looks like a secret");
+        }
+        let is_lent = |path: &&Path| project.lent.paths().any(|lent| path.starts_with(lent));
+        let mut ignored = absent.ignored.iter().map(|path| as_path(path)).filter(|path| !is_lent(path));
+        for path in ignored.by_ref().take(MOST_IGNORED_LISTED) {
+            self.add_path(Access::Hidden, &root.join(path), "it is ignored");
+        }
+        if let more @ 1.. = ignored.count() {
+            self.add(Access::Hidden, format!("{more} more paths"), "they are ignored");
         }
     }
 
     fn add_shared(&mut self, shared: &Shared) {
         let (access, path) = match shared.form {
             Form::CopyOnWrite => (Access::Lent, &shared.source),
-            Form::ReadOnly if shared.target.is_absolute() => (Access::Read, &shared.target),
+            // This is the store's copy of a part of `/etc`, which the links into it name.
+            Form::ReadOnly if shared.target.is_absolute() && shared.target != shared.source => return,
+            Form::Link(_) if shared.target.starts_with("/etc") => (Access::Filtered, &shared.target),
             Form::System | Form::ReadOnly => (Access::Read, &shared.source),
             Form::Text(_) => (Access::Filtered, &shared.source),
             // These show nothing that another line does not.

@@ -175,6 +175,8 @@ impl Backend for Session {
         state.unfinished.checkpoint = Some(id.clone());
         let sprite = state.sprite.as_mut().ok_or(BackendError::NoSuchSprite)?;
         sprite.note_checkpoint(&id);
+        let secrets = self.options.env.iter().filter(|variable| variable.is_secret());
+        sprite.secrets.extend(secrets.map(|variable| variable.name.clone()));
         self.runner.store.note_begun(&state.unfinished, sprite)?;
         Ok(id)
     }

@@ -20,8 +20,11 @@ impl Confinement {
             let is_admitted =
                 |source: &PathBuf| source.starts_with(root) || judge.admit_root(&protected(runner), source).is_ok();
             let Some(source) = source.filter(is_admitted) else { continue };
-            let reason =
-                if project.lent.named.contains(path) { "named by --lend" } else { "an ignored dependency folder" };
+            let reason = if project.lent.named.contains(path) {
+                "named by --lend"
+            } else {
+                "it is ignored, and holds dependencies"
+            };
             self.host_roots.extend((!source.starts_with(root)).then(|| source.clone()));
             self.view.lent.push(Shared { target: path.into(), ..Shared::new(source, Form::CopyOnWrite, reason) });
         }

@@ -29,7 +29,7 @@ pub struct Confinement {
 }
 
 /// The store and the signing key.
-fn protected(runner: &Runner) -> Vec<PathBuf> {
+pub(super) fn protected(runner: &Runner) -> Vec<PathBuf> {
     [runner.home().into()].into_iter().chain(key::supplied_path()).collect()
 }
 
@@ -51,18 +51,18 @@ pub fn freeze<I>(
     judge.admit_root(&protected(runner), &location.root)?;
     let _whole = recovery::share(&runner.store, &location.root, notices)?;
     let frozen = Project::freeze(&runner.store, location, lend, runner.capabilities.network == Network::Gateway)?;
-    if !frozen.secrets.is_empty() {
+    if !frozen.absent.secrets.is_empty() {
         let message = format!(
             "Untracked files that look like secrets were left out: {}. `git add` makes one a part of the project, and `--lend PATH` lends it",
-            a_few(&frozen.secrets)
+            a_few(&frozen.absent.secrets)
         );
         notices.push(Notice::new("project.secrets_left_out", message));
     }
-    if !frozen.not_lent.is_empty() && runner.capabilities.network != Network::Absent {
+    if !frozen.absent.not_lent.is_empty() && runner.capabilities.network != Network::Absent {
         let message = format!(
             "The {} backend cannot lend folders, so these are absent: {}",
             runner.capabilities.name,
-            a_few(&frozen.not_lent)
+            a_few(&frozen.absent.not_lent)
         );
         notices.push(Notice::new("backend.lend_unsupported", message));
     }

@@ -4,6 +4,7 @@
 use std::fs::{self, File};
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 use std::sync::LazyLock;
 
 use crate::{files, id};
@@ -16,17 +17,28 @@ static DELEGATED: LazyLock<Option<PathBuf>> = LazyLock::new(|| {
     let membership = fs::read_to_string("/proc/self/cgroup").ok()?;
     let own = Path::new("/sys/fs/cgroup").join(membership.lines().find_map(|line| line.strip_prefix("0::/"))?);
     let unit = if own.ends_with(SUPERVISOR) { own.parent()? } else { &own };
-    let mut mark = [0];
-    rustix::fs::getxattr(unit, "user.delegate", &mut mark).ok().filter(|_| mark == *b"1")?;
-    take_charge(unit).map(|()| unit.into())
+    take_charge(unit, is_delegated).map(|()| unit.into())
 });
 
-/// `None` if the unit has no memory controller, or has processes that are not ours to move.
-fn take_charge(unit: &Path) -> Option<()> {
+fn is_delegated(unit: &Path) -> bool {
+    let mut mark = [0];
+    if rustix::fs::getxattr(unit, "user.delegate", &mut mark).is_ok() {
+        return mark == *b"1";
+    }
+    // A user's own systemd may leave no mark, as version 252 does not.
+    let is_users =
+        unit.parent().is_some_and(|above| above.iter().any(|name| name.as_encoded_bytes().starts_with(b"user@")));
+    let mut question = Command::new("systemctl");
+    question.args(["--user", "show", "--property=Delegate", "--"]).args(unit.file_name());
+    is_users && question.output().is_ok_and(|answer| answer.stdout == b"Delegate=yes\n")
+}
+
+/// `None` if the unit has no memory controller, has processes that are not ours to move, or is not delegated.
+fn take_charge(unit: &Path, is_delegated: fn(&Path) -> bool) -> Option<()> {
     let read = |name: &str| fs::read_to_string(unit.join(name)).ok();
     let (controllers, ours) = (read("cgroup.controllers")?, std::process::id().to_string());
     controllers.split_whitespace().find(|name| *name == "memory")?;
-    if read("cgroup.procs")?.lines().any(|pid| pid != ours) {
+    if read("cgroup.procs")?.lines().any(|pid| pid != ours) || !is_delegated(unit) {
         return None;
     }
     fs::create_dir_all(unit.join(SUPERVISOR)).ok()?;
@@ -89,7 +101,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_unit_is_taken_only_with_a_memory_controller_and_no_other_process() {
+    fn a_unit_is_taken_only_if_it_is_delegated_with_a_memory_controller_and_no_other_process() {
         let ours = std::process::id();
         for (controllers, processes, is_taken) in [
             ("pids\n", format!("{ours}\n"), false),
@@ -99,7 +111,8 @@ mod tests {
             let unit = tempfile::tempdir().unwrap();
             fs::write(unit.path().join("cgroup.controllers"), controllers).unwrap();
             fs::write(unit.path().join("cgroup.procs"), processes).unwrap();
-            assert_eq!(take_charge(unit.path()).is_some(), is_taken);
+            assert_eq!(take_charge(unit.path(), |_| false), None);
+            assert_eq!(take_charge(unit.path(), |_| true).is_some(), is_taken);
             assert_eq!(unit.path().join(SUPERVISOR).exists(), is_taken);
         }
     }

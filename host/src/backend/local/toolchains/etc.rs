@@ -18,7 +18,7 @@ use crate::id::Id;
 const PACKAGES: &str = "/var/lib/dpkg/status";
 const MOUNT_POINT: &str = "/etc/.packaged";
 const MAX_FILE_BYTES: u64 = 4 << 20;
-const REASON: &str = "settings that are as their packages shipped them";
+const REASON: &str = "only what is as its package shipped it";
 
 /// Nothing, on a system without dpkg or if the copy cannot be made. `others` keep their own places in `/etc`.
 pub fn packaged_settings(cache: &Path, others: &[Shared]) -> Vec<Shared> {

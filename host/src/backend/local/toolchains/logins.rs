@@ -69,11 +69,24 @@ fn in_installation(root: &Path, folder: &Path) -> Vec<Hidden> {
             (has(path) && has(beside)).then(|| hide(Path::new(path), without_secrets(&top.join(path), format))),
         );
     }
+    hidden.extend(has("pyvenv.cfg").then(|| in_virtualenv(root, folder)).flatten());
     // conda keeps its package cache in its installation.
     hidden.extend((has("conda-meta") && has("pkgs")).then(|| hide(Path::new("pkgs"), None)));
     let git_dir = if has(".git") { Some(folder.join(".git")) } else { has("HEAD").then(|| folder.into()) };
     hidden.extend(git_dir.into_iter().flat_map(|git_dir| in_repository(root, &git_dir)));
     hidden
+}
+
+/// People add their variables to the script that activates one.
+fn in_virtualenv(root: &Path, folder: &Path) -> Option<Hidden> {
+    let path = folder.join("bin/activate");
+    let text = read_text(&root.join(&path)).filter(|_| has_no_link(&root.join(&path)))?;
+    let is_secret = |line: &&str| {
+        let (name, value) = settings::key_and_value(line.trim_prefix("export "));
+        line.starts_with("export ") && !value.starts_with('$') && secrets::is_secret_setting(name, value)
+    };
+    let kept: String = text.split_inclusive('\n').filter(|line| !is_secret(line)).collect();
+    (kept != text).then_some(Hidden { path, stand_in: Some(kept) })
 }
 
 /// An empty file needs no mount to hide it.
@@ -159,6 +172,7 @@ fn hidden_in(root: &Path, folder: &Node) -> Vec<Hidden> {
         }
         true
     });
+    hidden.extend(in_virtualenv(root, Path::new("")));
     if root.ends_with(".bundle") && root.join("config").symlink_metadata().is_ok() {
         hidden.push(Hidden { path: "config".into(), stand_in: without_secrets(&root.join("config"), BUNDLER_KEYS) });
     }

@@ -55,6 +55,7 @@ impl Toolchains {
         let mut finder =
             Finder { home, wanted, shared: Vec::new(), env: Vec::new(), guessed: Vec::new(), judged: HashSet::new() };
         finder.system();
+        finder.pass("TZ");
         finder.xdg_folders();
         for ecosystem in &ecosystems::ALL {
             finder.ecosystem(ecosystem);

@@ -73,7 +73,7 @@ impl Finder<'_> {
         const REASON: &str = "a program on PATH";
         let others = entries.iter().filter(|entry| !entry.file_type().is_ok_and(|kind| kind.is_symlink()));
         let (programs, rest): (Vec<PathBuf>, Vec<PathBuf>) =
-            others.map(|entry| entry.path()).partition(|path| is_program(path) && !is_secret_script(path));
+            others.map(|entry| entry.path()).partition(|path| is_program(path) && !is_private_text(path));
         if rest.is_empty() && self.show(folder, Form::ReadOnly, "a folder on PATH, with only programs in it").is_some()
         {
             return;
@@ -87,7 +87,7 @@ impl Finder<'_> {
         let Some((program, links)) = links::follow(path).filter(|(program, _)| is_program(program)) else { return };
         let reason = format!("the program `{}` on PATH", path.file_name().unwrap_or_default().display());
         self.show_installation(program.parent().unwrap_or(&program), &reason);
-        if !self.is_shown(&program) && !is_secret_script(&program) {
+        if !self.is_shown(&program) && !is_private_text(&program) {
             self.show(&program, Form::ReadOnly, &reason);
         }
         if self.is_shown(&program) {
@@ -171,12 +171,15 @@ fn is_program(path: &Path) -> bool {
         && !secrets::has_secret_name(path.as_os_str().as_bytes(), false)
 }
 
-/// People paste tokens into their own scripts.
-fn is_secret_script(path: &Path) -> bool {
+/// People paste tokens into their own scripts, and a note from a USB stick is executable too.
+fn is_private_text(path: &Path) -> bool {
     let mut start = Vec::new();
     let read = |file: std::fs::File| {
         (&file).take(4).read_to_end(&mut start)?;
         if start == b"\x7fELF" { Ok(0) } else { file.take(secrets::SEARCHED_BYTES).read_to_end(&mut start) }
     };
-    std::fs::File::open(path).and_then(read).is_ok_and(|count| count > 0 && secrets::file_holds_secret(b"", &start))
+    let is_text = std::fs::File::open(path).and_then(read).is_ok_and(|count| count > 0) && !start.contains(&0);
+    // A shell runs a script that has no `#!` too.
+    let is_script = start.starts_with(b"#!") || path.extension().is_none_or(|extension| extension == "sh");
+    is_text && (!is_script || secrets::file_holds_secret(b"", &start))
 }
