@@ -1,5 +1,7 @@
 //! The ecosystems whose tools work in a sandbox: a row each, with all that is known of it.
 
+use std::sync::LazyLock;
+
 use crate::secrets::settings::Format;
 
 #[derive(Clone, Copy)]
@@ -289,9 +291,17 @@ pub static ALL: [Ecosystem; 14] = [
 /// A folder with a name that people use too, which is lent if this manifest lies beside it.
 pub const FOLDERS_BESIDE: [(&str, &str); 2] = [("deps", "mix.exs"), ("deps", "rebar.config")];
 
+/// It is searched for every file of a project.
+static BY_MANIFEST: LazyLock<Vec<(&[u8], &Ecosystem)>> = LazyLock::new(|| {
+    let rows =
+        ALL.iter().flat_map(|ecosystem| ecosystem.manifests.iter().map(move |name| (name.as_bytes(), ecosystem)));
+    rows.collect()
+});
+
 /// The ecosystem that has a manifest of this name.
 pub fn of_manifest(name: &[u8]) -> Option<&'static Ecosystem> {
-    ALL.iter().find(|ecosystem| ecosystem.manifests.iter().any(|manifest| manifest.as_bytes() == name))
+    let is_it = |manifest: &[u8]| manifest.first() == name.first() && manifest == name;
+    BY_MANIFEST.iter().find(|(manifest, _)| is_it(manifest)).map(|(_, ecosystem)| *ecosystem)
 }
 
 pub fn is_reserved(path: &std::path::Path) -> bool {

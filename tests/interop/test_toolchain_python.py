@@ -1,5 +1,10 @@
 """pip, uv, conda environments and pre-commit work inside as they do outside."""
 
+import bz2
+import gzip
+import hashlib
+import json
+
 import pytest
 from support.toolchains import (
     SECRET,
@@ -9,6 +14,7 @@ from support.toolchains import (
     outside,
     put_on_path,
     serve_files,
+    tar_of,
     use,
     use_the_machines,
     zip_of,
@@ -115,6 +121,20 @@ def test_an_activated_conda_environment_has_its_python_libraries_and_certificate
 def test_micromamba_runs_a_program_in_a_named_environment(world, conda_environment):
     script = "micromamba run -n app python -c 'import sys; print(sys.prefix)'"
     assert on_both_sides(world, script) == f"{conda_environment}\n"
+
+
+def test_micromamba_adds_a_package_from_an_allowed_channel(world, conda_environment, serve):
+    record = {"name": "greeting", "version": "1", "build": "0", "build_number": 0, "depends": [], "subdir": "noarch"}
+    paths = {"paths": [{"_path": "share/greeting", "path_type": "hardlink", "size_in_bytes": 6}], "paths_version": 1}
+    files = {"info/index.json": json.dumps(record), "info/paths.json": json.dumps(paths), "share/greeting": "hello\n"}
+    package = bz2.compress(gzip.decompress(tar_of(files)))
+    record |= {"size": len(package), "sha256": hashlib.sha256(package).hexdigest()}
+    channel = serve_files(serve)
+    channel.files["noarch/greeting-1-0.tar.bz2"] = package
+    channel.files["noarch/repodata.json"] = json.dumps({"packages": {"greeting-1-0.tar.bz2": record}})
+    world.write({".condarc": f"channels:\n  - {channel.url}\n"}, world.home)
+    script = f"micromamba install -qy --no-deps -n app greeting >&2; cat {conda_environment}/share/greeting"
+    assert on_both_sides(world, script, "--allow-host", channel.address) == "hello\n"
 
 
 def test_pre_commit_runs_a_hook_from_the_users_cache(world, index):

@@ -79,7 +79,7 @@ impl Display {
         let mut line = self.secrets.mask(String::from_utf8_lossy(line).trim_end_matches(['\n', '\r']));
         line.truncate(line.floor_char_boundary(SHOWN_LINE_BYTES));
         if let Some(words) = lock(&self.last_words).last_mut() {
-            words.extend(line.bytes().chain([b'\n']));
+            words.extend(line.bytes().chain(*b"\n"));
             words.drain(..words.len().saturating_sub(LAST_WORDS_BYTES));
         }
         self.progress(&Progress::Output(line));

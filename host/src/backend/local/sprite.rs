@@ -101,8 +101,9 @@ impl Sprite {
         let mut index = Vec::new();
         file.read_to_end(&mut index)?;
         let files = self.tree.descendant(work_tree).ok_or(std::io::ErrorKind::NotFound)?;
-        if stamp(&mut index, format, files, USER_ID).ok_or(std::io::ErrorKind::InvalidData)? {
-            file.write_all_at(&index, 0)?;
+        let changed = stamp(&mut index, format, files, USER_ID).ok_or(std::io::ErrorKind::InvalidData)?;
+        if !changed.is_empty() {
+            changed.into_iter().try_for_each(|part| file.write_all_at(&index[part.clone()], part.start as u64))?;
             let node = path.split(|&byte| byte == b'/').fold(&mut self.tree, Node::child_or_folder);
             node.stamp = Stamp::of(&fs::fstat(&file)?);
         }
