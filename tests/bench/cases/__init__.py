@@ -9,6 +9,7 @@ from . import batch, bulk, commands, fly, gateway, receipts, text, turns
 CASES: dict[str, Callable[[Settings], Iterator[Row]]] = {
     "warm": turns.warm,
     "against": turns.against,
+    "lent": turns.lent,
     "status": turns.status,
     "first": turns.first,
     "empty": turns.empty,

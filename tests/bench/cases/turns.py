@@ -7,7 +7,7 @@ from pathlib import Path
 from support.observe import printed
 
 from ..edits import our_turn, three_files
-from ..fixtures import projects
+from ..fixtures import generated, projects
 from ..report import Row, race
 from ..scripts import FIRST_TURN, WARM_TURN, kept_worktree, scripted_turn
 from ..settings import Settings
@@ -44,6 +44,25 @@ def _against(settings: Settings, project: Path) -> Medians:
         our_turn(other, project, edit())
         return compare_warm(
             settings, lambda: our_turn(world, project, edit()), lambda: our_turn(other, project, edit())
+        )
+
+
+def lent(settings: Settings) -> Iterator[Row]:
+    for count in settings.sizes:
+        medians = _lent(settings, generated(count).path)
+        yield race(f"Warm turn of a small project with {count:,} files lent", medians, "with none")
+
+
+def _lent(settings: Settings, files: Path) -> Medians:
+    with new_world() as world, new_world() as other:
+        for each in (world, other):
+            each.commit({".gitignore": "node_modules\n"} | dict.fromkeys("abcdef", "text\n"))
+        world.call(["cp", "-r", files / "src", "node_modules"])
+        edit = three_files(world, world.project)
+        world.turn("ls node_modules/*/*")
+        our_turn(other, other.project, edit())
+        return compare_warm(
+            settings, lambda: our_turn(world, world.project, edit()), lambda: our_turn(other, other.project, edit())
         )
 
 
