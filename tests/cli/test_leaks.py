@@ -93,6 +93,20 @@ def test_a_packages_own_file_is_not_hidden_for_its_name(world):
     assert printed(world, f"cd node_modules/a; cat {' '.join(files)}") == "".join(files.values())
 
 
+def test_a_login_that_cannot_be_judged_by_its_content_is_hidden(world):
+    world.commit({".gitignore": "node_modules\n", "node_modules/a/index.js": ""})
+    (world.project / "node_modules/a/gradle.properties").write_text(f"token={DECOY}\n", encoding="utf-16")
+    assert printed(world, "ls node_modules/a") == "index.js\n"
+
+
+def test_a_conda_that_is_its_own_root_prefix_works_outside_the_home_folder(world):
+    conda = world.root / "opt/conda"
+    world.write({"bin/greet": GREET, "conda-meta/history": "", "envs/a/file": "", ".condarc": DECOY}, conda)
+    (conda / "bin/greet").chmod(0o755)
+    world.env |= {"MAMBA_ROOT_PREFIX": str(conda), "PATH": f"{world.env['PATH']}:{conda}/bin"}
+    works_without_the_decoy(world, f"test -e {conda}/envs/a/file; greet")
+
+
 def test_an_ignored_env_folder_is_lent_only_if_it_is_a_virtualenv(world):
     world.commit({".gitignore": "env/\nvenv/\ndeps/\n"})
     world.write(dict.fromkeys(["env/production.yml", "venv/a", "deps/a"], DECOY) | {"api/main.py": ""})

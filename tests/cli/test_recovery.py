@@ -9,6 +9,7 @@ import time
 import pytest
 from support.disks import fill, mounted, move_store
 from support.evidence import contents, export, verify, wait_for_line, wait_until
+from support.observe import gc, sprites
 
 PASSED = ("passed", set())
 MB = 1 << 20
@@ -37,14 +38,6 @@ def in_memory(world):
 
 def listed(world):
     return {turn["id"]: turn for turn in json.loads(world.cli("list", "--json", "--all").stdout)}
-
-
-def sprites(world):
-    return [sprite["name"] for sprite in json.loads(world.cli("sprite", "list", "--json").stdout)]
-
-
-def gc(world, *args):
-    return json.loads(world.cli("gc", "--json", *args).stdout)
 
 
 def disk_use(world):

@@ -5,7 +5,7 @@ import json
 import pytest
 from support.disks import fill, mounted, move_store
 from support.evidence import contents, export
-from support.observe import changed, in_sprite, listed, sprites, start_until_ready
+from support.observe import changed, gc, in_sprite, listed, sprites, start_until_ready
 
 MB = 1 << 20
 
@@ -16,10 +16,6 @@ def kill_after(world, work, *args):
     running.kill()
     running.wait()
     return next(turn["id"] for turn in listed(world) if turn["status"] == "unfinished")
-
-
-def gc(world, *args, **options):
-    return json.loads(world.cli("gc", "--json", *args, **options).stdout)
 
 
 def shown(world, turn):

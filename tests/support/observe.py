@@ -22,6 +22,10 @@ def listed(world, *args, **options):
     return json.loads(world.cli("list", "--json", *args, **options).stdout)
 
 
+def gc(world, *args, **options):
+    return json.loads(world.cli("gc", "--json", *args, **options).stdout)
+
+
 def sprites(world):
     return [sprite["name"] for sprite in json.loads(world.cli("sprite", "list", "--json").stdout)]
 

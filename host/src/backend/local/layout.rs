@@ -8,10 +8,10 @@ use std::path::{Path, PathBuf};
 use rustix::fs::OFlags;
 
 use super::own_folders::OwnFolders;
-use super::sandbox::USER_ID;
 use super::sandbox::limits::Limits;
 use super::sandbox::plan::{Entry, Item, Plan, Removable, Source, c_path, c_text};
 use super::scratch::Scratch;
+use super::system;
 use crate::backend::workspace::{PROJECT, WORK};
 use crate::backend::{Command, Form, Shared};
 use crate::error::{Doing, Result};
@@ -20,42 +20,8 @@ use crate::tree::ignore;
 
 pub const HOME: &str = "/home/sprite";
 pub const SYSTEM_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
-pub const SYSTEM_FOLDERS: [&str; 7] = ["/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32"];
-
-/// What every sandbox gets of `/etc`. The rest may hold secrets, even where all can read it.
-const ETC: [&str; 19] = [
-    "alternatives",
-    "ca-certificates",
-    "crypto-policies",
-    "debian_version",
-    "fonts",
-    "ld.so.cache",
-    "localtime",
-    "maven/logging",
-    "maven/m2.conf",
-    "mime.types",
-    "os-release",
-    "pki/ca-trust",
-    "pki/tls/certs",
-    "protocols",
-    "services",
-    "ssl/cert.pem",
-    "ssl/certs",
-    "ssl/openssl.cnf",
-    "terminfo",
-];
-const ETC_PREFIXES: [&str; 5] = ["java", "php", "python3", "chromium", "texmf"];
-const MADE_IN_ETC: [&str; 4] = ["passwd", "group", "hosts", "nsswitch.conf"];
 /// Where servers from the system's packages put their sockets, or expect to find a folder.
 const SERVER_FOLDERS: [&str; 5] = ["/run/lock", "/run/mysqld", "/run/postgresql", "/run/redis", "/var/log/postgresql"];
-const DEVICES: [&str; 6] = ["null", "zero", "full", "random", "urandom", "tty"];
-const DEVICE_LINKS: [(&str, &str); 5] = [
-    ("fd", "/proc/self/fd"),
-    ("stdin", "/proc/self/fd/0"),
-    ("stdout", "/proc/self/fd/1"),
-    ("stderr", "/proc/self/fd/2"),
-    ("ptmx", "pts/ptmx"),
-];
 const SMALL_TMPFS_BYTES: u64 = 512 << 20;
 
 pub struct Layout<'a> {
@@ -77,7 +43,7 @@ impl Layout<'_> {
         let own_path = own_path.filter(|path| project.is_some() && is_free(path) && own.has_room(path, true));
         let home = own.home().to_str().unwrap_or(HOME);
 
-        let mut entries = system(home)?;
+        let mut entries = system::entries(home)?;
         self.add_own_folders(&mut entries)?;
         let removable = project
             .map(|project| self.add_lent(&project, own_path, scratch, &mut entries))
@@ -260,59 +226,5 @@ fn entries_for(shared: &Shared, is_dir: bool, can_overlay: bool, scratch: &mut S
         let cover = if is_dir { scratch.folder("empty") } else { scratch.file(text) }?;
         entries.push(bind(&cover, &shared.target.join(&hidden.path), is_dir, false)?);
     }
-    Ok(entries)
-}
-
-/// The paths in `/etc` that every sandbox gets, if they are there.
-pub fn fixed_etc() -> impl Iterator<Item = PathBuf> {
-    let by_prefix = |path: &PathBuf| {
-        let name = path.file_name().unwrap_or_default();
-        ETC_PREFIXES.iter().any(|prefix| name.as_bytes().starts_with(prefix.as_bytes()))
-    };
-    ETC.iter()
-        .map(|name| Path::new("/etc").join(name))
-        .chain(files::entries(Path::new("/etc")).into_iter().filter(by_prefix))
-}
-
-/// Whether every sandbox has something of its own under this name in `/etc`.
-pub fn is_taken_in_etc(name: &str) -> bool {
-    ETC.iter().chain(&MADE_IN_ETC).any(|path| path.split('/').next() == Some(name))
-        || ETC_PREFIXES.iter().any(|prefix| name.starts_with(prefix))
-}
-
-fn system(home: &str) -> Result<Vec<Entry>> {
-    let mut entries = Vec::new();
-    for folder in SYSTEM_FOLDERS.map(Path::new) {
-        match folder.read_link() {
-            Ok(destination) => entries.push(Entry::new(folder, Item::Link(c_path(destination)?))?),
-            Err(_) if folder.is_dir() => entries.push(Entry::folder(folder, Source::System(c_path(folder)?))?),
-            Err(_) => {}
-        }
-    }
-    for path in fixed_etc() {
-        if let Ok(metadata) = path.metadata() {
-            let source = Source::Bind { path: c_path(&path)?, writable: false };
-            entries.push(Entry::new(&path, Item::Mount { source, is_file: !metadata.is_dir(), tree: None })?);
-        }
-    }
-    let texts = [
-        format!("sprite:x:{USER_ID}:{USER_ID}::{home}:/bin/sh\nnobody:x:65534:65534::/:/bin/false\n"),
-        format!("sprite:x:{USER_ID}:\nnogroup:x:65534:\n"),
-        "127.0.0.1 localhost sprite\n::1 localhost\n".into(),
-        "passwd: files\ngroup: files\nhosts: files\n".into(),
-    ];
-    for (name, text) in MADE_IN_ETC.into_iter().zip(texts) {
-        entries.push(Entry::new(format!("/etc/{name}"), Item::File(text.into()))?);
-    }
-    for path in DEVICES.map(|name| format!("/dev/{name}")).into_iter().filter(|path| Path::new(path).exists()) {
-        entries.push(Entry::new(
-            &path,
-            Item::Mount { source: Source::Device(c_path(&path)?), is_file: true, tree: None },
-        )?);
-    }
-    for (name, destination) in DEVICE_LINKS {
-        entries.push(Entry::new(format!("/dev/{name}"), Item::Link(c_text(destination)?))?);
-    }
-    entries.push(Entry::folder("/dev/pts", Source::Terminals)?);
     Ok(entries)
 }

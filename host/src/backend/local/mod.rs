@@ -9,6 +9,7 @@ pub mod process;
 pub mod sandbox;
 mod scratch;
 mod sprite;
+pub mod system;
 pub mod toolchains;
 
 use std::collections::HashMap;

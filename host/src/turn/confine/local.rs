@@ -3,8 +3,9 @@
 use std::path::{Path, PathBuf};
 
 use super::{Confinement, protected};
-use crate::backend::local::layout::{self, SYSTEM_FOLDERS};
-use crate::backend::local::toolchains::{self, Toolchains, Wanted, etc, logins};
+use crate::backend::local::layout;
+use crate::backend::local::system::SYSTEM_FOLDERS;
+use crate::backend::local::toolchains::{self, Toolchains, Wanted, etc, search};
 use crate::backend::{Form, Shared};
 use crate::component::instance::Instance;
 use crate::error::Result;
@@ -30,7 +31,7 @@ impl Confinement {
         }
         let is_unasked = |lent: &&mut Shared| !project.lent.named.iter().any(|named| lent.target == Path::new(named));
         let cache = runner.store.path(format!("cache/source-lent-{}", crate::project::key(root)));
-        logins::search(self.view.lent.iter_mut().filter(is_unasked).collect(), &cache);
+        search::hide_logins(self.view.lent.iter_mut().filter(is_unasked).collect(), &cache);
         for lent in &mut self.view.lent {
             let is_named =
                 |path: &Path| project.lent.named.iter().any(|named| lent.target.join(path).starts_with(named));

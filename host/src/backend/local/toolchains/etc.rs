@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 
 use md5::{Digest, Md5};
 
-use crate::backend::local::layout;
+use crate::backend::local::system;
 use crate::backend::{Form, Shared};
 use crate::files;
 use crate::id::Id;
@@ -57,7 +57,7 @@ fn copy_unchanged(packages: &str, etc: &Path, copy: &Path) -> std::io::Result<()
         let Ok(Some((file, _))) = files::open_regular(&etc, path.as_bytes()) else { continue };
         let permissions = file.metadata()?.permissions();
         let Ok(bytes) = files::read_at_most(file, MAX_FILE_BYTES) else { continue };
-        if !layout::is_taken_in_etc(top) && digest.starts_with(&const_hex::encode(Md5::digest(&bytes))) {
+        if !system::is_taken_in_etc(top) && digest.starts_with(&const_hex::encode(Md5::digest(&bytes))) {
             let place = copy.join(path);
             fs::create_dir_all(place.parent().unwrap_or(copy))?;
             fs::write(&place, bytes)?;

@@ -7,6 +7,7 @@ mod links;
 pub mod logins;
 mod places;
 mod programs;
+pub mod search;
 
 use std::collections::HashSet;
 use std::os::unix::ffi::OsStrExt;
@@ -14,7 +15,8 @@ use std::path::{Path, PathBuf};
 
 use gix_ignore::glob::wildmatch;
 
-use super::layout::{self, SYSTEM_FOLDERS};
+use super::layout;
+use super::system::{self, SYSTEM_FOLDERS};
 use crate::backend::{Form, Hidden, Shared};
 use crate::ecosystems::{self, Ecosystem};
 use crate::secrets::settings;
@@ -33,7 +35,7 @@ pub struct Wanted<'a> {
     pub caches: &'a dyn Fn(&Ecosystem) -> bool,
     /// Whether packages can be fetched. Installations then take writes, which are thrown away.
     pub downloads: bool,
-    /// Where [`logins::search`] keeps its cache.
+    /// Where [`search::hide_logins`] keeps its cache.
     pub search_cache: &'a Path,
     /// Whether a resolved path may be shown at all.
     pub admit: &'a mut dyn FnMut(&Path) -> bool,
@@ -63,7 +65,7 @@ impl Toolchains {
         finder.programs();
         finder.certificates();
         let is_guessed = |shared: &&mut Shared| finder.guessed.contains(&shared.source);
-        logins::search(finder.shared.iter_mut().filter(is_guessed).collect(), finder.wanted.search_cache);
+        search::hide_logins(finder.shared.iter_mut().filter(is_guessed).collect(), finder.wanted.search_cache);
         Self { shared: without_covered(finder.shared), env: finder.env }
     }
 }
@@ -97,7 +99,7 @@ impl Finder<'_> {
             self.shared.push(shared);
         }
         self.shared.extend(
-            layout::fixed_etc().filter(|path| path.exists()).map(|path| Shared::new(path, Form::System, "the system")),
+            system::fixed_etc().filter(|path| path.exists()).map(|path| Shared::new(path, Form::System, "the system")),
         );
     }
 
