@@ -3,6 +3,8 @@
 //! The guess rests on the command's last words, which are untrusted. So it names only what is
 //! really on this machine, and nothing outside the project that could be private by its name.
 
+use std::collections::{HashMap, HashSet};
+use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
@@ -31,11 +33,35 @@ const COMPLAINTS: [&str; 17] = [
 ];
 const MOST_GUESSES: usize = 4;
 
+/// The project's ignored and secret paths that are not lent. Of those that share a name, the first stands for all.
+#[derive(Default)]
+pub struct LeftOut<'a> {
+    paths: HashSet<&'a Path>,
+    by_name: HashMap<&'a OsStr, &'a Path>,
+    /// Only the paths that have an extension.
+    by_stem: HashMap<&'a OsStr, &'a Path>,
+}
+
+impl<'a> FromIterator<&'a Path> for LeftOut<'a> {
+    fn from_iter<I: IntoIterator<Item = &'a Path>>(paths: I) -> Self {
+        let mut left_out = Self::default();
+        for path in paths {
+            left_out.paths.insert(path);
+            if let Some(name) = path.file_name() {
+                left_out.by_name.entry(name).or_insert(path);
+            }
+            if let Some(stem) = path.extension().and(path.file_stem()) {
+                left_out.by_stem.entry(stem).or_insert(path);
+            }
+        }
+        left_out
+    }
+}
+
 pub struct Surroundings<'a> {
     /// The project's root and the folder that commands start in, on the host.
     pub project: Option<(&'a Path, PathBuf)>,
-    /// The project's ignored and secret paths that are not lent.
-    pub left_out: Vec<&'a Path>,
+    pub left_out: LeftOut<'a>,
     pub shared: &'a [Shared],
     /// The names of the sandbox's variables.
     pub variables: Vec<&'a str>,
@@ -67,13 +93,11 @@ impl Surroundings<'_> {
         let named = named.as_ref().and_then(|path| path.strip_prefix(root).ok());
         // A module is named without its folder or its extension, as in `app.version` or `./version`.
         let module = word.rsplit(['/', '.']).next().unwrap_or(word);
-        let is_meant = |path: &&&Path| {
-            named.is_some_and(|named| named.starts_with(path))
-                || (path.file_name() == Path::new(word).file_name()
-                    && (word.contains(['.', '/']) || root.join(path).is_file()))
-                || (path.extension().is_some() && path.file_stem().is_some_and(|stem| stem == module))
-        };
-        let path = self.left_out.iter().find(is_meant)?;
+        let LeftOut { paths, by_name, by_stem } = &self.left_out;
+        let around = named.into_iter().flat_map(Path::ancestors).filter_map(|path| paths.get(path));
+        let namesake = Path::new(word).file_name().and_then(|name| by_name.get(name));
+        let namesake = namesake.filter(|path| word.contains(['.', '/']) || root.join(path).is_file());
+        let path = around.last().or(namesake).or(by_stem.get(OsStr::new(module)))?;
         let depth = start.strip_prefix(root).map_or(0, |inner| inner.iter().count());
         let from_start =
             root.join(path).strip_prefix(start).map_or_else(|_| Path::new(&"../".repeat(depth)).join(path), Into::into);
