@@ -68,6 +68,7 @@ pub fn file_holds_secret(name: &[u8], start: &[u8]) -> bool {
 pub fn holds_secret(text: &str) -> bool {
     has_private_key(text)
         || has_token(text)
+        || has_signed_jwt(text)
         || passwords_in_urls(text).next().is_some()
         || DOCUMENTS.iter().any(|words| words.iter().all(|word| text.contains(word)))
 }
@@ -95,6 +96,22 @@ fn has_token(text: &str) -> bool {
             let body = text.as_bytes()[found.end()..].get(..fewest);
             body.is_some_and(|body| body.iter().all(is_token_byte) && looks_random(body))
         })
+}
+
+/// A JSON Web Token is three words of base64 with dots between: a header, claims in JSON, and a signature.
+/// `leakguard`'s search for one can take time that grows with the square of the text.
+fn has_signed_jwt(text: &str) -> bool {
+    const SHORTEST_SIGNATURE: usize = 43;
+    /// How the claims start in the example that documentation everywhere copies.
+    const EXAMPLE: &str = "eyJzdWIiOiIxMjM0NTY3ODkw";
+    let is_base64 = |c: char| c.is_ascii_alphanumeric() || "-_".contains(c);
+    text.match_indices(".eyJ").any(|(dot, _)| {
+        let claims = &text[dot + 1..];
+        let after = claims.trim_start_matches(is_base64).strip_prefix('.');
+        let signature = after.and_then(|after| after.get(..SHORTEST_SIGNATURE));
+        !claims.starts_with(EXAMPLE)
+            && signature.is_some_and(|signature| signature.chars().all(is_base64) && looks_random(signature.as_bytes()))
+    })
 }
 
 /// Tells a token from a placeholder such as `sk-your-key-goes-here` or `ghp_xxxxxxxx`, and from a name in code.
@@ -151,6 +168,7 @@ mod tests {
             format!("token: ghp_{}", random(36)),
             format!("key = 'sk-ant-api03-{}'", random(90)),
             format!("glpat-{}", random(20)),
+            format!("Authorization: Bearer eyJ{}.eyJ{}.{}", random(30), random(80), random(43)),
             format!("url = https://me:{}@git.example.com/a.git", random(12)),
             "{\"terraform_version\": \"1.9.0\", \"outputs\": {}}".into(),
         ] {
@@ -165,6 +183,8 @@ mod tests {
             "{\"private_key\": \"string\"}",
             "export OPENAI_API_KEY=sk-your-key-goes-here-and-not-in-git",
             "ghp_xxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxx AKIAIOSFODNN7EXAMPLE",
+            &format!("eyJhbGciOiJIUzI1NiJ9.eyJzdWIiOiIxMjM0NTY3ODkwIn0.{}", random(43)),
+            "eyJhbGciOiJub25lIn0.eyJzdWIiOiJtZSJ9.",
             "npm_config_update_notifier_is_turned_off_in_the_sandbox",
             "postgres://postgres:password@db/app redis://u:${PASSWORD}@db postgres://u:Test1234@localhost/a",
         ] {

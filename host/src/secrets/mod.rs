@@ -16,7 +16,7 @@ pub use content::{SEARCHED_BYTES, file_holds_secret, holds_secret};
 
 const NAMES: &str = include_str!("names.txt");
 /// Changes whenever the code of a rule does.
-const RULES_VERSION: &str = "2";
+const RULES_VERSION: &str = "3";
 
 /// The files in which tools keep logins, besides `.env` and its kin. They are hidden even deep in
 /// installed software, where a name such as `*.pem` is mostly a certificate or a test's key.
