@@ -11,7 +11,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::OFlags;
 use rustix::io::{self, Errno};
 
-use super::meter::{self, Meter};
+use super::meter::{Meter, Pace};
 use super::sandbox::limits::Limits;
 use super::sandbox::{Sandbox, Started};
 use super::scratch::Scratch;
@@ -55,14 +55,15 @@ impl Running {
 
     /// Measures the command, and kills it once it is past a limit. Returns when `stop` hangs up.
     fn watch(&self, stop: &mpsc::Receiver<()>) {
-        let mut pause = meter::PAUSE;
+        let pace = Pace::join();
+        let mut pause = pace.pause_after(Duration::ZERO);
         while stop.recv_timeout(pause) == Err(mpsc::RecvTimeoutError::Timeout) && !self.has_ended() {
             let reading = lock(&self.meter).read(self.root.as_fd());
             if let Some(resource) = reading.exceeded {
                 self.exceeded.get_or_init(|| resource);
                 return self.sandbox.send(libc::SIGKILL as u8);
             }
-            pause = reading.pause;
+            pause = pace.pause_after(reading.cost);
         }
     }
 

@@ -1,6 +1,7 @@
 //! Measuring a command's disk and memory, for the caps that the kernel does not hold for us.
 
 mod disk;
+mod pace;
 mod processes;
 
 use std::os::fd::BorrowedFd;
@@ -10,12 +11,8 @@ use std::time::{Duration, Instant};
 use super::sandbox::limits::Limits;
 use crate::backend::Resource;
 use disk::Disk;
+pub use pace::Pace;
 use processes::Processes;
-
-/// The shortest time between measurements.
-pub const PAUSE: Duration = Duration::from_millis(25);
-/// Looking at a great many processes takes at most this share of one processor.
-const SHARE_OF_TIME: u32 = 20;
 
 pub struct Meter {
     memory_bytes: Option<u64>,
@@ -24,8 +21,8 @@ pub struct Meter {
 
 pub struct Reading {
     pub exceeded: Option<Resource>,
-    /// Until the next one.
-    pub pause: Duration,
+    /// How long it took to look at the processes.
+    pub cost: Duration,
 }
 
 impl Meter {
@@ -41,12 +38,12 @@ impl Meter {
         let processes = Processes::list(root);
         let nameless = processes.nameless_files();
         let is_past_memory = self.memory_bytes.is_some_and(|limit| processes.hold_more_than(limit, root, &nameless));
-        let pause = PAUSE.max(began.elapsed() * SHARE_OF_TIME);
+        let cost = began.elapsed();
         let exceeded = match is_past_memory {
             true => Some(Resource::Memory),
             false => self.disk.is_exceeded(Some(&nameless)).then_some(Resource::Disk),
         };
-        Reading { exceeded, pause }
+        Reading { exceeded, cost }
     }
 
     pub fn ended_past_disk_limit(&mut self) -> bool {

@@ -6,13 +6,14 @@
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::sync::Mutex;
 
 use md5::{Digest, Md5};
 
 use crate::backend::local::system;
 use crate::backend::{Form, Shared};
-use crate::files;
 use crate::id::Id;
+use crate::{files, lock};
 
 /// dpkg's list of the installed packages, which has a digest of each one's settings files.
 const PACKAGES: &str = "/var/lib/dpkg/status";
@@ -40,11 +41,14 @@ fn copy_in(cache: &Path) -> Option<PathBuf> {
     let list = fs::metadata(PACKAGES).ok()?;
     let version = Id::of(format!("{:?}", (list.ino(), list.ctime(), list.ctime_nsec(), list.len())));
     let copy = cache.join(format!("etc-{}", version.short()));
+    // Of a batch's turns, one makes the copy and the others wait for it.
+    static COPYING: Mutex<()> = Mutex::new(());
+    let _copying = lock(&COPYING);
     if !copy.is_dir() {
         let partial = tempfile::tempdir_in(cache).ok()?;
         let packages = String::from_utf8_lossy_owned(fs::read(PACKAGES).ok()?);
         copy_unchanged(&packages, Path::new("/etc"), partial.path()).ok()?;
-        // Another turn may have been quicker.
+        // Another process may have been quicker.
         let _ = fs::rename(partial.path(), &copy);
     }
     copy.is_dir().then_some(copy)
