@@ -11,6 +11,8 @@ use crate::tree::select::{Selection, Snapshot};
 
 pub const WORK: &str = "/work";
 pub const PROJECT: &str = "/work/project";
+/// Nothing of the host may be shown in these, or over them.
+pub const RESERVED: [&str; 4] = [PROJECT, "/proc", "/sys", "/dev"];
 /// The component removes this when a turn ends.
 pub const SCRATCH: &str = "/work/.turn";
 /// The largest file that is taken out of a sprite.

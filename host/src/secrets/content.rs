@@ -2,7 +2,7 @@
 //!
 //! A false alarm takes a file of the user's away from the agent, so each rule asks for the secret
 //! itself, and not for a word about one. `leakguard` has the forms of most services' tokens. The
-//! larger rule sets must be compiled first, which takes several times as long as a warm turn.
+//! larger rule sets would have to be compiled each time that the program starts.
 
 use std::sync::LazyLock;
 

@@ -8,6 +8,7 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+use crate::backend::workspace::RESERVED;
 use crate::backend::{Form, Shared};
 use crate::{files, secrets};
 
@@ -116,7 +117,7 @@ impl Surroundings<'_> {
 
         let is_there = self.shared.iter().any(|shared| path.starts_with(&shared.target) && shared.form != Form::Empty);
         let overlaps = |other: &Path| path.starts_with(other) || other.starts_with(path);
-        let is_ours = ["/proc", "/sys", "/dev", "/work/project"].iter().any(|ours| overlaps(Path::new(ours)))
+        let is_ours = RESERVED.iter().any(|ours| overlaps(Path::new(ours)))
             || overlaps(self.store)
             || self.project.as_ref().is_some_and(|(root, _)| overlaps(root));
         let is_wide = path.iter().count() <= 2 || std::env::home_dir().is_some_and(|home| home.starts_with(path));

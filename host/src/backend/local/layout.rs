@@ -12,7 +12,7 @@ use super::sandbox::limits::Limits;
 use super::sandbox::plan::{Entry, Item, Plan, Removable, Source, c_path, c_text};
 use super::scratch::Scratch;
 use super::system;
-use crate::backend::workspace::{PROJECT, WORK};
+use crate::backend::workspace::{PROJECT, RESERVED, WORK};
 use crate::backend::{Command, Form, Shared};
 use crate::error::{Doing, Result};
 use crate::files;
@@ -202,7 +202,7 @@ pub fn is_free(path: &Path) -> bool {
     let covers = [PROJECT, HOME, "/tmp", "/run", "/etc", "/var/tmp", "/var/run"]
         .iter()
         .any(|ours| Path::new(ours).starts_with(path));
-    !covers && ![PROJECT, "/proc", "/sys", "/dev"].iter().any(|ours| path.starts_with(ours))
+    !covers && !RESERVED.iter().any(|ours| path.starts_with(ours))
 }
 
 fn entries_for(shared: &Shared, is_dir: bool, can_overlay: bool, scratch: &mut Scratch) -> Result<Vec<Entry>> {

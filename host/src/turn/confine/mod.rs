@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use super::Options;
 use crate::apply::recovery;
-use crate::backend::workspace::{PROJECT, WORK};
+use crate::backend::workspace::{PROJECT, RESERVED, WORK};
 use crate::backend::{Command, Network, View};
 use crate::component::instance::Instance;
 use crate::error::{Error, Result};
@@ -79,15 +79,13 @@ fn resolve_read_root(asked: &Path, project: Option<&Path>) -> Result<PathBuf> {
         Some(inner) if inner == Path::new("") || inner.iter().any(|name| name == ".git") => {
             Err(invalid(&"it would cover the project's own copy; name the files or folders that are needed"))
         }
-        None if ["/proc", "/sys", "/dev", PROJECT].iter().any(overlaps) => {
-            Err(invalid(&"it would cover a part of the sandbox itself"))
-        }
+        None if RESERVED.iter().any(overlaps) => Err(invalid(&"it would cover a part of the sandbox itself")),
         _ => Ok(source),
     }
 }
 
 impl Confinement {
-    /// `programs` are agent CLIs on the host.
+    /// `programs` are those on the host that are sure to be run.
     pub fn new<I>(
         runner: &Runner,
         judge: &mut Instance<I>,

@@ -29,9 +29,9 @@ pub fn read_text(path: &Path) -> Option<String> {
     files::read_at_most(file, MAX_TEXT_BYTES).ok().map(String::from_utf8_lossy_owned)
 }
 
-/// The logins in the installations and git repositories that these globs find in `root`.
-pub fn in_installations(root: &Path, patterns: &[&str]) -> Vec<Hidden> {
-    let folders = patterns.iter().flat_map(|pattern| glob(root, pattern));
+/// The logins in `root`, and in the installations and git repositories that these globs find in it.
+pub fn in_installations(root: &Path, nested: &[&str]) -> Vec<Hidden> {
+    let folders = [""].iter().chain(nested).flat_map(|pattern| glob(root, pattern));
     // What a link leads to is not in `root`, and is shown only if it is in something else.
     let folders = folders.filter(|folder| *folder == Path::new("") || !root.join(folder).is_symlink());
     let mut hidden: Vec<Hidden> = folders.flat_map(|folder| in_installation(root, &folder)).collect();

@@ -86,7 +86,7 @@ impl Finder<'_> {
         for folder in SYSTEM_FOLDERS.map(Path::new).into_iter().filter(|folder| folder.is_dir()) {
             let mut shared = Shared::new(folder.into(), Form::System, "the system");
             if folder == "/usr" {
-                shared.hidden = logins::in_installations(folder, &["", "local", "src/*", "local/src/*"]);
+                shared.hidden = logins::in_installations(folder, &["local", "src/*", "local/src/*"]);
                 // In a container, people keep their projects there.
                 let checkouts =
                     ["src/*/.git", "local/src/*/.git"].into_iter().flat_map(|pattern| glob(folder, pattern));
@@ -144,7 +144,7 @@ impl Finder<'_> {
         let takes_writes =
             self.wanted.downloads && path.is_dir() && !path.canonicalize().is_ok_and(|path| self.is_shown(&path));
         let shared = self.show(path, if takes_writes { Form::CopyOnWrite } else { Form::ReadOnly }, reason)?;
-        shared.hidden = logins::in_installations(&shared.source, &[&[""], nested].concat());
+        shared.hidden = logins::in_installations(&shared.source, nested);
         Some(shared)
     }
 

@@ -42,7 +42,7 @@ impl Finder<'_> {
             for (path, nested) in self.parts_of(place) {
                 let reason = format!("a package cache, since the project has a {name} manifest");
                 if let Some(shared) = self.show(&path, Form::CopyOnWrite, &reason) {
-                    shared.hidden = logins::in_installations(&shared.source, &[&[""], &nested[..]].concat());
+                    shared.hidden = logins::in_installations(&shared.source, &nested);
                     place.part_variables.iter().for_each(|variable| self.set(variable, &path));
                 }
             }
@@ -90,7 +90,7 @@ impl Finder<'_> {
     }
 
     fn show_settings(&mut self, path: &Path, format: Format, ecosystem: &str) {
-        let Some(text) = logins::read_text(path).and_then(|text| format.without_secrets(&text)) else { return };
+        let Some(text) = logins::without_secrets(path, format) else { return };
         for (_, file) in text.lines().map(settings::key_and_value).filter(|(key, _)| CERTIFICATE_KEYS.contains(key)) {
             self.show_certificates(Path::new(file));
         }
