@@ -6,7 +6,7 @@ TOOLCHAINS := target/tools/toolchains/.installed
 NODE_EXAMPLE := examples/node/node_modules/.installed
 COMPONENT := host/component/run-agent.wasm
 # What the committed component was built from, so that a stale one is noticed without a wasm toolchain.
-SOURCES_DIGEST := find guest/Cargo.toml guest/build-component guest/src host/src/secrets/names.txt wit -type f | LC_ALL=C sort | xargs sha256sum | sha256sum
+SOURCES_DIGEST := find guest/Cargo.toml guest/build-component guest/src host/project/src/secrets/names.txt wit -type f | LC_ALL=C sort | xargs sha256sum | sha256sum
 
 .PHONY: build demo test faults interop vm bench lint component check-component check-install fuzz conformance-live
 

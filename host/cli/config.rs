@@ -180,7 +180,7 @@ pub fn read_text(field: &str, path: &Path, max_bytes: u64) -> Result<String, Err
 }
 
 pub fn path() -> Option<PathBuf> {
-    Some(run_agent::environment::xdg("XDG_CONFIG_HOME", ".config")?.join("run-agent/config.toml"))
+    Some(run_agent::Environment::of_process().xdg("XDG_CONFIG_HOME", ".config")?.join("run-agent/config.toml"))
 }
 
 impl TurnFlags {

@@ -32,70 +32,83 @@
 //! ```
 //!
 //! Every decision is made by the WASI component in [`component`]; this crate supplies its effects.
+#![warn(missing_docs)]
 
-mod apply;
-mod artifacts;
-mod audit;
-pub mod backend;
-pub mod component;
-pub mod conformance;
-mod custody;
-mod doctor;
-mod ecosystems;
-#[cfg(target_os = "linux")]
-#[doc(hidden)]
-pub mod emulator;
-#[doc(hidden)]
-pub mod environment;
-mod error;
-mod files;
-mod gc;
-mod git;
-mod history;
-mod id;
-mod net;
-mod project;
-pub mod receipt;
-mod repair;
-mod rollback;
+mod open;
 mod runner;
-mod secrets;
-mod sprite_exec;
-mod sprites;
-mod store;
-#[cfg(feature = "temporal")]
-#[doc(hidden)]
-pub mod temporal;
-mod tree;
-mod turn;
+#[cfg(any(test, not(target_os = "linux")))]
+mod unsupported;
 
-#[cfg(test)]
-mod fuzz;
+pub use open::{BackendKind, Runner};
+pub use run_agent_base::environment::Environment;
+pub use run_agent_base::error::{Aftermath, BrokenTurn, Error, ErrorKind, Result};
+pub use run_agent_base::id::Id;
+pub use run_agent_component::wit::types::{Image, Provider, Request};
+pub use run_agent_runner::apply::{Applied, ApplyOptions, RecoveredApply};
+pub use run_agent_runner::artifacts::{ArtifactStore, Consent};
+pub use run_agent_runner::doctor::{Finding, Health};
+pub use run_agent_runner::gc::{Collected, GcOptions};
+pub use run_agent_runner::history::{Audience, Changes, Check, Notice, Status, Stop, Turn, Unfinished, Usage};
+pub use run_agent_runner::rollback::{Rollback, RolledBack};
+pub use run_agent_runner::sprites::named::SpriteInfo;
+pub use run_agent_runner::turn::{Access, Control, Exposure, Observer, Options, Progress, Variable};
+pub use run_agent_sprite::Resources;
+pub use run_agent_store::tree::patch::{ChangeKind, FileChange};
+
+/// Sandboxes, which are called sprites. A backend knows nothing of turns, agents or receipts.
+pub mod backend {
+    pub use run_agent_sprite::{
+        Backend, BackendError, BackendResult, Capabilities, Checkpoint, Command, Contents, Event, File, Network,
+        NetworkRule, Output, Process, Resource, Resources, fake,
+    };
+
+    /// Fly Sprites, or a server with their API. Its methods block, and must not be called from async code.
+    pub mod fly {
+        pub use run_agent_fly::Fly;
+    }
+}
+
+/// The WASI component that makes every decision, and its embedding in wasmtime.
+///
+/// [`Component`](component::Component) alone runs plain turns on any backend, with no store, key or project:
+///
+/// ```
+/// use std::sync::Arc;
+/// use run_agent::backend::fake::Fake;
+/// use run_agent::component::Component;
+/// use run_agent::Request;
+///
+/// let component = Component::embedded()?;
+/// let settings = component.default_settings("demo", "urn:example:builder")?;
+/// let outcome = component.run(Arc::new(Fake::default()), &Request::new("true", ""), &settings)?;
+/// assert!(outcome.statement.contains("https://slsa.dev/provenance/v1"));
+/// # Ok::<(), run_agent::Error>(())
+/// ```
+pub mod component {
+    pub use run_agent_component::{Component, Limits, WASM, WIT};
+
+    /// The component's types, generated from the WIT package, which documents them.
+    pub mod wit {
+        pub use run_agent_component::wit::{artifact_tool, artifact_types, receipts, records, sprites, turns, types};
+    }
+}
+
+/// ```
+/// use std::sync::Arc;
+/// use run_agent::conformance;
+///
+/// let failures = conformance::run(Arc::new(conformance::scripted_fake()));
+/// assert_eq!(failures, Vec::<String>::new());
+/// ```
+pub use run_agent_component::conformance;
+
+/// Receipts: a turn's signed statement with the files that it names, and checking one offline.
+pub mod receipt {
+    pub use run_agent_runner::receipt::{
+        ExportOptions, Problem, PublicKey, Verdict, Verification, VerifyOptions, verify_folder,
+    };
+}
 
 #[cfg(doctest)]
 #[doc = include_str!("../../docs/embedding.md")]
 struct EmbeddingExamples;
-
-pub use apply::{Applied, ApplyOptions, RecoveredApply};
-pub use artifacts::{ArtifactStore, Consent};
-pub use backend::Resources;
-pub use component::wit::types::{Image, Provider, Request};
-pub use doctor::{Finding, Health};
-pub use error::{Aftermath, BrokenTurn, Error, ErrorKind, Result};
-pub use gc::{Collected, GcOptions};
-pub use history::{Audience, Changes, Check, Notice, Status, Stop, Turn, Unfinished, Usage};
-pub use id::Id;
-pub use rollback::{Rollback, RolledBack};
-pub use runner::{BackendKind, Runner};
-pub use sprites::SpriteInfo;
-pub use tree::patch::{ChangeKind, FileChange};
-pub use turn::{Access, Control, Exposure, Observer, Options, Progress, Variable};
-
-/// A thread that panicked while it held a lock has already been reported, so the others go on.
-fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
-}
-
-fn join<T>(thread: std::thread::ScopedJoinHandle<'_, T>) -> T {
-    thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
-}

@@ -4,6 +4,8 @@ mod artifacts;
 mod component;
 mod conformance;
 mod faults;
+mod fuzz;
+mod layout;
 mod recorded;
 mod store;
 mod support;

@@ -7,6 +7,9 @@ pub mod events;
 mod gemini;
 mod opencode;
 
+pub use command::launch as launch_command;
+use events::Interpreter;
+
 use crate::host::file;
 use crate::json::invalid;
 use crate::names::SCRATCH;
@@ -14,9 +17,6 @@ use crate::request::{ImageFormat, image_bytes};
 use crate::wit::sprites::File;
 use crate::wit::turns::{KeyKind, ModelAccess};
 use crate::wit::types::{Image, Invalid, Provider, Variable};
-
-pub use command::launch as launch_command;
-use events::Interpreter;
 
 /// The name under which each agent knows the Artifact tool's MCP server.
 const TOOL_SERVER: &str = "artifact";

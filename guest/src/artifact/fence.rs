@@ -8,7 +8,7 @@ use crate::wit::artifact_tool::{Declaration, Overlap, ReadFace};
 
 const BUILT_IN_DENY: [&str; 5] = ["/proc", "/sys", "/dev", crate::names::SCRATCH, ".git"];
 /// The one list of secrets' names, as git's ignore rules.
-const SECRET_NAMES: &str = include_str!("../../../host/src/secrets/names.txt");
+const SECRET_NAMES: &str = include_str!("../../../host/project/src/secrets/names.txt");
 
 /// The one judge of overlap. Both paths are resolved.
 pub fn admit_root(protected: &str, root: &str) -> Result<(), Overlap> {

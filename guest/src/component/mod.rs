@@ -6,6 +6,8 @@ mod libc;
 
 use std::cell::RefCell;
 
+use imports::Imports;
+
 use crate::artifact::{self, Tool};
 use crate::wit::artifact_tool::{self, Declaration, Definition, Overlap, Reply, Scope};
 use crate::wit::artifact_types::Ledger;
@@ -15,7 +17,6 @@ use crate::wit::sprites::SpriteError;
 use crate::wit::turns::{self, Needs, RollbackRequest, RolledBack, Settings, StepInfo, TurnError};
 use crate::wit::types::{Invalid, Outcome, Request, TurnResult};
 use crate::{digest, names, plan, receipt, request, result, rollback, statement, transcript, turn};
-use imports::Imports;
 
 pub struct Component;
 

@@ -190,7 +190,7 @@ fn run_name(runner: &Runner, options: &Options, file: &Path, resume: bool) -> Re
         options
             .env
             .iter()
-            .map(|variable| (&variable.name, (!variable.is_secret()).then_some(&variable.value)))
+            .map(|variable| (&variable.name, (!variable.is_secret(runner.environment())).then_some(&variable.value)))
             .collect::<Vec<_>>(),
     );
     let folder = runner.home().join("batches");

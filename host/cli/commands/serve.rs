@@ -16,7 +16,7 @@ pub struct EmulateArgs {
     listen: String,
     /// Misbehave as the service has been seen to
     #[arg(long, value_name = "HOW", value_delimiter = ',', ignore_case = true)]
-    misbehave: Vec<run_agent::emulator::Misbehaviour>,
+    misbehave: Vec<run_agent_emulator::Misbehaviour>,
 }
 
 #[derive(clap::Args)]
@@ -42,7 +42,8 @@ pub struct WorkerArgs {
 
 #[cfg(target_os = "linux")]
 pub fn emulate(args: &EmulateArgs) -> Result<Exit> {
-    let token = run_agent::environment::variable(&["SPRITES_API_TOKEN"])
+    let token = run_agent::Environment::of_process()
+        .variable(&["SPRITES_API_TOKEN"])
         .ok_or(Error::MissingVariable { variable: "SPRITES_API_TOKEN", purpose: "the emulator, for its own token," })?;
     let address = args
         .listen
@@ -54,7 +55,7 @@ pub fn emulate(args: &EmulateArgs) -> Result<Exit> {
     let runner = super::open(None)?;
     super::allow_many_turns();
     crate::terminal::print_bytes(format!("http://{}\n", listener.local_addr()?).as_bytes())?;
-    run_agent::emulator::serve(&runner, listener, &token, &args.misbehave)?;
+    run_agent_emulator::serve(runner.context(), listener, &token, &args.misbehave)?;
     Ok(Exit::Done)
 }
 
@@ -64,7 +65,7 @@ pub fn worker(args: WorkerArgs) -> Result<Exit> {
     let runner = super::open(flags.backend)?;
     let options = flags.into_options(args.dir)?;
     super::allow_many_turns();
-    let settings = run_agent::temporal::Settings {
+    let settings = run_agent_temporal::Settings {
         address: args.address,
         namespace: args.namespace,
         task_queue: args.task_queue,
@@ -72,7 +73,7 @@ pub fn worker(args: WorkerArgs) -> Result<Exit> {
     };
     let control = crate::signals::cancel_on_signals()?;
     let say = |line: &str| crate::terminal::say(line);
-    crate::signals::uncut(|| run_agent::temporal::work(runner, options, &settings, &control, &say))?;
+    crate::signals::uncut(|| run_agent_temporal::work(runner.context().clone(), options, &settings, &control, &say))?;
     Ok(Exit::Done)
 }
 
