@@ -3,8 +3,8 @@ PYTEST := $(VENV)/bin/pytest -q -n 2
 GIT_TOOLS := target/tools/git/.installed
 INTEROP_TOOLS := target/tools/.installed
 TOOLCHAINS := target/tools/toolchains/.installed
+CARGO_FUZZ := target/tools/fuzz/bin/cargo-fuzz
 NODE_EXAMPLE := examples/node/node_modules/.installed
-COMPONENT := host/component/run-agent.wasm
 # What the committed component was built from, so that a stale one is noticed without a wasm toolchain.
 SOURCES_DIGEST := find guest/Cargo.toml guest/build-component guest/src host/project/src/secrets/names.txt wit -type f | LC_ALL=C sort | xargs sha256sum | sha256sum
 
@@ -48,18 +48,20 @@ lint: $(VENV)/.linters $(NODE_EXAMPLE)
 	npm --prefix examples/node run check
 
 component:
-	guest/build-component $(COMPONENT)
+	guest/build-component host/component
 	$(SOURCES_DIGEST) > host/component/sources.sha256
 
 check-component:
-	guest/build-component target/rebuilt.wasm
-	cmp target/rebuilt.wasm $(COMPONENT)
+	guest/build-component target/rebuilt
+	for file in target/rebuilt/*.wasm; do cmp $$file host/component/$${file##*/} || exit; done
 
 check-install:
 	tests/install/check
 
-fuzz:
-	FUZZ_SECONDS=$(or $(SECONDS),180) cargo test --locked --workspace --lib --test native -- --test-threads 8
+fuzz: $(CARGO_FUZZ)
+	mkdir -p target/fuzz/corpus
+	FUZZ_CORPUS=target/fuzz/corpus $(CARGO_FUZZ) run --fuzz-dir tests/fuzz --sanitizer none --features libfuzzer parsers \
+		target/fuzz/corpus -- -max_total_time=$(or $(SECONDS),180) -artifact_prefix=target/fuzz/
 
 conformance-live:
 	cargo test --locked --test library -- --ignored fly_live
@@ -73,6 +75,9 @@ $(VENV)/.installed: tests/requirements.txt
 $(VENV)/.linters: tests/requirements-lint.txt examples/python/requirements.txt $(VENV)/.installed
 	$(VENV)/bin/pip install --quiet -r $<
 	touch $@
+
+$(CARGO_FUZZ):
+	cargo install --locked --debug --root target/tools/fuzz cargo-fuzz@0.13.2
 
 $(GIT_TOOLS): tests/install-git-tools
 	$<

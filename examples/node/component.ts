@@ -17,21 +17,64 @@ type Turns = Omit<Root["turns"], "run" | "rollback"> & Async<Pick<Root["turns"],
 /** What an operation throws to return a `sprite-error`. */
 export const refusal = (payload: Wit.SpriteError) => Object.assign(new Error(payload.tag), { payload });
 
-/** A fresh instance. `now` gives Unix milliseconds. */
-export async function load(sprites: Sprites, now: () => number = Date.now) {
-  const trap = (name: string | symbol) => () => {
-    throw new WebAssembly.RuntimeError(`this host does not supply ${String(name)}`);
+/** Any other exception would trap the component, which could then not undo the turn. */
+function guarded<A extends unknown[], R>(operation: (...args: A) => R): (...args: A) => R {
+  const refuse = (error: unknown): never => {
+    throw error instanceof Error && "payload" in error ? error : refusal({ tag: "failed", val: String(error) });
   };
-  const traps = new Proxy({}, { get: (_, name) => trap(name) });
+  return (...args) => {
+    try {
+      const result = operation(...args);
+      return result instanceof Promise ? (result.catch(refuse) as R) : result;
+    } catch (error) {
+      return refuse(error);
+    }
+  };
+}
+
+function guardedSprites(sprites: Sprites) {
+  const exec: Sprites["exec"] = (sprite, command) => {
+    const started = sprites.exec(sprite, command);
+    return Object.assign(started, { next: guarded(started.next.bind(started)) });
+  };
+  return {
+    Process: sprites.Process,
+    Reader: class {},
+    create: guarded(sprites.create),
+    checkpoint: guarded(sprites.checkpoint),
+    exec: guarded(exec),
+    restore: guarded(sprites.restore),
+    destroy: guarded(sprites.destroy),
+    writeFiles: guarded(sprites.writeFiles),
+    readFile: guarded(sprites.readFile),
+  };
+}
+
+const modules = new Map<string, Promise<WebAssembly.Module>>();
+
+const compile = (name: string) =>
+  modules.getOrInsertComputed(name, async () =>
+    WebAssembly.compile(await readFile(`${import.meta.dirname}/generated/${name}`)),
+  );
+
+export type Component = Omit<Root, "turns"> & { turns: Turns };
+
+/** The component's exports. Any number of turns can run at once. `now` gives Unix milliseconds. */
+export async function load(sprites: Sprites, now: () => number = Date.now): Promise<Component> {
   const datetime = (ms: number) => ({ seconds: BigInt(Math.floor(ms / 1000)), nanoseconds: (ms % 1000) * 1e6 });
-  const supplied: Record<string | symbol, object> = {
-    "run-agent:turn/sprites": { ...sprites, Reader: class {} },
+  const imports = {
+    "run-agent:turn/sprites": guardedSprites(sprites),
     "wasi:clocks/wall-clock": { now: () => datetime(now()) },
     "wasi:clocks/monotonic-clock": { now: process.hrtime.bigint },
     "wasi:random/random": { getRandomU64: () => randomBytes(8).readBigUInt64LE() },
   };
-  const imports = new Proxy({} as ImportObject, { get: (_, name) => supplied[name] ?? traps });
-  const compile = async (name: string) =>
-    WebAssembly.compile(await readFile(`${import.meta.dirname}/generated/${name}`));
-  return (await instantiate(compile, imports)) as unknown as Omit<Root, "turns"> & { turns: Turns };
+  const fresh = async () => (await instantiate(compile, imports as unknown as ImportObject)) as unknown as Component;
+  const shared = await fresh();
+  // An instance runs one call at a time, so each call that waits on a sprite gets its own.
+  const turns: Turns = {
+    ...shared.turns,
+    run: async (...args) => (await fresh()).turns.run(...args),
+    rollback: async (...args) => (await fresh()).turns.rollback(...args),
+  };
+  return { ...shared, turns };
 }

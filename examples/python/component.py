@@ -11,7 +11,7 @@ from typing import Any
 from wasmtime import Engine, Store
 from wasmtime.component import Component, Linker, Record, ResourceAny, ResourceHost, ResourceType, Variant
 
-WASM = Path(__file__).resolve().parents[2] / "host/component/run-agent.wasm"
+WASM = Path(__file__).resolve().parents[2] / "host/component/run-agent-plain-turn.wasm"
 PROCESS, READER = 1, 2
 
 
@@ -45,13 +45,22 @@ def load(sprites: object, now_ns: Callable[[], int] = time.time_ns) -> Callable[
             value = getattr(sprites, name.replace("-", "_"))(*args)
         except Refusal as refusal:
             return Variant(*refusal.args)
+        except Exception as error:  # It would trap the component, which could then not undo the turn.
+            return Variant("failed", str(error))
         if name != "exec":
             return value
         processes[handle := next(handles)] = value
         return ResourceHost.own(handle, PROCESS)
 
     def method(name: str, store: Store, process: ResourceAny, *args: object) -> object:
-        return getattr(processes[process.to_host(store).rep], name.replace("-", "_"))(*args)
+        try:
+            return getattr(processes[process.to_host(store).rep], name.replace("-", "_"))(*args)
+        except Exception as error:
+            # Only these two can fail in the WIT.
+            if name not in ("next", "kill"):
+                raise
+            failure = Variant("failed", str(error))
+            return Variant("err", failure) if name == "next" else failure
 
     def drop(_: object, handle: int) -> None:
         del processes[handle]
@@ -75,12 +84,11 @@ def load(sprites: object, now_ns: Callable[[], int] = time.time_ns) -> Callable[
             imports.add_func("now", lambda _: time.monotonic_ns())
         with root.add_instance(versioned["wasi:random/random"]) as imports:
             imports.add_func("get-random-u64", lambda _: secrets.randbits(64))
-    linker.define_unknown_imports_as_traps(component)
     instance = linker.instantiate(store, component)
 
     def call(export: str, *args: object) -> Any:
         interface, name = export.split(".")
-        parent = instance.get_export_index(store, f"run-agent:turn/{interface}@0.1.0")
+        parent = instance.get_export_index(store, f"run-agent:turn/{interface}@0.2.0")
         index = instance.get_export_index(store, name, parent)
         function = instance.get_func(store, index) if index else None
         if function is None:

@@ -1,6 +1,5 @@
-"""Runs a turn and rolls it back, then checks a receipt: python main.py [RECEIPT [RESULT_TREE_ID]]"""
+"""Runs a turn and rolls it back, then checks a receipt: python main.py [RECEIPT PUBLIC_KEY]"""
 
-import base64
 import hashlib
 import json
 import os
@@ -33,28 +32,29 @@ def output(sprite: str) -> str:
 
 
 def run_and_roll_back(sprite: str) -> None:
-    unset = dict.fromkeys(["base_image", "checkpoint_comment", "source_ref"])
+    unset = dict.fromkeys(["base_image", "checkpoint_comment", "source_ref", "model"])
     request = record(agent="tr a-z A-Z | tee /work/output", prompt="hello", images=[], sprite_name=sprite, **unset)
     settings = call("turns.default-settings", "example", "urn:example:python")
     settings.lossy = True
     result = ok(call("turns.run", request, settings)).result
     print("result:", call("records.result-json", result))
     print("after the turn:", output(sprite))
-    ok(call("turns.rollback", record(saved=result, sprite_name=None, checkpoint_comment=None)))
+    ok(call("turns.rollback", record(saved=result, sprite_name=sprite, checkpoint_comment=None)))
     print("after the rollback:", output(sprite))
 
 
-def check(folder: str, tree: str | None = None) -> None:
-    """Compares the statement with the files. It does not check the signature: `run-agent verify` does."""
+def check(folder: str, key: str) -> None:
     found = {
         path.relative_to(folder).as_posix(): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()
     }
-    statement = base64.b64decode(json.loads(found.pop("turn.sigstore.json"))["dsseEnvelope"]["payload"])
-    transcript, _ = found.pop("transcript.json", None), found.pop("tree.json", None)
+    statement = call("envelopes.open", found.pop("turn.sigstore.json"), [Path(key).read_text()])
+    if isinstance(statement, str):
+        sys.exit(f"turn.sigstore.json: {statement}")
+    transcript = found.pop("transcript.json", None)
     files = [record(name=name, digest=f"sha256:{hashlib.sha256(data).hexdigest()}") for name, data in found.items()]
     policy = record(base_tree=None, required_check=None, allow_failed=False, allow_fake=False)
-    verdict = call("receipts.check", record(statement=statement, transcript=transcript, files=files, tree=tree), policy)
-    print(f"receipt: {verdict.tag} (signature not checked)")
+    verdict = call("receipts.check", record(statement=statement, transcript=transcript, files=files, tree=None), policy)
+    print(f"receipt: {verdict.tag} ")
     if verdict.tag != "passed":
         problems = verdict.payload if verdict.tag == "forged" else verdict.payload.problems
         sys.exit("\n".join(f"{problem.subject}: {problem.message}" for problem in problems))

@@ -26,6 +26,16 @@ pub fn from_hex(hex: &str) -> String {
     [PREFIX, hex].concat()
 }
 
+/// Whether text is a digest as this crate writes one.
+pub fn is_valid(text: &str) -> bool {
+    text.strip_prefix(PREFIX).is_some_and(is_hash)
+}
+
+/// Whether text is a SHA-256 in lower-case hex.
+fn is_hash(hex: &str) -> bool {
+    hex.len() == 64 && hex.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
+}
+
 /// A digest without its prefix, as in-toto wants it.
 pub fn bare(digest: &str) -> &str {
     digest.split_once(':').map_or(digest, |(_, hex)| hex)

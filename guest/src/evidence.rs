@@ -94,7 +94,7 @@ fn parameters(facts: &Facts) -> Map<String, Value> {
     present([
         ("promptDigest", json!(record.prompt_digest)),
         ("images", json!(record.images)),
-        ("model", json!(settings.model)),
+        ("model", json!(request.model.as_ref().or(settings.model.as_ref()))),
         ("systemPromptDigest", json!(settings.system_prompt.as_ref().map(digest::of))),
         ("baseImage", json!(request.base_image)),
         ("env", settings.env.iter().map(|variable| variable.name.as_str()).collect()),
@@ -176,7 +176,12 @@ fn byproducts(facts: &Facts) -> Vec<Resource> {
             add("model-calls", annotations);
         }
         if let (Some(allowed), Some(refused)) = (&seen.hosts_allowed, &seen.hosts_refused) {
-            add("egress", json!({ "allowed": allowed, "refused": refused }));
+            let hosts = present([
+                ("allowed", json!(allowed)),
+                ("refused", json!(refused)),
+                ("incomplete", json!(seen.hosts_omitted.then_some(true))),
+            ]);
+            add("egress", hosts.into());
         }
         let limits: Map<String, Value> =
             seen.limits.iter().map(|limit| (limit.name.clone(), limit.value.into())).collect();

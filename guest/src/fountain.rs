@@ -77,7 +77,7 @@ pub fn resolve(host: &impl Host, reference: &str) -> Result<FountainAgent, TurnE
 
 /// `None` is a 404.
 fn get<T: DeserializeOwned>(host: &impl Host, path: &str, query: &[(String, String)]) -> Result<Option<T>, TurnError> {
-    let response = host.fountain_get(path, query).map_err(TurnError::LookupFailed)?;
+    let response = crate::host::services(host).fountain_get(path, query).map_err(TurnError::LookupFailed)?;
     match response.status {
         200 => serde_json::from_slice(&response.body)
             .map(|envelope: Envelope<T>| Some(envelope.data))

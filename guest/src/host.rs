@@ -1,9 +1,10 @@
 //! The effects that a turn needs. Each method has the contract of the WIT import that it names.
 
+use crate::digest;
 use crate::wit::artifact_types::Ledger;
 use crate::wit::fountain::Response;
 use crate::wit::observer::{Observations, OutputStream, Progress};
-use crate::wit::projects::{Findings, Project, Seed};
+use crate::wit::projects::{Access, Findings, Project, Seed};
 use crate::wit::sprites::{CheckpointRef, Command, Content, Event, File, Purpose, SpriteError};
 use crate::wit::types::{Changes, Outcome, StopReason};
 
@@ -30,13 +31,21 @@ pub trait Host {
     fn write_files(&self, sprite: &str, files: &[File]) -> SpriteResult<()>;
     fn read_file(&self, sprite: &str, path: &str, purpose: Purpose) -> SpriteResult<Content>;
 
+    /// `None` in a world that has only the seven operations.
+    fn services(&self) -> Option<&dyn Services> {
+        None
+    }
+}
+
+/// The imports that a turn calls only if its settings ask for them.
+pub trait Services {
     fn report(&self, progress: &Progress);
     fn spooled(&self, stream: OutputStream, bytes: &[u8]);
     fn stop_requested(&self) -> Option<StopReason>;
     fn observe(&self) -> Observations;
     fn keep(&self, outcome: &Outcome) -> Result<(), String>;
 
-    fn create_with_project(&self, name: &str, image: Option<&str>, seed: &Seed) -> SpriteResult<()>;
+    fn create_with_project(&self, name: &str, image: Option<&str>, seed: &Seed, access: Access) -> SpriteResult<()>;
     fn open_project(&self, sprite: &str) -> SpriteResult<Option<Project>>;
     fn collect(&self, sprite: &str, base: &str) -> SpriteResult<Changes>;
     fn examine(&self, sprite: &str, changes: &Changes) -> SpriteResult<Findings>;
@@ -45,6 +54,11 @@ pub trait Host {
 
     fn start_artifact_server(&self, sprite: &str) -> SpriteResult<Vec<String>>;
     fn finish_artifact_server(&self) -> SpriteResult<Ledger>;
+}
+
+/// For settings that [`crate::plan::choose`] has accepted, and that ask for a service.
+pub fn services(host: &impl Host) -> &dyn Services {
+    host.services().expect("settings that need a service are refused where there is none")
 }
 
 /// Feeds a file's bytes to `consume`, a piece at a time.
@@ -80,5 +94,13 @@ pub fn describe(error: &SpriteError) -> &str {
         SpriteError::NameTaken => "the name is taken",
         SpriteError::Busy => "another turn holds the sprite",
         SpriteError::Failed(message) => message,
+    }
+}
+
+/// Refuses a host's digests, which are about to be attested, unless each is one.
+pub fn check_digests<'a>(digests: impl IntoIterator<Item = &'a String>) -> SpriteResult<()> {
+    match digests.into_iter().all(|text| digest::is_valid(text)) {
+        true => Ok(()),
+        false => Err(SpriteError::Failed("the host gave a digest that is not `sha256:` and 64 hex digits".into())),
     }
 }

@@ -9,7 +9,7 @@ pub const OUTPUT: &str = "/work/output";
 /// Holds what one turn stages for itself, and is removed when the turn ends.
 pub const SCRATCH: &str = "/work/.turn";
 
-pub const FRESH_PREFIX: &str = "run-agent-";
+const FRESH_PREFIX: &str = "run-agent-";
 /// Fly joins the name and an organization suffix into one DNS label, so ours stay short.
 const LONGEST_FRESH_NAME: usize = 48;
 const LONGEST_NAME: usize = 63;
@@ -24,6 +24,12 @@ pub fn fresh_sprite(component: &str, random: u64) -> String {
         .collect();
     stem.truncate(LONGEST_FRESH_NAME - suffix.len() - 1);
     format!("{stem}-{suffix}")
+}
+
+/// Whether [`fresh_sprite`] could have made this name.
+pub fn is_fresh(name: &str) -> bool {
+    let suffix = name.strip_prefix(FRESH_PREFIX).and_then(|rest| rest.rsplit_once('-'));
+    suffix.is_some_and(|(_, suffix)| suffix.len() == 12 && suffix.bytes().all(|byte| byte.is_ascii_hexdigit()))
 }
 
 /// Accepts the names that chant makes too, which may hold capitals, `.` and `_`.

@@ -1,12 +1,12 @@
 //! Settling which agent runs and with what, and refusing bad input before a sprite is touched.
 
 use crate::agents::Agent;
-use crate::fountain;
 use crate::host::Host;
 use crate::json::invalid;
 use crate::request::{self, MAX_ARGUMENT_BYTES, MAX_LABEL_BYTES, check_command, check_text};
 use crate::wit::turns::{AskedLimits, FountainAgent, Needs, Settings, TurnError};
 use crate::wit::types::{Invalid, Provider, Request};
+use crate::{digest, fountain};
 
 const DEFAULT_TIMEOUT_MS: u64 = 30 * 60 * 1000;
 
@@ -15,6 +15,7 @@ pub fn default_settings(component: String, builder_id: String) -> Settings {
         component,
         builder_id,
         lossy: false,
+        images: false,
         timeout_ms: DEFAULT_TIMEOUT_MS,
         run_id: None,
         component_digest: None,
@@ -47,9 +48,12 @@ pub struct Choice<'a> {
 
 pub fn plan(host: &impl Host, request: &Request, mut settings: Settings) -> Result<Needs, TurnError> {
     if let Some(reference) = request.agent.strip_prefix(fountain::PREFIX) {
+        if host.services().is_none() {
+            return Err(TurnError::Invalid(needs_runner("agent")));
+        }
         settings.fountain_agent = Some(fountain::resolve(host, reference)?);
     }
-    let Choice { agent, providers, .. } = choose(request, &settings).map_err(TurnError::Invalid)?;
+    let Choice { agent, providers, .. } = choose(host, request, &settings).map_err(TurnError::Invalid)?;
     Ok(Needs {
         program: agent.map(|agent| agent.name.into()),
         install: agent.map(|agent| format!("npm install -g {}", agent.package)),
@@ -59,9 +63,17 @@ pub fn plan(host: &impl Host, request: &Request, mut settings: Settings) -> Resu
     })
 }
 
-pub fn choose<'a>(request: &Request, settings: &'a Settings) -> Result<Choice<'a>, Invalid> {
+pub fn choose<'a>(host: &impl Host, request: &'a Request, settings: &'a Settings) -> Result<Choice<'a>, Invalid> {
     check_settings(settings)?;
-    let (mut model, mut system_prompt) = (settings.model.as_deref(), settings.system_prompt.as_deref());
+    let asked =
+        [("observed", settings.observed), ("project", settings.project), ("artifactTool", settings.artifact_tool)];
+    if let Some((field, _)) = asked.into_iter().find(|(_, is_asked)| *is_asked)
+        && host.services().is_none()
+    {
+        return Err(needs_runner(field));
+    }
+    let (mut model, mut system_prompt) =
+        (request.model.as_deref().or(settings.model.as_deref()), settings.system_prompt.as_deref());
     let mut agent = Agent::named(&request.agent);
     if request.agent.starts_with(fountain::PREFIX) {
         let resolved =
@@ -78,6 +90,10 @@ pub fn choose<'a>(request: &Request, settings: &'a Settings) -> Result<Choice<'a
     Ok(Choice { agent, model, system_prompt, providers })
 }
 
+fn needs_runner(field: &str) -> Invalid {
+    invalid(field, "it needs the `runner` world, and this component is of `plain-turn`")
+}
+
 fn runtime_of(agent: &FountainAgent) -> Result<&'static Agent, Invalid> {
     Agent::named(&agent.runtime)
         .ok_or_else(|| invalid("agent", format!("fountain's runtime `{}` is unknown", agent.runtime)))
@@ -88,6 +104,9 @@ fn check_settings(settings: &Settings) -> Result<(), Invalid> {
         return Err(invalid("component", "it must be a name on one line"));
     }
     check_text("component", &settings.component, MAX_LABEL_BYTES)?;
+    if !settings.component_digest.as_deref().is_none_or(digest::is_valid) {
+        return Err(invalid("componentDigest", "it must be `sha256:` and 64 hex digits"));
+    }
     if settings.timeout_ms == 0 {
         return Err(invalid("timeout", "it must be above zero"));
     }

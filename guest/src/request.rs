@@ -27,6 +27,7 @@ struct RequestJson {
     task: TaskJson,
     workspace: Option<WorkspaceJson>,
     source_ref: Option<String>,
+    model: Option<String>,
 }
 
 #[derive(Deserialize)]
@@ -53,7 +54,7 @@ struct WorkspaceJson {
 
 pub fn parse(bytes: &[u8]) -> Result<Request, Invalid> {
     at_most("", bytes.len(), MAX_REQUEST_BYTES)?;
-    let RequestJson { agent, task, workspace, source_ref } = json::parse(bytes)?;
+    let RequestJson { agent, task, workspace, source_ref, model } = json::parse(bytes)?;
     let workspace = workspace.unwrap_or_default();
     let images = task.images.into_iter().flatten();
     let request = Request {
@@ -64,6 +65,7 @@ pub fn parse(bytes: &[u8]) -> Result<Request, Invalid> {
         base_image: workspace.image,
         checkpoint_comment: workspace.checkpoint_comment,
         source_ref,
+        model,
     };
     validate(&request, Agent::named(&request.agent))?;
     Ok(request)

@@ -1,16 +1,20 @@
 //! Undoing a turn, from its saved result or from a sprite's name.
 
 use crate::host::{Host, SpriteResult};
+use crate::names;
 use crate::request::DEFAULT_COMMENT;
 use crate::wit::sprites::{CheckpointRef, SpriteError};
 use crate::wit::turns::{RollbackRequest, RolledBack};
-use crate::wit::types::TurnResult;
 
 pub fn rollback(host: &impl Host, request: RollbackRequest) -> SpriteResult<RolledBack> {
     match (request.saved, request.sprite_name) {
         // By id, since two turns on one sprite can share a comment.
-        (Some(saved), _) => match host.restore(&saved.sprite_id, &CheckpointRef::Id(saved.checkpoint_id.clone())) {
-            Err(SpriteError::NoSuchSprite) if was_fresh(&saved) => Ok(RolledBack::NothingToRestore),
+        (Some(saved), named) => match host.restore(&saved.sprite_id, &CheckpointRef::Id(saved.checkpoint_id.clone())) {
+            // A fresh sprite is meant to go away. A named one that is missing may be an outage or the wrong
+            // machine, so that is never a success.
+            Err(SpriteError::NoSuchSprite) if named.is_none() && names::is_fresh(&saved.sprite_id) => {
+                Ok(RolledBack::NothingToRestore)
+            }
             restored => restored.map(RolledBack::Restored),
         },
         (None, Some(sprite)) => {
@@ -19,10 +23,4 @@ pub fn rollback(host: &impl Host, request: RollbackRequest) -> SpriteResult<Roll
         }
         (None, None) => Ok(RolledBack::NothingToRestore),
     }
-}
-
-/// A fresh sprite is meant to go away. A named one that is missing may be an outage or the wrong
-/// machine, so that is never a success.
-fn was_fresh(saved: &TurnResult) -> bool {
-    saved.sprite_id.starts_with(crate::names::FRESH_PREFIX)
 }

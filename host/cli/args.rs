@@ -4,9 +4,10 @@ use std::path::PathBuf;
 
 use clap::error::{ContextKind, ErrorKind};
 use clap::{ArgMatches, CommandFactory, FromArgMatches, Parser, Subcommand};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::commands::{apply, artifact, batch, history, maintain, receipt, rollback, run, serve, sprite};
+use crate::events::Event;
 
 /// Runs one coding-agent turn as a bounded transaction in a sandbox, and leaves a patch, a way back,
 /// and a signed receipt. Your files change only when you apply the turn.
@@ -26,6 +27,9 @@ Exit codes: 0 done; 1 failed, not valid or refused; 2 bad input; 3 the backend o
 pub struct Cli {
     #[command(subcommand)]
     pub command: Command,
+    /// Log each step to stderr. RUN_AGENT_LOG chooses finer
+    #[arg(short, long, global = true)]
+    pub verbose: bool,
 }
 
 #[derive(Subcommand)]
@@ -90,15 +94,43 @@ pub enum Command {
 }
 
 pub struct Parsed {
-    pub command: Command,
-    /// Whether `--json` was given, so that an error must be JSON too.
-    pub wants_json: bool,
+    pub cli: Cli,
+    pub output: Output,
+}
+
+/// The form of what goes to stdout, which an error must have too.
+#[derive(Clone, Copy)]
+pub enum Output {
+    Text,
+    Json,
+    Events,
+}
+
+impl Output {
+    /// The exit code says as much, whether or not anybody reads this.
+    pub fn print_error(self, error: Value) {
+        let _ = match self {
+            Self::Text => Ok(()),
+            Self::Json => crate::terminal::print_json(&json!({ "error": error })),
+            Self::Events => Event::Error(error).print(),
+        };
+    }
+
+    fn by_flags(is_given: impl Fn(&str) -> bool) -> Self {
+        if is_given("events") {
+            Self::Events
+        } else if is_given("json") {
+            Self::Json
+        } else {
+            Self::Text
+        }
+    }
 }
 
 /// Exits if the command line is bad, or only asks for help.
 pub fn parse() -> Parsed {
     let parsed = Cli::command().try_get_matches().and_then(|matches| {
-        Ok(Parsed { command: Cli::from_arg_matches(&matches)?.command, wants_json: wants_json(&matches) })
+        Ok(Parsed { cli: Cli::from_arg_matches(&matches)?, output: Output::by_flags(|flag| has_flag(&matches, flag)) })
     });
     parsed.unwrap_or_else(|error| {
         let mut error = mistyped_flag().unwrap_or(error);
@@ -106,13 +138,14 @@ pub fn parse() -> Parsed {
         if error.kind() == ErrorKind::UnknownArgument {
             error.remove(ContextKind::Usage);
         }
-        if error.use_stderr() && words().take_while(|word| word != "--").any(|word| word == "--json") {
+        if error.use_stderr() {
+            let is_given =
+                |flag: &str| words().take_while(|word| word != "--").any(|word| word.strip_prefix("--") == Some(flag));
             let text = error.to_string();
             let (message, rest) = text.trim_prefix("error: ").split_once("\n\n").unwrap_or((&text, ""));
             let hint = rest.lines().find_map(|line| line.trim().strip_prefix("tip: "));
             let kind = run_agent::ErrorKind::Usage;
-            let _ =
-                crate::terminal::print_json(&json!({ "error": { "kind": kind, "message": message, "hint": hint } }));
+            Output::by_flags(is_given).print_error(json!({ "kind": kind, "message": message, "hint": hint }));
         }
         error.exit()
     })
@@ -120,11 +153,6 @@ pub fn parse() -> Parsed {
 
 fn words() -> impl Iterator<Item = String> {
     std::env::args_os().map(|word| word.to_string_lossy().into_owned())
-}
-
-fn wants_json(matches: &ArgMatches) -> bool {
-    matches!(matches.try_get_one("json"), Ok(Some(true)))
-        || matches.subcommand().is_some_and(|(_, inner)| wants_json(inner))
 }
 
 /// Since a prompt may start with `-`, an unknown flag takes the prompt's place, and the error then
@@ -138,4 +166,9 @@ fn mistyped_flag() -> Option<clap::Error> {
     let error = strict.try_get_matches().err().filter(|error| error.kind() == ErrorKind::UnknownArgument)?;
     let named = error.get(ContextKind::InvalidArg)?.to_string();
     words().any(|word| word.starts_with(&named) && run::looks_like_flag(&word)).then_some(error)
+}
+
+fn has_flag(matches: &ArgMatches, flag: &str) -> bool {
+    matches!(matches.try_get_one(flag), Ok(Some(true)))
+        || matches.subcommand().is_some_and(|(_, inner)| has_flag(inner, flag))
 }

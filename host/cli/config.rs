@@ -20,7 +20,7 @@ pub struct TurnFlags {
     pub backend: Option<BackendKind>,
     /// The model to ask for; for opencode, PROVIDER/MODEL
     #[arg(long)]
-    model: Option<String>,
+    pub model: Option<String>,
     /// Text to add to the agent's system prompt
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     system_prompt: Option<String>,
@@ -68,6 +68,10 @@ pub struct TurnFlags {
     /// Give a command the model gateway for this provider
     #[arg(long, help_heading = LIMITS)]
     provider: Option<ProviderName>,
+    /// The config file's `provider`.
+    #[arg(skip)]
+    #[serde(skip)]
+    default_provider: Option<ProviderName>,
     /// The most processes and threads [default: 4096]
     #[arg(long, value_name = "N", help_heading = LIMITS)]
     max_processes: Option<std::num::NonZeroU32>,
@@ -92,6 +96,16 @@ enum ProviderName {
     #[value(alias = "gemini")]
     #[serde(alias = "gemini")]
     Google,
+}
+
+impl From<ProviderName> for Provider {
+    fn from(name: ProviderName) -> Self {
+        match name {
+            ProviderName::Anthropic => Provider::Anthropic,
+            ProviderName::Openai => Provider::Openai,
+            ProviderName::Google => Provider::Google,
+        }
+    }
 }
 
 /// `90s`, `30m` or `1h 30m`. A bare number is seconds.
@@ -214,14 +228,13 @@ impl TurnFlags {
     }
 
     /// A flag replaces the config file's value, and adds to its list. Unlike a flag, a default is
-    /// dropped where it cannot apply to the project at `dir`, or to an agent with a provider of its own.
-    pub fn with_defaults(self, dir: Option<&Path>, agent: Option<&str>) -> Result<Self, Error> {
+    /// dropped where it cannot apply to the project at `dir`.
+    pub fn with_defaults(self, dir: Option<&Path>) -> Result<Self, Error> {
         let mut defaults = Self::defaults()?;
         if dir.is_none() && defaults.check.take().is_some() {
             crate::terminal::warning("The config file's check is not run, since no project was given");
         }
         defaults.lend.retain(|path| dir.is_some_and(|dir| dir.join(path).exists()));
-        defaults.provider = defaults.provider.filter(|_| !matches!(agent, Some("claude" | "codex" | "gemini")));
         Ok(Self {
             backend: self.backend.or(defaults.backend),
             model: self.model.or(defaults.model),
@@ -239,7 +252,8 @@ impl TurnFlags {
             lend: [defaults.lend, self.lend].concat(),
             no_caches: self.no_caches || defaults.no_caches,
             allow_provider_tools: self.allow_provider_tools || defaults.allow_provider_tools,
-            provider: self.provider.or(defaults.provider),
+            provider: self.provider,
+            default_provider: defaults.provider,
             max_processes: self.max_processes.or(defaults.max_processes),
             tmp_size: self.tmp_size.or(defaults.tmp_size),
             memory: self.memory.or(defaults.memory),
@@ -253,11 +267,8 @@ impl TurnFlags {
         options.component = self.component;
         options.model = self.model;
         options.system_prompt = self.system_prompt;
-        options.provider = self.provider.map(|name| match name {
-            ProviderName::Anthropic => Provider::Anthropic,
-            ProviderName::Openai => Provider::Openai,
-            ProviderName::Google => Provider::Google,
-        });
+        options.provider = self.provider.map(Into::into);
+        options.default_provider = self.default_provider.map(Into::into);
         options.timeout = self.timeout.map(|time| time.0);
         options.allow_hosts = self.allow_host;
         options.max_requests = self.max_requests.map(Into::into);

@@ -1,4 +1,4 @@
-//! A running turn on stderr. Nobody may be reading that, and the turn must not wait for them.
+//! A running turn's events. Nobody may be reading them, and the turn must not wait for them.
 
 use std::io::{self, BufRead, IsTerminal, Write};
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -8,14 +8,15 @@ use std::time::{Duration, Instant};
 use run_agent::{Consent, Observer, Progress};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
-use crate::terminal::{self, Style, count, one_line, paint, say};
+use crate::events::Event;
+use crate::terminal::one_line;
 
 const CONSENT_PATIENCE: Duration = Duration::from_secs(120);
-/// Lines that come while this many are waiting are only counted.
+/// Events that come while this many are waiting are only counted.
 const MOST_WAITING: usize = 4096;
 
 enum Item {
-    Line(String),
+    Event(Event),
     /// Asks to be told when all before it has been written.
     Mark(mpsc::Sender<()>),
 }
@@ -32,12 +33,9 @@ pub struct Live {
     counts: Arc<Counts>,
 }
 
-fn dim(text: &str) -> String {
-    paint(&io::stderr(), Style::Dim, text)
-}
-
 impl Live {
-    pub fn start() -> Self {
+    /// `write` is called for each event, on a thread of its own.
+    pub fn start(write: fn(&Event)) -> Self {
         let (queue, items) = mpsc::channel();
         let live = Self { queue, counts: Arc::default() };
         let counts = live.counts.clone();
@@ -45,12 +43,12 @@ impl Live {
             for item in items {
                 match item {
                     Item::Mark(reached) => drop(reached.send(())),
-                    Item::Line(line) => {
-                        say(line);
+                    Item::Event(event) => {
+                        write(&event);
                         if counts.waiting.fetch_sub(1, Ordering::Relaxed) == 1
                             && let dropped @ 1.. = counts.dropped.swap(0, Ordering::Relaxed)
                         {
-                            say(dim(&format!("[{} not shown]", count(dropped, "line"))));
+                            write(&Event::Dropped(dropped));
                         }
                     }
                 }
@@ -68,22 +66,11 @@ impl Live {
 
 impl Observer for Live {
     fn progress(&self, step: &Progress) {
-        let line = match step {
-            Progress::AgentStarted { turn, sprite } => dim(&format!("Turn {turn} started in {sprite}")),
-            Progress::Message(text) => format!("{} {}", dim("│"), one_line(text, 200)),
-            Progress::Tool(text) => dim(&format!("│ → {}", one_line(text, 160))),
-            Progress::Warning(text) => {
-                format!("{} {}", dim("│"), paint(&io::stderr(), Style::Yellow, one_line(text, 200)))
-            }
-            Progress::Output(line) => format!("{} {}", dim("│"), terminal::plain(line)),
-            Progress::CheckStarted => dim("Running the check"),
-            _ => return,
-        };
         if self.counts.waiting.load(Ordering::Relaxed) >= MOST_WAITING {
             self.counts.dropped.fetch_add(1, Ordering::Relaxed);
         } else {
             self.counts.waiting.fetch_add(1, Ordering::Relaxed);
-            let _ = self.queue.send(Item::Line(line));
+            let _ = self.queue.send(Item::Event(Event::Progress(step.clone())));
         }
     }
 

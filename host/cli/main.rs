@@ -3,9 +3,11 @@
 mod args;
 mod commands;
 mod config;
+mod events;
 mod exit;
 mod html;
 mod live;
+mod logging;
 mod report;
 mod signals;
 mod terminal;
@@ -16,8 +18,8 @@ use args::Command;
 use exit::Exit;
 
 fn main() -> ExitCode {
-    let args::Parsed { command, wants_json } = args::parse();
-    let exit = dispatch(command).unwrap_or_else(|error| {
+    let args::Parsed { cli, output } = args::parse();
+    let exit = logging::start(cli.verbose).and_then(|()| dispatch(cli.command)).unwrap_or_else(|error| {
         // Whoever was reading has all that they want.
         let closed = |cause: &(dyn std::error::Error + 'static)| {
             cause.downcast_ref::<std::io::Error>().is_some_and(|error| error.kind() == std::io::ErrorKind::BrokenPipe)
@@ -26,10 +28,7 @@ fn main() -> ExitCode {
             return Exit::Done;
         }
         terminal::error(&error);
-        if wants_json {
-            // The exit code says as much, whether or not anybody reads this.
-            let _ = terminal::print_json(&serde_json::json!({ "error": terminal::error_json(&error) }));
-        }
+        output.print_error(terminal::error_json(&error));
         Exit::of_error(&error)
     });
     ExitCode::from(exit as u8)

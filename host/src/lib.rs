@@ -43,7 +43,7 @@ pub use open::{BackendKind, Runner};
 pub use run_agent_base::environment::Environment;
 pub use run_agent_base::error::{Aftermath, BrokenTurn, Error, ErrorKind, Result};
 pub use run_agent_base::id::Id;
-pub use run_agent_component::wit::types::{Image, Provider, Request};
+pub use run_agent_component::wit::types::{Image, Provider, Request, TurnResult};
 pub use run_agent_runner::apply::{Applied, ApplyOptions, RecoveredApply};
 pub use run_agent_runner::artifacts::{ArtifactStore, Consent};
 pub use run_agent_runner::doctor::{Finding, Health};
@@ -85,11 +85,13 @@ pub mod backend {
 /// # Ok::<(), run_agent::Error>(())
 /// ```
 pub mod component {
-    pub use run_agent_component::{Component, Limits, WASM, WIT};
+    pub use run_agent_component::{COMPONENTS, Component, Limits, WASM, WIT};
 
     /// The component's types, generated from the WIT package, which documents them.
     pub mod wit {
-        pub use run_agent_component::wit::{artifact_tool, artifact_types, receipts, records, sprites, turns, types};
+        pub use run_agent_component::wit::{
+            artifact_tool, artifact_types, manifests, receipts, records, sprites, turns, types,
+        };
     }
 }
 

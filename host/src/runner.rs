@@ -9,7 +9,7 @@ use serde_json::Value;
 use crate::receipt::{ExportOptions, Verification, VerifyOptions};
 use crate::{
     Applied, ApplyOptions, Collected, Control, Exposure, Finding, GcOptions, Notice, Observer, Options, RecoveredApply,
-    Request, Result, Rollback, RolledBack, Runner, SpriteInfo, Turn, Unfinished,
+    Request, Result, Rollback, RolledBack, Runner, SpriteInfo, Turn, TurnResult, Unfinished,
 };
 
 /// # Running turns
@@ -99,6 +99,11 @@ impl Runner {
     /// A turn's stdout and stderr, if it was run with `keep_transcript`.
     pub fn output(&self, turn: &Turn) -> Result<Option<[impl Read + use<>; 2]>> {
         self.context.queries().output(turn)
+    }
+
+    /// [`Turn::result`] as a type: the sprite, the times, the artifacts and the provenance.
+    pub fn result(&self, turn: &Turn) -> Result<TurnResult> {
+        self.context.queries().result(turn)
     }
 
     /// What `--json` prints: chant's result, and ours. The patch is in it if it is small and holds

@@ -295,3 +295,17 @@ def test_resume_runs_only_the_unfinished_turns_and_on_a_restored_sprite(world, b
     assert after[1]["id"] == before[1]["id"]
     assert world.cli("sprite", *backend, "exec", "box", "--", "cat", "/work/log").stdout == "abc"
     assert sleepers(forever) == 0
+
+
+def test_a_line_can_set_the_model(world):
+    path = write(world, [line(model="own"), line()])
+    results = by_line(world.cli("batch", path, "--backend", "fake", "--model", "usual").stdout)
+    asked = [world.statement(results[n])["predicate"]["buildDefinition"]["externalParameters"] for n in (1, 2)]
+    assert [parameters["model"] for parameters in asked] == ["own", "usual"]
+
+
+def test_the_config_files_provider_is_passed_over_for_an_agent_with_its_own_as_by_run(world):
+    world.write({".config/run-agent/config.toml": 'provider = "openai"\n'}, world.home)
+    # On the fake, an agent never reports success. A request that is refused would exit 2.
+    world.cli("run", "claude", "p", "--backend", "fake", expect=1)
+    world.cli("batch", write(world, [line("claude")]), "--backend", "fake", expect=1)

@@ -51,18 +51,22 @@ def example(request, world):
     return lambda *args, **options: world.call([*argv, *args], env=NODE_ENV, **options)
 
 
+def public_key(world):
+    return world.store / "signing-key.pub"
+
+
 @pytest.mark.parametrize("misbehave", [[], ["lossy", "f2", "f8"]], ids=["clean", "lossy"])
 def test_example_gives_the_same_digest_as_the_command_and_rolls_back(world, example, misbehave):
     url = world.emulator(*(f"--misbehave={how}" for how in misbehave))
     ours = world.turn("tr a-z A-Z | tee /work/output", "hello", "--no-dir", "--component", "example")
     world.cli("export", "receipt", ours["id"])
-    printed = dict(line.split(": ", 1) for line in example("receipt").stdout.splitlines())
+    printed = dict(line.split(": ", 1) for line in example("receipt", public_key(world)).stdout.splitlines())
     result = json.loads(printed.pop("result"))
     assert (result["attestationRef"], result["provenance"]) == (ours["attestationRef"], ours["provenance"])
     assert printed == {
         "after the turn": "HELLO",
         "after the rollback": "no-such-file",
-        "receipt": "passed (signature not checked)",
+        "receipt": "passed",
     }
     with SpritesClient(SPRITES_TOKEN, base_url=url) as client:
         assert client.list_all_sprites() == []
@@ -83,13 +87,43 @@ def test_the_node_example_starts_an_emulator_and_writes_a_receipt_that_verifies(
 
 def test_example_checks_a_projects_receipt_and_refuses_a_changed_patch(world, example):
     world.emulator()
-    tree = world.turn("echo more >>README.md")["changes"]["resultTree"]
+    world.turn("echo more >>README.md")
     world.cli("export", "receipt")
-    assert "receipt: passed" in example("receipt", tree).stdout
+    assert "receipt: passed" in example("receipt", public_key(world)).stdout
     (world.project / "receipt/changes.patch").write_text("")
-    refused = example("receipt", tree, expect=1)
+    refused = example("receipt", public_key(world), expect=1)
     assert "receipt: forged" in refused.stdout
     assert "changes.patch: it is not what was attested" in refused.stderr
+
+
+def test_example_refuses_a_receipt_that_another_key_signed(world, example):
+    world.emulator()
+    world.turn("true")
+    world.cli("export", "receipt")
+    (world.root / "other.pub").write_text(world.cli("key", env={"RUN_AGENT_HOME": str(world.root / "other")}).stdout)
+    assert "not by a trusted key" in example("receipt", world.root / "other.pub", expect=1).stderr
+
+
+def test_node_runs_turns_side_by_side_and_undoes_one_whose_backend_throws(node_example):
+    printed = subprocess.check_output([NODE, DRIVERS / "turns.mjs", node_example / "component.ts"], env={})
+    assert json.loads(printed) == ["completed", "completed", "destroyed", "destroyed"]
+
+
+@pytest.mark.parametrize("operation", ["exec", "next"])
+def test_python_undoes_a_turn_whose_backend_raises(python_example, operation):
+    def fault(*_):
+        raise KeyError("a fault in the backend")
+
+    def ignore(*_):
+        pass
+
+    process = SimpleNamespace(write=ignore, close_stdin=ignore, next=fault)
+    start = fault if operation == "exec" else lambda *_: process
+    sprites = SimpleNamespace(create=ignore, checkpoint=lambda *_: "v1", write_files=ignore, exec=start, destroy=ignore)
+    call = python_example.load(sprites)
+    request = call("records.parse-request", b'{"agent": "true", "task": {"prompt": ""}}').payload
+    failure = call("turns.run", request, call("turns.default-settings", "demo", "urn:test")).payload
+    assert failure.aftermath.tag == "destroyed"
 
 
 @pytest.mark.parametrize("misbehave", [[], ["--misbehave=f8"]], ids=["clean", "f8"])

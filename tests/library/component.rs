@@ -1,12 +1,15 @@
 //! A component that misbehaves is stopped, and the host lives on.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
+use run_agent::backend::Backend;
 use run_agent::backend::fake::{Behaviour, Fake};
 use run_agent::component::wit::turns::Settings;
-use run_agent::component::{Component, Limits, WASM};
-use run_agent::{Error, Request};
+use run_agent::component::{COMPONENTS, Component, Limits, WASM};
+use run_agent::{Aftermath, Error, Request};
+use wasmtime::component::types::ComponentItem;
 
 /// The real component, with one more core module, whose start function is `body`.
 fn with_start_function(body: &str) -> Component {
@@ -69,4 +72,39 @@ fn waiting_for_an_agent_costs_no_cpu_time() {
     let settings = Settings { timeout_ms: 1500, ..component.default_settings("demo", "urn:test").unwrap() };
     let hanging = Arc::new(Fake::scripted(|_| Behaviour { hangs: true, ..Behaviour::default() }));
     assert!(component.run(hanging, &Request::new("true", ""), &settings).unwrap().stopped.is_some());
+}
+
+#[test]
+fn each_component_has_just_its_worlds_functions() {
+    let engine = wasmtime::Engine::default();
+    let [runner, plain_turn, verifier] = COMPONENTS.map(|(_, wasm)| {
+let signature = wasmtime::component::Component::new(&engine, wasm).unwrap().component_type();
+let has_functions = |item: &ComponentItem| matches!(item, ComponentItem::ComponentInstance(interface) if interface.exports(&engine).any(|(_, export)| matches!(export.ty, ComponentItem::ComponentFunc(_))));
+let short = |name: &str| name.split(['/', '@']).nth(1).unwrap().to_owned();
+let imports = signature.imports(&engine).filter(|(_, import)| has_functions(&import.ty)).map(|(name, _)| short(name));
+let exports = signature.exports(&engine).map(|(name, _)| short(name));
+[imports.collect::<BTreeSet<_>>(), exports.collect()].map(|names| Vec::from_iter(names).join(" "))
+});
+    assert_eq!(verifier, ["", "envelopes manifests receipts"]);
+    assert_eq!(plain_turn, ["monotonic-clock random sprites wall-clock", "envelopes manifests receipts records turns"]);
+    assert_eq!(
+        runner,
+        [
+            "artifact-server artifact-store fountain monotonic-clock observer projects random sprites wall-clock",
+            "artifact-tool envelopes manifests receipts records turns"
+        ]
+    );
+}
+
+#[test]
+fn a_backend_that_panics_has_its_turn_undone() {
+    let component = Component::embedded().unwrap();
+    let backend = Arc::new(Fake::scripted(|_| panic!("a fault in the backend")));
+    let ran = component.run(
+        backend.clone(),
+        &Request::new("true", ""),
+        &component.default_settings("demo", "urn:test").unwrap(),
+    );
+    assert!(matches!(ran, Err(Error::Broken(broken)) if broken.aftermath == Aftermath::Destroyed));
+    assert_eq!(backend.list().unwrap(), Vec::<String>::new());
 }

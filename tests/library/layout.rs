@@ -27,6 +27,9 @@ fn no_crate_uses_one_below_it_or_the_guest() {
     let mut checked = 0;
     for package in metadata["packages"].as_array().unwrap() {
         let used: Vec<String> = package["dependencies"].as_array().unwrap().iter().filter_map(ours).collect();
+        if ours(package).is_some_and(|name| name == "fuzz") {
+            continue;
+        }
         assert!(!used.contains(&"guest".into()), "{} links the guest", package["name"]);
         let Some(name) = ours(package).filter(|name| name != "guest") else { continue };
         let place = CRATES.iter().position(|(known, _)| *known == name).unwrap_or_else(|| panic!("{name} is new"));

@@ -3,8 +3,9 @@
 mod artifacts;
 mod component;
 mod conformance;
+mod environment;
 mod faults;
-mod fuzz;
+
 mod layout;
 mod recorded;
 mod store;

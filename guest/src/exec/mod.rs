@@ -5,7 +5,7 @@ mod spooled;
 
 use crate::agents::Launch;
 use crate::agents::events::Reading;
-use crate::host::Host;
+use crate::host::{Host, services};
 use crate::wit::observer::Progress;
 use crate::wit::sprites::{File, SpriteError};
 use crate::wit::turns::Settings;
@@ -115,12 +115,12 @@ impl<'a, H: Host> Execution<'a, H> {
     }
 
     fn stop_requested(&self) -> Option<StopReason> {
-        if self.settings.observed { self.host.stop_requested() } else { None }
+        if self.settings.observed { services(self.host).stop_requested() } else { None }
     }
 
     fn show(&self, progress: &mut Vec<Progress>) {
         for step in progress.drain(..).filter(|_| self.settings.observed) {
-            self.host.report(&step);
+            services(self.host).report(&step);
         }
     }
 }

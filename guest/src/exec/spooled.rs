@@ -4,7 +4,7 @@
 use super::{End, ExecError, Execution, Finished, POLL_MS, Watch};
 use crate::agents::events::{Events, Reply};
 use crate::digest::Hasher;
-use crate::host::{Host, SpriteResult, each_piece, file};
+use crate::host::{Host, SpriteResult, each_piece, file, services};
 use crate::names::{shell_command, shell_word};
 use crate::wit::observer::OutputStream;
 use crate::wit::sprites::{Command, Content, Event, File, Purpose, SpriteError};
@@ -210,7 +210,7 @@ fn read_record(execution: &Execution<impl Host>, content: Content, watch: &Watch
                 events.reading.replies.clear();
             }
             if execution.settings.observed && !bytes.is_empty() {
-                execution.host.spooled(stream, bytes);
+                services(execution.host).spooled(stream, bytes);
             }
         }
         if piece.is_empty() { Ok(()) } else { Err(damaged()) }

@@ -3,7 +3,7 @@
 use super::Transaction;
 use crate::evidence::{self, Facts};
 use crate::exec::Finished;
-use crate::host::Host;
+use crate::host::{Host, SpriteResult, check_digests, services};
 use crate::transcript::{self, Record};
 use crate::wit::artifact_types::Version;
 use crate::wit::projects::Findings;
@@ -23,8 +23,24 @@ pub struct Work {
     pub artifacts_read: Vec<Version>,
 }
 
+impl Work {
+    /// Nothing that is not a digest may be attested as one.
+    pub fn check_hosts_digests(&self) -> SpriteResult<()> {
+        let streams = [&self.finished.digests].into_iter().chain(self.check.iter().flat_map(|check| &check.output));
+        check_digests(streams.flat_map(|streams| [&streams.stdout, &streams.stderr]))?;
+        check_digests(self.files.iter().map(|file| &file.digest))?;
+        check_digests(self.artifacts_read.iter().map(|version| &version.blob.digest))?;
+        if let (Some(changes), Some(findings)) = (&self.changes, &self.findings) {
+            check_digests(&[&changes.base_tree, &changes.result_tree].map(|id| digest::from_hex(id)))?;
+            check_digests([&changes.patch, &findings.base.manifest, &findings.result.manifest])?;
+            check_digests(&findings.left_out)?;
+        }
+        Ok(())
+    }
+}
+
 impl<H: Host> Transaction<'_, H> {
-    pub(super) fn attest(&mut self, work: Work) -> Outcome {
+    pub(super) fn attest(&mut self, work: Work) -> SpriteResult<Outcome> {
         let Self { host, request, settings, .. } = *self;
         let Finished { end, digests, reading, .. } = work.finished;
         let status = work.turn.status;
@@ -49,7 +65,8 @@ impl<H: Host> Transaction<'_, H> {
             files: work.files,
             attestation_ref: result::attestation_ref(&settings.component, &transcript_digest),
         };
-        let observations = settings.observed.then(|| host.observe());
+        let observations = settings.observed.then(|| services(host).observe());
+        check_digests(observations.iter().flat_map(|seen| &seen.previous_turn))?;
         let evidence = evidence::gather(&Facts {
             request,
             settings,
@@ -72,7 +89,7 @@ impl<H: Host> Transaction<'_, H> {
         let silent_failure = status == Status::Failed && end.exit_code() == Some(0);
         let failure =
             reading.failure.or_else(|| silent_failure.then(|| "it exited 0 without reporting success".into()));
-        Outcome {
+        Ok(Outcome {
             result,
             transcript,
             statement,
@@ -83,6 +100,6 @@ impl<H: Host> Transaction<'_, H> {
             check: work.check,
             sprite_kept: true,
             notices: std::mem::take(&mut self.notices),
-        }
+        })
     }
 }

@@ -4,10 +4,10 @@
 use super::Transaction;
 use crate::agents::{self, Task};
 use crate::exec::{Execution, Finished};
-use crate::host::{Host, SpriteResult, describe};
+use crate::host::{Host, SpriteResult, describe, services};
 use crate::names;
 use crate::wit::observer::Progress;
-use crate::wit::projects::Seed;
+use crate::wit::projects::{Access, Seed};
 use crate::wit::sprites::SpriteError;
 use crate::wit::types::CheckResult;
 
@@ -33,7 +33,12 @@ impl<H: Host> Transaction<'_, H> {
     }
 
     fn run_check(&self, sprite: &str, command: &str, dir: &str, tree: &str) -> SpriteResult<Finished> {
-        self.host.create_with_project(sprite, self.request.base_image.as_deref(), &Seed::Result(tree.into()))?;
+        services(self.host).create_with_project(
+            sprite,
+            self.request.base_image.as_deref(),
+            &Seed::Result(tree.into()),
+            Access::Check,
+        )?;
         let launch = agents::launch_command(command, &Task::default());
         let mut execution = Execution::new(self.host, self.settings, sprite, dir, launch);
         self.host.write_files(sprite, &execution.take_files())?;

@@ -9,13 +9,13 @@ use std::time::UNIX_EPOCH;
 use crate::agents::{self, Task};
 use crate::digest::Hasher;
 use crate::exec::{End, Execution, Finished};
-use crate::host::{Host, SpriteResult, describe, each_piece, file, removal};
+use crate::host::{Host, SpriteResult, describe, each_piece, file, removal, services};
 use crate::json::invalid;
 use crate::names::{self, OUTPUT, PROMPT, SCRATCH, WORK};
 use crate::plan::{self, Choice};
 use crate::request::DEFAULT_COMMENT;
 use crate::wit::observer::Progress;
-use crate::wit::projects::{Project, Seed};
+use crate::wit::projects::{Access, Project, Seed};
 use crate::wit::sprites::{CheckpointRef, Content, Purpose, SpriteError};
 use crate::wit::turns::{Aftermath, Failure, Settings, Step, TurnError};
 use crate::wit::types::{Artifact, Audience, Notice, Outcome, Request, Status, Turn};
@@ -23,7 +23,7 @@ use crate::wit::types::{Artifact, Audience, Notice, Outcome, Request, Status, Tu
 const MOST_PIECES_NAMED: usize = 8;
 
 pub fn run(host: &impl Host, request: &Request, settings: &Settings) -> Result<Outcome, TurnError> {
-    let choice = plan::choose(request, settings).map_err(TurnError::Invalid)?;
+    let choice = plan::choose(host, request, settings).map_err(TurnError::Invalid)?;
     let sprite = request.sprite_name.clone().unwrap_or_else(|| names::fresh_sprite(&settings.component, host.random()));
     let mut transaction = Transaction { host, request, settings, sprite, checkpoint: None, notices: Vec::new() };
     let project = transaction.begin()?;
@@ -31,7 +31,7 @@ pub fn run(host: &impl Host, request: &Request, settings: &Settings) -> Result<O
     let work =
         transaction.collect(turn, finished, project).map_err(|cause| transaction.keep_after(Step::Collect, cause))?;
     let has_other_work = transaction.note_other_work(&work);
-    let outcome = transaction.attest(work);
+    let outcome = transaction.attest(work).map_err(|cause| transaction.keep_after(Step::Collect, cause))?;
     transaction.conclude(outcome, has_other_work)
 }
 
@@ -54,8 +54,14 @@ impl<H: Host> Transaction<'_, H> {
         let Self { host, request, settings, .. } = *self;
         if self.is_fresh() {
             let image = request.base_image.as_deref();
+            if image.is_some() && !settings.images {
+                self.notice(
+                    "backend.image_unsupported",
+                    "This backend has no base images, so `workspace.image` was not used".into(),
+                );
+            }
             let created = if settings.project {
-                host.create_with_project(&self.sprite, image, &Seed::Base)
+                services(host).create_with_project(&self.sprite, image, &Seed::Base, Access::Agent)
             } else {
                 host.create(&self.sprite, image)
             };
@@ -77,7 +83,7 @@ impl<H: Host> Transaction<'_, H> {
         if !settings.project {
             return Ok(None);
         }
-        let project = host.open_project(&self.sprite).map_err(|cause| self.undo_after(Step::Stage, cause))?;
+        let project = services(host).open_project(&self.sprite).map_err(|cause| self.undo_after(Step::Stage, cause))?;
         if project.is_none() && settings.check.is_some() && !self.is_fresh() {
             return Err(TurnError::Invalid(invalid(
                 "check",
@@ -90,8 +96,11 @@ impl<H: Host> Transaction<'_, H> {
     fn run_agent(&self, choice: &Choice, project: Option<&Project>) -> Result<(Turn, Finished), TurnError> {
         let Self { host, request, settings, .. } = *self;
         let staging = |cause| self.undo_after(Step::Stage, cause);
-        let tool =
-            settings.artifact_tool.then(|| host.start_artifact_server(&self.sprite)).transpose().map_err(staging)?;
+        let tool = settings
+            .artifact_tool
+            .then(|| services(host).start_artifact_server(&self.sprite))
+            .transpose()
+            .map_err(staging)?;
         let task = Task {
             prompt: &request.prompt,
             images: &request.images,
@@ -133,11 +142,12 @@ impl<H: Host> Transaction<'_, H> {
 
     fn collect(&mut self, turn: Turn, mut finished: Finished, project: Option<Project>) -> SpriteResult<attest::Work> {
         let Self { host, settings, .. } = *self;
-        let ledger = settings.artifact_tool.then(|| host.finish_artifact_server()).transpose()?;
+        let ledger = settings.artifact_tool.then(|| services(host).finish_artifact_server()).transpose()?;
         let mut files: Vec<Artifact> = self.read_output(finished.output_problem.take())?.into_iter().collect();
         files.extend(ledger.iter().flat_map(|ledger| crate::artifact::as_files(&ledger.published)));
-        let changes = project.as_ref().map(|project| host.collect(&self.sprite, &project.tree)).transpose()?;
-        let findings = changes.as_ref().map(|changes| host.examine(&self.sprite, changes)).transpose()?;
+        let changes =
+            project.as_ref().map(|project| services(host).collect(&self.sprite, &project.tree)).transpose()?;
+        let findings = changes.as_ref().map(|changes| services(host).examine(&self.sprite, changes)).transpose()?;
         let check = match (&settings.check, &project, &changes) {
             (Some(command), Some(project), Some(changes)) if turn.status != Status::Interrupted => {
                 Some(self.check(command, &project.dir, &changes.result_tree))
@@ -145,7 +155,7 @@ impl<H: Host> Transaction<'_, H> {
             _ => None,
         };
         let artifacts_read = ledger.map(|ledger| ledger.read).unwrap_or_default();
-        Ok(attest::Work {
+        let work = attest::Work {
             turn,
             finished,
             files,
@@ -154,7 +164,8 @@ impl<H: Host> Transaction<'_, H> {
             base_commit: project.and_then(|project| project.commit),
             check,
             artifacts_read,
-        })
+        };
+        work.check_hosts_digests().map(|()| work)
     }
 
     fn read_output(&mut self, known_problem: Option<SpriteError>) -> SpriteResult<Option<Artifact>> {
@@ -199,7 +210,9 @@ impl<H: Host> Transaction<'_, H> {
     /// Has the outcome stored, and only then lets go of the sprite.
     fn conclude(mut self, mut outcome: Outcome, has_other_work: bool) -> Result<Outcome, TurnError> {
         if self.settings.observed {
-            self.host.keep(&outcome).map_err(|message| self.keep_after(Step::Keep, SpriteError::Failed(message)))?;
+            services(self.host)
+                .keep(&outcome)
+                .map_err(|message| self.keep_after(Step::Keep, SpriteError::Failed(message)))?;
         }
         if self.is_fresh() && outcome.result.turn.status == Status::Completed && !has_other_work {
             outcome.sprite_kept = !self.destroy_or_say(&self.sprite.clone());
@@ -263,7 +276,7 @@ impl<H: Host> Transaction<'_, H> {
 
     fn report(&self, progress: &Progress) {
         if self.settings.observed {
-            self.host.report(progress);
+            services(self.host).report(progress);
         }
     }
 

@@ -1,55 +1,6 @@
-use run_agent_guest::agents::events::{Events, Reading};
-use run_agent_guest::agents::{Agent, Task};
+use run_agent_guest::agents::Agent;
 
-use crate::mutate::fuzz;
-
-/// Each agent's events for a turn that answers "Done.", with the prompt that selects its mode.
-const TURNS: [(&str, &str, &str); 5] = [
-    (
-        "claude",
-        "p",
-        r#"{"type":"assistant","message":{"content":[{"type":"tool_use","name":"Bash","input":{"command":"ls"}}]}}
-{"type":"result","subtype":"success","is_error":false,"result":"Done."}"#,
-    ),
-    (
-        "codex",
-        "p",
-        r#"{"type":"error","message":"retrying"}
-{"type":"item.completed","item":{"type":"agent_message","text":"Done."}}
-{"type":"turn.completed"}"#,
-    ),
-    (
-        "gemini",
-        "p",
-        r#"{"type":"message","role":"assistant","content":"First."}
-{"type":"tool_use","tool_name":"write_file"}
-{"type":"message","role":"assistant","content":"Do"}
-{"type":"message","role":"assistant","content":"ne."}
-{"type":"result","status":"success"}"#,
-    ),
-    (
-        "gemini",
-        "see @file",
-        r#"{"id":1,"result":{}}
-{"id":2,"result":{"sessionId":"s"}}
-{"method":"session/update","params":{"update":{"sessionUpdate":"agent_message_chunk","content":{"text":"Done."}}}}
-{"id":3,"result":{"stopReason":"end_turn"}}"#,
-    ),
-    (
-        "opencode",
-        "p",
-        r#"{"type":"step_finish","part":{"reason":"tool-calls"}}
-{"type":"text","part":{"text":"Done."}}
-{"type":"step_finish","part":{"reason":"stop"}}"#,
-    ),
-];
-
-fn read(agent: &str, prompt: &str, output: &[u8], piece_bytes: usize) -> Reading {
-    let launch = (Agent::named(agent).unwrap().launch)(&Task { prompt, dir: "/work", ..Task::default() });
-    let mut events = Events::new(launch.interpreter.as_ref());
-    output.chunks(piece_bytes).for_each(|piece| events.feed(piece));
-    events.finish()
-}
+use crate::samples::{TURNS, read};
 
 #[test]
 fn success_needs_the_last_event() {
@@ -71,18 +22,6 @@ fn claudes_api_failure_is_not_taken_for_its_subtype() {
 fn an_endless_line_does_not_hide_the_events_after_it() {
     let output = ["x".repeat(9 << 20), TURNS[0].2.into()].join("\n");
     assert!(read("claude", "p", output.as_bytes(), 1 << 16).succeeded);
-}
-
-#[test]
-fn events_read_the_same_however_they_are_split() {
-    fuzz(&TURNS.map(|(_, _, output)| output.as_bytes()), |output| {
-        for (agent, prompt, _) in TURNS {
-            assert_eq!(
-                format!("{:?}", read(agent, prompt, output, 3)),
-                format!("{:?}", read(agent, prompt, output, usize::MAX))
-            );
-        }
-    });
 }
 
 #[test]

@@ -4,19 +4,16 @@ use std::time::Duration;
 
 use run_agent_guest::host::{Host, Process, SpriteResult};
 use run_agent_guest::plan::default_settings;
-use run_agent_guest::wit::artifact_types::Ledger;
-use run_agent_guest::wit::fountain::Response;
-use run_agent_guest::wit::observer::{Observations, OutputStream, Progress};
-use run_agent_guest::wit::projects::{Findings, Project, Seed};
 use run_agent_guest::wit::sprites::{CheckpointRef, Command, Content, Event, Exit, File, Purpose, SpriteError};
 use run_agent_guest::wit::turns::Settings;
-use run_agent_guest::wit::types::{Changes, Outcome, Request, StopReason};
+use run_agent_guest::wit::types::Request;
 
-/// Has only the seven operations: any other import panics, as a trap would.
+/// Has only the seven operations.
 #[derive(Default)]
 pub struct PlainHost {
     pub calls: RefCell<Vec<&'static str>>,
     pub failing: Vec<&'static str>,
+    pub has_no_sprites: bool,
     /// For each exec in turn. A stream that runs out is a dropped connection.
     pub streams: RefCell<VecDeque<Vec<Event>>>,
     /// For each read in turn; `None` is a missing file.
@@ -44,6 +41,7 @@ pub fn request(agent: &str, sprite: Option<&str>) -> Request {
         base_image: None,
         checkpoint_comment: None,
         source_ref: None,
+        model: None,
     }
 }
 
@@ -107,6 +105,9 @@ impl Host for PlainHost {
     }
 
     fn restore(&self, _: &str, _: &CheckpointRef) -> SpriteResult<String> {
+        if self.has_no_sprites {
+            return Err(SpriteError::NoSuchSprite);
+        }
         self.call("restore").map(|()| "v1".into())
     }
 
@@ -122,53 +123,5 @@ impl Host for PlainHost {
     fn read_file(&self, _: &str, _: &str, _: Purpose) -> SpriteResult<Content> {
         self.call("read")?;
         self.reads.borrow_mut().pop_front().flatten().map(Content::Whole).ok_or(SpriteError::NoSuchFile)
-    }
-
-    fn report(&self, _: &Progress) {
-        unreachable!()
-    }
-
-    fn spooled(&self, _: OutputStream, _: &[u8]) {
-        unreachable!()
-    }
-
-    fn stop_requested(&self) -> Option<StopReason> {
-        unreachable!()
-    }
-
-    fn observe(&self) -> Observations {
-        unreachable!()
-    }
-
-    fn keep(&self, _: &Outcome) -> Result<(), String> {
-        unreachable!()
-    }
-
-    fn create_with_project(&self, _: &str, _: Option<&str>, _: &Seed) -> SpriteResult<()> {
-        unreachable!()
-    }
-
-    fn open_project(&self, _: &str) -> SpriteResult<Option<Project>> {
-        unreachable!()
-    }
-
-    fn collect(&self, _: &str, _: &str) -> SpriteResult<Changes> {
-        unreachable!()
-    }
-
-    fn examine(&self, _: &str, _: &Changes) -> SpriteResult<Findings> {
-        unreachable!()
-    }
-
-    fn fountain_get(&self, _: &str, _: &[(String, String)]) -> Result<Response, String> {
-        unreachable!()
-    }
-
-    fn start_artifact_server(&self, _: &str) -> SpriteResult<Vec<String>> {
-        unreachable!()
-    }
-
-    fn finish_artifact_server(&self) -> SpriteResult<Ledger> {
-        unreachable!()
     }
 }

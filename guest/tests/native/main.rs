@@ -1,10 +1,11 @@
 //! The guest's logic, run natively against doubles.
 
 mod agents;
+mod envelopes;
 mod fence;
 mod host;
-#[path = "../../../tests/fuzz/mutate.rs"]
-mod mutate;
+mod manifests;
 mod receipts;
 mod requests;
+mod samples;
 mod turns;

@@ -1,10 +1,9 @@
-use run_agent_guest::wit::sprites::{Event, SpriteError};
+use run_agent_guest::wit::sprites::{Event, Exit, SpriteError};
 use run_agent_guest::wit::turns::{Aftermath, RollbackRequest, RolledBack, Settings, TurnError};
-use run_agent_guest::wit::types::{Status, StopReason, Variable};
+use run_agent_guest::wit::types::{Request, Status, StopReason, StreamDigests, TurnResult, Variable};
 use run_agent_guest::{digest, names, rollback, turn};
 
 use crate::host::{PlainHost, exit, request, settings};
-use crate::mutate::fuzz;
 
 fn lossy() -> Settings {
     Settings { lossy: true, ..settings() }
@@ -85,21 +84,61 @@ fn a_lossy_turn_with_no_record_has_no_outcome() {
 }
 
 #[test]
-fn a_spool_record_gives_an_outcome_only_if_its_lengths_add_up() {
-    fuzz(&[b"0 3 2 none\nouter", b"stopped 0 0 other\n"], |record| {
-        let host = PlainHost::new([vec![exit(0)]]).reading(&[Some(record)]);
-        if turn::run(&host, &request("true", None), &lossy()).is_ok() {
-            let end = record.iter().position(|&byte| byte == b'\n').unwrap();
-            let lengths = str::from_utf8(&record[..end]).unwrap().split_whitespace().skip(1).take(2);
-            assert_eq!(lengths.map(|length| length.parse::<usize>().unwrap()).sum::<usize>(), record.len() - end - 1);
-        }
-    });
-}
-
-#[test]
 fn a_rollback_with_no_sprite_does_nothing() {
     let host = PlainHost::default();
     let nothing = RollbackRequest { saved: None, sprite_name: None, checkpoint_comment: Some("pre-run".into()) };
     assert_eq!(rollback::rollback(&host, nothing), Ok(RolledBack::NothingToRestore));
     assert!(host.calls.borrow().is_empty());
+}
+
+#[test]
+fn a_missing_sprite_is_nothing_to_restore_only_if_it_was_made_for_the_turn() {
+    let fresh = turn::run(&PlainHost::new([vec![exit(0)]]), &request("true", None), &settings()).unwrap().result;
+    let host = PlainHost { has_no_sprites: true, ..PlainHost::default() };
+    let roll_back = |name: &str, is_named: bool| {
+        let saved = Some(TurnResult { sprite_id: name.into(), ..fresh.clone() });
+        rollback::rollback(
+            &host,
+            RollbackRequest { saved, sprite_name: is_named.then(|| name.into()), checkpoint_comment: None },
+        )
+    };
+    assert_eq!(roll_back(&fresh.sprite_id, false), Ok(RolledBack::NothingToRestore));
+    for (name, is_named) in [(&*fresh.sprite_id, true), ("run-agent-dev", false), ("dev", false)] {
+        assert_eq!(roll_back(name, is_named), Err(SpriteError::NoSuchSprite), "{name}");
+    }
+}
+
+#[test]
+fn what_a_host_calls_a_digest_is_not_attested_unless_it_is_one() {
+    for wrong in ["", "sha256:abc", &digest::of("").to_uppercase(), digest::bare(&digest::of(""))] {
+        let digests = Some(StreamDigests { stdout: wrong.into(), stderr: digest::of("") });
+        let host = PlainHost::new([vec![Event::Exited(Exit { code: 0, digests })]]);
+        assert_eq!(aftermath(&host, None, &settings()), Aftermath::Kept, "{wrong}");
+    }
+}
+
+#[test]
+fn an_image_that_the_backend_cannot_honour_gets_a_notice() {
+    let asking = Request { base_image: Some("debian".into()), ..request("true", None) };
+    for (images, codes) in [(false, &["backend.image_unsupported"][..]), (true, &[])] {
+        let outcome = turn::run(&PlainHost::new([vec![exit(0)]]), &asking, &Settings { images, ..settings() }).unwrap();
+        assert_eq!(outcome.notices.iter().map(|notice| &notice.code).collect::<Vec<_>>(), codes);
+    }
+}
+
+#[test]
+fn a_setting_that_needs_a_larger_world_is_refused_before_anything_starts() {
+    let host = PlainHost::default();
+    let refused = turn::run(&host, &request("true", None), &Settings { project: true, ..settings() });
+    assert!(matches!(refused, Err(TurnError::Invalid(invalid)) if invalid.field == "project"));
+    assert!(host.calls.borrow().is_empty());
+}
+
+#[test]
+fn a_requests_model_wins_and_is_attested() {
+    let asking = Request { model: Some("own".into()), ..request("true", None) };
+    let outcome =
+        turn::run(&PlainHost::new([vec![exit(0)]]), &asking, &Settings { model: Some("usual".into()), ..settings() });
+    let statement = outcome.unwrap().statement;
+    assert!(statement.contains(r#""model":"own""#) && !statement.contains("usual"));
 }

@@ -70,7 +70,7 @@ pub fn batch(args: Args) -> Result<Exit> {
     if args.jobs.get() > MAX_JOBS {
         return Err(Error::invalid("jobs", format!("it must be at most {MAX_JOBS}")).into());
     }
-    let flags = args.flags.with_defaults(args.dir.as_deref(), None)?;
+    let flags = args.flags.with_defaults(args.dir.as_deref())?;
     let runner = super::open(flags.backend)?;
     let options = flags.into_options(args.dir)?;
     let Some(mut jobs) = read_jobs(&runner, &options, &args.file)? else { return Ok(Exit::Usage) };
@@ -175,30 +175,19 @@ fn read_jobs(runner: &Runner, options: &Options, path: &Path) -> Result<Option<V
 
 /// Names this run of the file. A resumed run takes the last one's name, and so finds its turns.
 fn run_name(runner: &Runner, options: &Options, file: &Path, resume: bool) -> Result<String> {
-    let resolved = |path: &Path| path.canonicalize().unwrap_or_else(|_| path.into());
-    let what = (
-        resolved(file),
-        options.dir.as_deref().map(resolved),
+    let file = file.canonicalize().unwrap_or_else(|_| file.into());
+    let what = json!([
+        file.to_string_lossy(),
         runner.backend().capabilities().scope,
-        &options.component,
-        &options.check,
-        &options.model,
-        &options.system_prompt,
-        (options.timeout, options.max_requests, options.max_tokens, options.provider, options.resources),
-        (&options.allow_hosts, &options.read_roots, &options.lend, &options.artifact_host),
-        (options.no_caches, options.allow_provider_tools),
-        options
-            .env
-            .iter()
-            .map(|variable| (&variable.name, (!variable.is_secret(runner.environment())).then_some(&variable.value)))
-            .collect::<Vec<_>>(),
-    );
+        options.fingerprint(runner.environment())
+    ])
+    .to_string();
     let folder = runner.home().join("batches");
-    let path = folder.join(Id::of(format!("{what:?}")).to_string());
+    let path = folder.join(Id::of(&what).to_string());
     if let Some(name) = std::fs::read_to_string(&path).ok().filter(|name| resume && !name.is_empty()) {
         return Ok(name);
     }
-    let name = Id::of(format!("{what:?} {:?} {}", std::time::SystemTime::now(), std::process::id())).to_string();
+    let name = Id::of(format!("{what} {:?} {}", std::time::SystemTime::now(), std::process::id())).to_string();
     std::fs::create_dir_all(&folder)
         .and_then(|()| std::fs::write(&path, &name))
         .context("Cannot note the batch in the store")?;

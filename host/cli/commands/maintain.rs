@@ -5,7 +5,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use clap::CommandFactory;
-use run_agent::component::{WASM, WIT};
+use run_agent::component::{COMPONENTS, WIT};
 use run_agent::{BackendKind, Finding, GcOptions, Health, Runner};
 
 use crate::config::{self, Time, TurnFlags};
@@ -108,11 +108,14 @@ pub fn gc(args: &GcArgs) -> Result<Exit> {
 
 pub fn component(dir: &Path) -> Result<Exit> {
     let wit = WIT.map(|(name, text)| (dir.join("wit").join(name), text.as_bytes()));
-    for (path, bytes) in [(dir.join("run-agent.wasm"), WASM)].into_iter().chain(wit) {
+    for (path, bytes) in COMPONENTS.map(|(name, bytes)| (dir.join(name), bytes)).into_iter().chain(wit) {
         let written = std::fs::create_dir_all(path.parent().unwrap_or(dir)).and_then(|()| std::fs::write(&path, bytes));
         written.with_context(|| format!("Cannot write `{}`", path.display()))?;
     }
-    terminal::say(format_args!("Wrote run-agent.wasm and wit/ to `{}`", terminal::plain(&dir.to_string_lossy())));
+    terminal::say(format_args!(
+        "Wrote run-agent.wasm, the smaller worlds' components and wit/ to `{}`",
+        terminal::plain(&dir.to_string_lossy())
+    ));
     Ok(Exit::Done)
 }
 

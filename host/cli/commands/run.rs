@@ -10,6 +10,7 @@ use run_agent::component::Component;
 use run_agent::{Error, Exposure, Image, Request};
 
 use crate::config::{TurnFlags, read_input, read_text};
+use crate::events::Event;
 use crate::exit::Exit;
 use crate::live::Live;
 use crate::{report, terminal};
@@ -60,6 +61,9 @@ pub struct Args {
     /// Print the result as JSON
     #[arg(long)]
     json: bool,
+    /// Print each event as a line of JSON, with the result last
+    #[arg(long, conflicts_with_all = ["json", "dry_run"])]
+    events: bool,
     #[command(flatten)]
     flags: TurnFlags,
 }
@@ -88,9 +92,11 @@ pub fn run(mut args: Args) -> Result<Exit> {
     // It loads while the store opens.
     std::thread::spawn(Component::embedded);
     let dir = args.dir.take().or((!args.no_dir && args.input.is_none()).then(|| ".".into()));
-    let (json, dry_run, flags) = (args.json, args.dry_run, std::mem::take(&mut args.flags));
-    let request = request(args)?;
-    let flags = flags.with_defaults(dir.as_deref(), Some(&request.agent))?;
+    let (json, events, dry_run) = (args.json, args.events, args.dry_run);
+    let flags = std::mem::take(&mut args.flags);
+    let mut request = request(args)?;
+    request.model = flags.model.clone().or(request.model);
+    let flags = flags.with_defaults(dir.as_deref())?;
     let runner = super::open(flags.backend)?;
     let options = flags.into_options(dir)?;
     if dry_run {
@@ -98,12 +104,15 @@ pub fn run(mut args: Args) -> Result<Exit> {
     }
 
     let control = crate::signals::cancel_on_signals()?;
-    let live = Arc::new(Live::start());
+    // If stdout is closed, printing the result says so.
+    let live = Arc::new(Live::start(if events { |event| drop(event.print()) } else { Event::show }));
     let ran = crate::signals::uncut(|| runner.run_with(&request, &options, live.clone(), &control));
     // A program may read the result before it reads stderr.
-    live.catch_up(if ran.is_ok() { STDERR_PATIENCE } else { Duration::MAX });
+    live.catch_up(if ran.is_ok() && !events { STDERR_PATIENCE } else { Duration::MAX });
     let turn = ran?;
-    let printed = if json {
+    let printed = if events {
+        Event::Result(runner.result_json(&turn)?).print()
+    } else if json {
         terminal::print_json(&runner.result_json(&turn)?)
     } else {
         report::print_work(&turn).map_err(Into::into)

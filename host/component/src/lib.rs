@@ -6,6 +6,7 @@ pub mod conformance;
 pub mod errors;
 pub mod instance;
 mod precompiled;
+mod receipts;
 pub mod sprites;
 pub mod wit;
 
@@ -30,14 +31,22 @@ use wit::types::{Outcome, Request, TurnResult};
 /// The component's file, for other runtimes to load.
 pub const WASM: &[u8] = include_bytes!("../run-agent.wasm");
 
+/// Each world's component, by its file's name. The first is [`WASM`].
+pub const COMPONENTS: [(&str, &[u8]); 3] = [
+    ("run-agent.wasm", WASM),
+    ("run-agent-plain-turn.wasm", include_bytes!("../run-agent-plain-turn.wasm")),
+    ("run-agent-verifier.wasm", include_bytes!("../run-agent-verifier.wasm")),
+];
+
 /// The WIT package, as paths and texts.
-pub const WIT: [(&str, &str); 9] = [
+pub const WIT: [(&str, &str); 10] = [
     ("world.wit", include_str!("../wit/world.wit")),
     ("types.wit", include_str!("../wit/types.wit")),
     ("sprites.wit", include_str!("../wit/sprites.wit")),
     ("services.wit", include_str!("../wit/services.wit")),
     ("turns.wit", include_str!("../wit/turns.wit")),
     ("records.wit", include_str!("../wit/records.wit")),
+    ("receipts.wit", include_str!("../wit/receipts.wit")),
     ("artifacts.wit", include_str!("../wit/artifacts.wit")),
     ("deps/clocks.wit", include_str!("../wit/deps/clocks.wit")),
     ("deps/random.wit", include_str!("../wit/deps/random.wit")),
@@ -268,6 +277,7 @@ impl Request {
             base_image: None,
             checkpoint_comment: None,
             source_ref: None,
+            model: None,
         }
     }
 }

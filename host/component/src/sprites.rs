@@ -2,6 +2,7 @@
 //! faster than in the component.
 
 use std::io::{self, Read};
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -29,6 +30,8 @@ pub struct Sprites {
 pub struct HashedProcess {
     process: Box<dyn Process>,
     reads_stdout: bool,
+    /// The operations on stdin cannot fail, so `next` reports one that panicked.
+    stdin_failure: Option<SpriteError>,
     hashes: [Hashing<io::Sink>; 2],
 }
 
@@ -48,7 +51,15 @@ impl Sprites {
     fn call<T>(&self, act: impl FnOnce(&dyn Backend) -> BackendResult<T>) -> Answer<T> {
         let backend =
             self.backend.as_deref().ok_or_else(|| wasmtime::Error::msg("a pure export called a sprite operation"))?;
-        Ok(act(backend).map_err(Into::into))
+        Ok(without_panic(|| act(backend)))
+    }
+}
+
+/// A backend that panics has failed. If the panic went on, the component could not undo the turn.
+fn without_panic<T>(act: impl FnOnce() -> BackendResult<T>) -> Result<T, SpriteError> {
+    match catch_unwind(AssertUnwindSafe(act)) {
+        Ok(result) => result.map_err(Into::into),
+        Err(_) => Err(SpriteError::Failed("the backend panicked".into())),
     }
 }
 
@@ -72,6 +83,7 @@ impl sprites::Host for Sprites {
                 Ok(self.table.push(HashedProcess {
                     process,
                     reads_stdout: asked.reads_stdout || asked.repeatable,
+                    stdin_failure: None,
                     hashes,
                 })?)
             }
@@ -103,7 +115,7 @@ impl sprites::Host for Sprites {
         Ok(match (self.call(|backend| backend.read_file(&sprite, &path))?, purpose) {
             (Ok(reader), Purpose::Parse) => Ok(Content::Pieces(self.table.push(OpenFile(reader))?)),
             (Ok(reader), Purpose::Attest) => {
-                (self.keep)(reader).map(|id| Content::Hashed(id.digest())).map_err(Into::into)
+                without_panic(|| (self.keep)(reader)).map(|id| Content::Hashed(id.digest()))
             }
             (Err(error), _) => Err(error),
         })
@@ -113,8 +125,8 @@ impl sprites::Host for Sprites {
 impl sprites::HostReader for Sprites {
     fn next(&mut self, file: Resource<OpenFile>) -> Answer<Vec<u8>> {
         let mut piece = Vec::new();
-        let read = (&mut self.table.get_mut(&file)?.0).take(PIECE_BYTES).read_to_end(&mut piece);
-        Ok(read.map(|_| piece).map_err(|error| SpriteError::Failed(error.to_string())))
+        let reader = &mut self.table.get_mut(&file)?.0;
+        Ok(without_panic(|| Ok(reader.take(PIECE_BYTES).read_to_end(&mut piece)?)).map(|_| piece))
     }
 
     fn drop(&mut self, file: Resource<OpenFile>) -> wasmtime::Result<()> {
@@ -123,6 +135,14 @@ impl sprites::HostReader for Sprites {
 }
 
 impl HashedProcess {
+    fn use_stdin(&mut self, act: impl FnOnce(&mut dyn Process)) {
+        let acted = without_panic(|| {
+            act(&mut *self.process);
+            Ok(())
+        });
+        self.stdin_failure = self.stdin_failure.take().or(acted.err());
+    }
+
     fn next(&mut self, wait: Duration) -> BackendResult<sprites::Event> {
         let [stdout, stderr] = &mut self.hashes;
         Ok(match self.process.next(wait)? {
@@ -145,21 +165,26 @@ impl HashedProcess {
 
 impl sprites::HostProcess for Sprites {
     fn write(&mut self, process: Resource<HashedProcess>, bytes: Vec<u8>) -> wasmtime::Result<()> {
-        self.table.get_mut(&process)?.process.write(&bytes);
+        self.table.get_mut(&process)?.use_stdin(|process| process.write(&bytes));
         Ok(())
     }
 
     fn close_stdin(&mut self, process: Resource<HashedProcess>) -> wasmtime::Result<()> {
-        self.table.get_mut(&process)?.process.close_stdin();
+        self.table.get_mut(&process)?.use_stdin(|process| process.close_stdin());
         Ok(())
     }
 
     fn next(&mut self, process: Resource<HashedProcess>, wait_ms: u32) -> Answer<sprites::Event> {
-        Ok(self.table.get_mut(&process)?.next(Duration::from_millis(wait_ms.into())).map_err(Into::into))
+        let process = self.table.get_mut(&process)?;
+        Ok(process
+            .stdin_failure
+            .take()
+            .map_or_else(|| without_panic(|| process.next(Duration::from_millis(wait_ms.into()))), Err))
     }
 
     fn kill(&mut self, process: Resource<HashedProcess>) -> Answer<()> {
-        Ok(self.table.get_mut(&process)?.process.kill().map_err(Into::into))
+        let process = &mut self.table.get_mut(&process)?.process;
+        Ok(without_panic(|| process.kill()))
     }
 
     fn drop(&mut self, process: Resource<HashedProcess>) -> wasmtime::Result<()> {

@@ -15,7 +15,7 @@ mod generated {
     });
 }
 
-pub use generated::exports::run_agent::turn::{artifact_tool, receipts, records, turns};
+pub use generated::exports::run_agent::turn::{artifact_tool, manifests, receipts, records, turns};
 pub use generated::run_agent::turn::{
     artifact_server, artifact_store, artifact_types, fountain, observer, projects, sprites, types,
 };

@@ -135,6 +135,7 @@ impl Gateway {
         let (body, model) = self.screen(body).map_err(|message| refusal(StatusCode::BAD_REQUEST, message))?;
         self.admit(route.infers, route.model.or(model)).map_err(|message| refusal(StatusCode::FORBIDDEN, message))?;
 
+        tracing::debug!(bytes = body.len(), "forwarding a model request");
         // In a task of its own, so that an agent cannot hide a reply's cost by hanging up.
         let (reply, replied) = tokio::sync::oneshot::channel();
         let url = self.upstream.url(head.uri.path(), head.uri.query());

@@ -27,9 +27,27 @@ static UPSTREAM: LazyLock<Matcher> = LazyLock::new(Matcher::from_env);
 
 #[derive(Clone, Default)]
 pub struct Seen {
+    /// Whether there were more hosts of either kind than are recorded.
+    pub has_omitted: bool,
     pub allowed: BTreeSet<String>,
     /// Each with the `--allow-host` value that would let it through.
     pub refused: BTreeMap<String, String>,
+}
+
+impl Seen {
+    fn note_allowed(&mut self, endpoint: &str) {
+        if self.allowed.len() < MAX_RECORDED {
+            self.allowed.insert(endpoint.into());
+        }
+        self.has_omitted |= !self.allowed.contains(endpoint);
+    }
+
+    fn note_refused(&mut self, endpoint: String, flag: String) {
+        if self.refused.len() < MAX_RECORDED {
+            self.refused.insert(endpoint.clone(), flag);
+        }
+        self.has_omitted |= !self.refused.contains_key(&endpoint);
+    }
 }
 
 pub struct Proxy {
@@ -74,8 +92,7 @@ impl Proxy {
 
         let route = match self.route(&host, port, tunnels).await {
             Ok(route) => {
-                let allowed = &mut lock(&self.seen).allowed;
-                allowed.extend((allowed.len() < MAX_RECORDED).then(|| endpoint.clone()));
+                lock(&self.seen).note_allowed(&endpoint);
                 route
             }
             Err(refusal) => {
@@ -118,8 +135,7 @@ impl Proxy {
             }
         };
         let message = format!("run-agent refused {endpoint}: {why}. The user can allow it with --allow-host {flag}");
-        let refused = &mut lock(&self.seen).refused;
-        refused.extend((refused.len() < MAX_RECORDED).then_some((endpoint, flag)));
+        lock(&self.seen).note_refused(endpoint, flag);
         text(StatusCode::FORBIDDEN, message)
     }
 }
@@ -210,4 +226,24 @@ async fn forward(request: Request<Incoming>, route: Route, tasks: &Tasks) -> io:
     let (mut head, body) = send(&route, Request::from_parts(head, Body::new(body)), tasks).await?.into_parts();
     head.headers = without_hop_headers(head.headers);
     Ok(Response::from_parts(head, Body::new(body)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_list_that_leaves_a_host_out_says_so() {
+        let mut seen = Seen::default();
+        for port in (1..=MAX_RECORDED).chain([1]) {
+            seen.note_allowed(&format!("a:{port}"));
+            seen.note_refused(format!("b:{port}"), String::new());
+        }
+        assert!(!seen.has_omitted);
+        let (mut allowing, mut refusing) = (seen.clone(), seen);
+        allowing.note_allowed("c:1");
+        refusing.note_refused("c:1".into(), String::new());
+        assert!(allowing.has_omitted && refusing.has_omitted);
+        assert_eq!((allowing.allowed.len(), refusing.refused.len()), (MAX_RECORDED, MAX_RECORDED));
+    }
 }

@@ -14,6 +14,7 @@ use crate::{Local, layout};
 
 impl SharesHost for Local {
     fn share(&self, mut request: ShareRequest) -> Result<HostShare> {
+        let _span = tracing::debug_span!("share").entered();
         let mut share = HostShare::default();
         share.view.resources = request.resources;
         if let Some(project) = request.project

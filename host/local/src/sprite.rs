@@ -238,6 +238,7 @@ impl Sprite {
     }
 
     fn walk(&mut self) -> Result<()> {
+        let _span = tracing::debug_span!("walk").entered();
         let live = self.live_sandbox().is_some();
         let walked = Walk::new(&Everything, live).refresh(self.root.as_fd(), &mut self.tree, &());
         self.or_forget(walked)?;

@@ -21,14 +21,13 @@ use run_agent_store::Store;
 use run_agent_store::tree::ignore::IGNORE_FILE;
 use run_agent_store::tree::object::Sink;
 use run_agent_store::tree::patch::ObjectFormat;
-use run_agent_store::tree::{Node, ignore, manifest, object};
+use run_agent_store::tree::{Node, ignore, object};
 pub use seed::Seed;
 use serde::{Deserialize, Serialize};
 use source::{Cache, Source};
 
 use crate::ecosystems::Ecosystem;
 use crate::git::Repository;
-use crate::git::cache::Cached;
 use crate::git::checkout::{Checkout, Commits};
 
 /// The most paths that a statement names as left out. `verify --tree` refuses a folder that has the others.
@@ -147,8 +146,16 @@ impl Project {
         }
     }
 
-    /// Stores the project's files as they are now. The user can go on editing.
-    pub fn freeze(store: &Store, location: &Location, lend: &[PathBuf], can_lend: bool) -> Result<Frozen> {
+    /// Stores the project's files as they are now. The user can go on editing. `manifest_of` gives
+    /// the digest of their manifest, while git's side is stored.
+    pub fn freeze(
+        store: &Store,
+        location: &Location,
+        lend: &[PathBuf],
+        can_lend: bool,
+        manifest_of: impl FnOnce(&Node) -> Result<Id> + Send,
+    ) -> Result<Frozen> {
+        let _span = tracing::debug_span!("freeze").entered();
         let (repository, cache) = std::thread::scope(|scope| {
             let repository = scope.spawn(|| location.is_git.then(|| Repository::open(&location.root)).transpose());
             let cache = Cache::load(store.path(format!("cache/source-{}", key(&location.root))));
@@ -170,7 +177,7 @@ impl Project {
                     .zip(commits)
                     .map(|(repository, commits)| Checkout::store(store, repository, &commits, &files, b""))
             },
-            || manifest_of(store, &location.root, &files),
+            || manifest_of(&files),
         );
         let (checkout, manifest) = (checkout.transpose()?, manifest?);
         let (mut project, absent) = Self::sort_out(location, repository.as_ref(), &mut files, asked, can_lend)?;
@@ -248,16 +255,6 @@ fn refuse_tracked_files(repository: &Repository, lent: &[String]) -> Result<()> 
         Some(path) => Err(Error::invalid("lend", format!("`{path}` is tracked, and so goes in already"))),
         None => Ok(()),
     }
-}
-
-/// The digest of the manifest of a project's stored files, which are often as they were for the turn before.
-fn manifest_of(store: &Store, root: &Path, files: &Node) -> Result<Id> {
-    let (name, tree) = (format!("manifest {}", root.display()), files.id.unwrap_or_else(object::empty_tree));
-    if let Some(cached) = git::cache::get(store, &name)?.filter(|cached| cached.key == tree) {
-        return Ok(cached.value);
-    }
-    let value = manifest::digest(files);
-    git::cache::put(store, &name, &Cached { key: tree, tree, value }).map(|()| value)
 }
 
 /// Names a project in the store's file names.

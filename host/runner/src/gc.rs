@@ -231,6 +231,7 @@ impl Collector<'_> {
 
 /// Returns false, having done nothing, if the store is in use for longer than `patience`.
 pub fn collect_content(store: &Store, old: i64, patience: Duration) -> Result<bool> {
+    let _span = tracing::debug_span!("sweep").entered();
     let Some(alone) = store.hold_alone(patience)? else { return Ok(false) };
     let remove = |path: &Path| files::remove_path(path).at("remove", path);
     let mut idle = files::entries(&store.path("idle"));

@@ -12,7 +12,7 @@ use run_agent_store::tree::{PathSet, diff, object, patch};
 
 use crate::Context;
 use crate::history::{Notice, Turn};
-use crate::receipt::export;
+use crate::receipt::{export, manifest};
 
 /// Where lost content may still be.
 #[derive(Clone, Copy, Default)]
@@ -56,7 +56,8 @@ impl Repairs<'_> {
     pub(crate) fn restock(&self, sources: Sources) -> Result<()> {
         self.forget_caches()?;
         if let Some(location) = sources.project.and_then(|root| Location::find(root).ok()) {
-            let _ = Project::freeze(&self.context.store, &location, &[], false);
+            let manifest_of = |files: &_| manifest::digest_of_project(self.context, &location.root, files);
+            let _ = Project::freeze(&self.context.store, &location, &[], false, manifest_of);
         }
         let _ = sources.sprite.map(|sprite| self.restock_from(sprite));
         Ok(())

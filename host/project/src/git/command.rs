@@ -43,6 +43,7 @@ impl Git {
     }
 
     pub fn start(mut self) -> Result<Running> {
+        tracing::debug!(command = self.name, "running git");
         match self.command.spawn() {
             Err(error) if error.kind() == std::io::ErrorKind::NotFound => {
                 Err(Error::MissingProgram { program: "git".into(), install: "apt install git".into() })

@@ -106,6 +106,7 @@ pub struct Applier<'a> {
 
 impl Applier<'_> {
     pub fn apply(&self, turn: &Turn, options: &ApplyOptions) -> Result<Applied> {
+        let _span = tracing::debug_span!("apply").entered();
         options.check()?;
         self.context.repairs().mending_turn(turn, || self.apply_once(turn, options))
     }

@@ -5,6 +5,7 @@ use std::path::Path;
 
 use run_agent_base::error::{Error, IoContext, Result};
 use run_agent_base::id::Id;
+use run_agent_component::wit::types::TurnResult;
 use run_agent_project::Location;
 use run_agent_store::tree::patch::{FileChange, OtherEncodings};
 use run_agent_store::tree::{diff, patch};
@@ -110,6 +111,10 @@ impl Queries<'_> {
 
     pub fn output(&self, turn: &Turn) -> Result<Option<[impl Read + use<>; 2]>> {
         turn.output.map(|[stdout, stderr]| Ok([self.open_object(stdout)?, self.open_object(stderr)?])).transpose()
+    }
+
+    pub fn result(&self, turn: &Turn) -> Result<TurnResult> {
+        self.context.component()?.parse_result(turn.result.to_string().as_bytes())
     }
 
     pub fn result_json(&self, turn: &Turn) -> Result<Value> {

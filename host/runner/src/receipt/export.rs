@@ -8,12 +8,11 @@ use std::process::Command;
 use run_agent_base::environment::Environment;
 use run_agent_base::error::{Error, IoContext, Result};
 use run_agent_base::{files, id};
-use run_agent_store::tree::manifest;
+use run_agent_component::Component;
 use run_agent_store::{Intent, Store};
 use serde::{Deserialize, Serialize};
 
-use super::bundle::Bundle;
-use super::{BUNDLE, MANIFEST, PublicKey, TRANSCRIPT, Verdict, VerifyOptions, verify_folder};
+use super::{BUNDLE, MANIFEST, PublicKey, TRANSCRIPT, Verdict, VerifyOptions, manifest, verify_folder};
 use crate::history::{Notice, Turn};
 use crate::receipt::verify::Receipts;
 
@@ -151,7 +150,7 @@ impl Receipts<'_> {
         if !options.unsigned {
             write(TRANSCRIPT, turn.transcript.as_bytes())?;
             if let Some(tree) = turn.result_tree(&objects)? {
-                write(MANIFEST, &manifest::encode(&tree))?;
+                write(MANIFEST, &manifest::encode(&self.context.component()?, &tree)?)?;
             }
             match &options.cosign {
                 None => write(BUNDLE, turn.bundle.as_bytes())?,
@@ -196,7 +195,7 @@ fn cosign(
     if !status.success() {
         return Err(failed(format!("it ended with {status}")));
     }
-    let payload = Bundle::parse(&fs::read(bundle).at("read", bundle)?).and_then(|bundle| bundle.payload());
+    let payload = Component::embedded()?.peek_in_bundle(&fs::read(bundle).at("read", bundle)?)?;
     if payload.map_err(|problem| failed(format!("of its bundle: {problem}")))? != statement.as_bytes() {
         return Err(failed("it signed another statement".into()));
     }

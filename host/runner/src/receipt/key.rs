@@ -3,17 +3,15 @@
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
-use base64::prelude::{BASE64_STANDARD, BASE64_STANDARD_NO_PAD, Engine};
 use p256::SecretKey;
 use p256::ecdsa::signature::Signer as _;
 use p256::ecdsa::{Signature, SigningKey, VerifyingKey};
 use p256::elliptic_curve::Generate;
 use p256::pkcs8::{DecodePublicKey, EncodePrivateKey, EncodePublicKey, LineEnding};
-use ring::signature::{ECDSA_P256_SHA256_FIXED, UnparsedPublicKey};
 use run_agent_base::environment::Environment;
 use run_agent_base::error::{Error, IoContext, Result};
 use run_agent_base::files;
-use run_agent_base::id::Id;
+use run_agent_component::Component;
 
 /// A private key's PEM text, or the path of a file that holds it.
 pub const SUPPLIED: &str = "RUN_AGENT_SIGNING_KEY";
@@ -71,30 +69,6 @@ impl PublicKey {
     /// SPKI PEM.
     pub fn to_pem(&self) -> String {
         self.0.to_public_key_pem(LineEnding::LF).expect("a P-256 key can be encoded")
-    }
-
-    /// A Sigstore bundle's hint.
-    pub(super) fn hint(&self) -> String {
-        BASE64_STANDARD.encode(Id::of(self.0.to_public_key_der().expect("a P-256 key can be encoded").as_bytes()).0)
-    }
-
-    /// The OpenSSH fingerprint: the one form of key id that cosign and securesystemslib both take.
-    pub(super) fn key_id(&self) -> String {
-        let point = self.0.to_sec1_point(false);
-        let fields = [&b"ecdsa-sha2-nistp256"[..], b"nistp256", point.as_bytes()];
-        let wire: Vec<u8> = fields
-            .iter()
-            .flat_map(|field| (field.len() as u32).to_be_bytes().into_iter().chain(field.iter().copied()))
-            .collect();
-        format!("SHA256:{}", BASE64_STANDARD_NO_PAD.encode(Id::of(wire).0))
-    }
-
-    /// With ring's arithmetic, which is several times faster.
-    pub(super) fn verifies(&self, message: &[u8], signature: &[u8]) -> bool {
-        let key = UnparsedPublicKey::new(&ECDSA_P256_SHA256_FIXED, self.0.to_sec1_point(false));
-        Signature::from_der(signature)
-            .or_else(|_| Signature::from_slice(signature))
-            .is_ok_and(|signature| key.verify(message, &signature.to_bytes()).is_ok())
     }
 }
 
@@ -158,9 +132,12 @@ impl Signer {
         PublicKey(*self.0.verifying_key())
     }
 
-    pub(super) fn sign(&self, message: &[u8]) -> Vec<u8> {
-        let signature: Signature = self.0.sign(message);
-        signature.to_der().as_bytes().into()
+    /// The statement's signed bundle.
+    pub fn seal(&self, component: &Component, statement: &str) -> Result<String> {
+        component.seal(statement, &self.public_key().to_pem(), |message| {
+            let signature: Signature = self.0.sign(message);
+            signature.to_der().as_bytes().into()
+        })
     }
 }
 

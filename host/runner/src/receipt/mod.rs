@@ -1,14 +1,15 @@
 //! Receipts: a turn's signed statement with the files that it names, and checking one offline.
 
-pub(crate) mod bundle;
 pub(crate) mod export;
 pub(crate) mod key;
+pub(crate) mod manifest;
 pub(crate) mod verify;
 
 pub use export::ExportOptions;
 pub use key::PublicKey;
 use run_agent_base::error::{Error, Result};
 use run_agent_base::id::Id;
+use run_agent_component::Component;
 use run_agent_store::Objects;
 use run_agent_store::tree::{Node, object};
 pub use verify::{Problem, Verdict, Verification, VerifyOptions, verify_folder};
@@ -24,7 +25,7 @@ impl Turn {
     /// The SLSA statement, exactly as it was signed.
     pub fn statement(&self) -> Result<String> {
         self.refuse_without_receipt()?;
-        let payload = bundle::Bundle::parse(self.bundle.as_bytes()).and_then(|bundle| bundle.payload());
+        let payload = Component::embedded()?.peek_in_bundle(self.bundle.as_bytes())?;
         payload
             .map(String::from_utf8_lossy_owned)
             .map_err(|problem| Error::Damaged(format!("turn {}'s bundle: {problem}", self.id)))

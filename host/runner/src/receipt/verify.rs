@@ -1,4 +1,4 @@
-//! Verification. The host checks the signature and hashes the files; the component judges the rest.
+//! Verification. The host reads and hashes the files; the component checks the signature, and judges the rest.
 
 use std::collections::HashSet;
 use std::fs::File;
@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 use run_agent_base::error::{Error, IoContext, Result};
 use run_agent_base::files;
-use run_agent_base::id::{Hashing, Id};
+use run_agent_base::id::Id;
 use run_agent_component::Component;
 use run_agent_component::wit::receipts;
 use run_agent_component::wit::receipts::{Claims, Policy, Receipt, ReceiptFile};
@@ -16,16 +16,16 @@ use run_agent_project::compare::{Attested, Comparison};
 use run_agent_project::git::revision;
 use run_agent_project::{Location, compare};
 use run_agent_sprite::workspace::MAX_FILE_BYTES;
-use run_agent_store::tree::manifest::{Keep, MAX_MANIFEST_BYTES};
-use run_agent_store::tree::{Node, manifest, patch};
+use run_agent_store::tree::{Node, patch};
 use serde::Serialize;
 
-use super::bundle::{Bundle, MAX_BUNDLE_BYTES};
+use super::manifest::{self, MAX_MANIFEST_BYTES};
 use super::{BUNDLE, MANIFEST, PATCH, PublicKey, TRANSCRIPT};
 use crate::Context;
 use crate::history::Turn;
 
 const MAX_FILES: usize = 2000;
+const MAX_BUNDLE_BYTES: u64 = 8 << 20;
 
 /// What to demand of a receipt.
 #[derive(Clone, Debug, Default)]
@@ -107,30 +107,64 @@ struct Contents {
     patch_headers: HashSet<Vec<u8>>,
 }
 
+/// Why a receipt could not be read.
+enum Unread {
+    /// The receipt is at fault.
+    Forged(Problem),
+    /// This machine is.
+    Failed(Error),
+}
+
+impl From<Problem> for Unread {
+    fn from(problem: Problem) -> Self {
+        Self::Forged(problem)
+    }
+}
+
+impl From<Error> for Unread {
+    fn from(error: Error) -> Self {
+        Self::Failed(error)
+    }
+}
+
+impl Unread {
+    fn into_verification(self) -> Result<Verification> {
+        match self {
+            Self::Forged(problem) => Ok(Verification::forged(vec![problem])),
+            Self::Failed(error) => Err(error),
+        }
+    }
+}
+
 /// Verifies an exported receipt. It needs no store and no network.
 pub fn verify_folder(dir: &Path, options: &VerifyOptions) -> Result<Verification> {
     let folder =
         files::open_root(dir).map_err(|error| Error::invalid("DIR", format!("`{}`: {error}", dir.display())))?;
-    match gather(&folder, options) {
-        Ok((statement, contents)) => judge(&Component::embedded()?, statement, contents, options, Some(dir)),
-        Err(problem) => Ok(Verification::forged(vec![problem])),
+    let component = Component::embedded()?;
+    match gather(&component, &folder, options) {
+        Ok((statement, contents)) => judge(&component, statement, contents, options, Some(dir)),
+        Err(failure) => failure.into_verification(),
     }
 }
 
 /// The statement, and what lies beside it. Nothing else is read until the signature holds.
-fn gather(folder: &OwnedFd, options: &VerifyOptions) -> Result<(Vec<u8>, Contents), Problem> {
-    let whole = |name| read(folder, name, MAX_BUNDLE_BYTES, |file| files::read_at_most(file, MAX_BUNDLE_BYTES));
-    let statement = statement_of(&whole(BUNDLE)?.ok_or_else(|| problem(BUNDLE, "it is missing"))?, &options.keys)?;
-    let keep = if options.tree.is_some() { Keep::Files } else { Keep::Id };
-    let decode = |file: File| {
-        let mut text = Hashing::new(file.take(MAX_MANIFEST_BYTES));
-        manifest::decode(&mut text, keep).map(|tree| (tree, text.id()))
+fn gather(component: &Component, folder: &OwnedFd, options: &VerifyOptions) -> Result<(Vec<u8>, Contents), Unread> {
+    let whole = |name, limit| read(folder, name, limit, |file| files::read_at_most(file, limit));
+    let bundle = whole(BUNDLE, MAX_BUNDLE_BYTES)?.ok_or_else(|| problem(BUNDLE, "it is missing"))?;
+    let statement = statement_of(component, &bundle, &options.keys)?;
+    let said = String::from_utf8_lossy(&statement);
+    let mut contents = Contents { transcript: whole(TRANSCRIPT, MAX_BUNDLE_BYTES)?, ..Contents::default() };
+
+    // The first receipts attest the id of the tree that the manifest lists, and not its digest.
+    let needs_tree = options.tree.is_some() || !said.contains(&format!("\"{MANIFEST}\""));
+    let digest = if needs_tree && let Some(text) = whole(MANIFEST, MAX_MANIFEST_BYTES)? {
+        contents.tree = Some(manifest::decode(component, &text)?.map_err(|message| problem(MANIFEST, message))?);
+        Some(Id::of(text))
+    } else {
+        read(folder, MANIFEST, MAX_MANIFEST_BYTES, Id::of_reader)?
     };
-    let transcript = whole(TRANSCRIPT)?;
-    let (tree, digest) = read(folder, MANIFEST, MAX_MANIFEST_BYTES, decode)?.unzip();
-    let mut contents = Contents { transcript, tree, ..Contents::default() };
     contents.files.extend(digest.map(|id| ReceiptFile { name: MANIFEST.into(), digest: id.digest() }));
-    hash_files(folder, "", &String::from_utf8_lossy(&statement), &mut contents.files)?;
+    hash_files(folder, "", &said, &mut contents.files)?;
     if options.tree.is_some() {
         contents.patch_headers = read(folder, PATCH, MAX_FILE_BYTES, patch_headers)?.unwrap_or_default();
     }
@@ -166,8 +200,9 @@ fn read<T>(
     }
 }
 
-fn statement_of(bundle: &[u8], keys: &[PublicKey]) -> Result<Vec<u8>, Problem> {
-    Bundle::parse(bundle).and_then(|bundle| bundle.verified_payload(keys)).map_err(|message| problem(BUNDLE, message))
+fn statement_of(component: &Component, bundle: &[u8], keys: &[PublicKey]) -> Result<Vec<u8>, Unread> {
+    let keys: Vec<String> = keys.iter().map(PublicKey::to_pem).collect();
+    Ok(component.open_bundle(bundle, &keys)?.map_err(|message| problem(BUNDLE, message))?)
 }
 
 fn hash_files(folder: &OwnedFd, prefix: &str, statement: &str, found: &mut Vec<ReceiptFile>) -> Result<(), Problem> {
@@ -212,9 +247,9 @@ impl Receipts<'_> {
         } else {
             options.keys.clone()
         };
-        let statement = match statement_of(turn.bundle.as_bytes(), &keys) {
+        let statement = match statement_of(&self.context.component()?, turn.bundle.as_bytes(), &keys) {
             Ok(statement) => statement,
-            Err(problem) => return Ok(Verification::forged(vec![problem])),
+            Err(failure) => return failure.into_verification(),
         };
         let _hold = self.context.store.hold()?;
         let objects = self.context.store.objects();
@@ -244,8 +279,10 @@ impl Receipts<'_> {
 
     /// Whether a turn that names one of `keys` as its signer fails to verify. Another signer's cannot be judged.
     pub(crate) fn has_damaged_receipt(&self, turn: &Turn, keys: &[PublicKey]) -> Result<bool> {
-        let names_ours =
-            keys.iter().any(|key| turn.bundle.contains(&key.hint()) || turn.bundle.contains(&key.key_id()));
+        let (component, mut names_ours) = (self.context.component()?, false);
+        for key in keys {
+            names_ours |= component.bundle_names_key(turn.bundle.as_bytes(), &key.to_pem())?;
+        }
         let options = VerifyOptions { keys: keys.into(), ..VerifyOptions::default() };
         Ok(names_ours && self.verify(turn, &options)?.verdict == Verdict::Forged)
     }

@@ -18,7 +18,6 @@ use super::missing::Surroundings;
 use super::session::{Session, State};
 use crate::history::{Changes, Check, History, Notice, Purpose, Status, Turn};
 use crate::known_secrets::SEARCHING;
-use crate::receipt::bundle;
 
 fn parse_id(text: &str) -> Result<Id> {
     text.parse().map_err(|_| Error::Component(format!("`{text}` is not a digest")))
@@ -81,6 +80,7 @@ impl Session {
             usage: state.usage.clone(),
             hosts_allowed: seen.as_ref().map(|seen| seen.allowed.iter().map(mask).collect()),
             hosts_refused: seen.as_ref().map(|seen| seen.refused.keys().map(mask).collect()),
+            hosts_omitted: seen.as_ref().is_some_and(|seen| seen.has_omitted),
             limits: limits.map(|(name, value)| EnforcedLimit { name, value }).collect(),
             measured_limits: state.measured.clone(),
             provider_tools_removed: removed,
@@ -92,6 +92,7 @@ impl Session {
 
     /// Signs the statement, and stores the turn for good.
     pub fn keep(&self, outcome: Outcome) -> Result<()> {
+        let _span = tracing::debug_span!("sign and store").entered();
         let status = Status::from(outcome.result.turn.status);
         self.display.end(status == Status::Failed);
         let state = &mut *lock(&self.state);
@@ -185,7 +186,7 @@ impl Session {
             rolled_back: false,
             previous: sprite.head.replace(state.unfinished.id.clone()),
             transcript: outcome.transcript,
-            bundle: bundle::sign(&self.signer, &outcome.statement),
+            bundle: self.signer.seal(&self.context.component()?, &outcome.statement)?,
             notices,
             leaks,
             artifacts,

@@ -16,7 +16,7 @@ use super::Options;
 use crate::Context;
 use crate::apply::recovery;
 use crate::history::Notice;
-use crate::receipt::key;
+use crate::receipt::{key, manifest};
 
 #[derive(Default)]
 pub struct Confinement {
@@ -49,7 +49,8 @@ pub fn freeze<I>(
 ) -> Result<Frozen> {
     guest.admit_root(&protected(context), &location.root)?;
     let _whole = recovery::share(&context.store, &location.root, notices)?;
-    let frozen = Project::freeze(&context.store, location, lend, context.backend.shares_host().is_some())?;
+    let manifest_of = |files: &_| manifest::digest_of_project(context, &location.root, files);
+    let frozen = Project::freeze(&context.store, location, lend, context.backend.shares_host().is_some(), manifest_of)?;
     if !frozen.absent.secrets.is_empty() {
         let message = format!(
             "Untracked files that look like secrets were left out: {}. `git add` makes one a part of the project, and `--lend PATH` lends it",

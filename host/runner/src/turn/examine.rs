@@ -21,6 +21,7 @@ use super::confine::Confinement;
 use crate::Context;
 use crate::history::Notice;
 use crate::known_secrets::{SEARCHING, Secrets};
+use crate::receipt::manifest;
 use crate::repair::Sources;
 
 /// Takes the work out of a sprite that the caller holds, and in which no agent runs.
@@ -44,6 +45,8 @@ pub type Staged = (Checkout, Staging);
 /// What was in a sprite. All that it names is in the store.
 pub struct Work {
     pub result: Snapshot,
+    /// The digest of the result's manifest.
+    pub manifest: Id,
     pub patch: Id,
     pub files: Vec<FileChange>,
     /// The places that hold a known secret.
@@ -67,6 +70,7 @@ impl Work {
 
 impl Examiner<'_> {
     pub fn examine(&self, base: Id) -> BackendResult<Work> {
+        let _span = tracing::debug_span!("collect").entered();
         let sources = Sources { project: self.project.root.as_deref(), sprite: Some(self.sprite) };
         match (
             self.context.repairs().mending(sources, || self.examine_with(base, self.project.checkout)),
@@ -83,10 +87,11 @@ impl Examiner<'_> {
     fn examine_with(&self, base: Id, checkout: Option<Id>) -> BackendResult<Work> {
         let (project, objects) = (self.project, self.context.store.objects());
         let checkout = checkout.map(|id| Checkout::load(&objects, id)).transpose()?;
-        let (result, mut survey) = self.snapshot_with_survey(base, checkout.as_ref())?;
+        let (mut result, mut survey) = self.snapshot_with_survey(base, checkout.as_ref())?;
         let changes = diff::between_stored(&objects, base, result.tree)?;
-        let (patch, staged) = rayon::join(
-            || patch::store(&objects, &changes, project.format, self.must_end),
+        let (component, listing) = (self.context.component()?, std::mem::take(&mut result.listing));
+        let ((patch, manifest), staged) = rayon::join(
+            || (patch::store(&objects, &changes, project.format, self.must_end), manifest::digest(&component, listing)),
             || stage(&self.context.store.objects(), checkout, base, result.tree),
         );
         let ((patch, files), (base_name, staged)) = (patch?, staged?);
@@ -98,7 +103,18 @@ impl Examiner<'_> {
         }
         let leaks = self.find_leaks(&objects, &changes, &files, patch)?;
         let permission_masks = permission_masks(&changes, &project.private, &result.private);
-        Ok(Work { result, patch, files, leaks, notices, survey, base_name, staged, permission_masks })
+        Ok(Work {
+            result,
+            manifest: manifest?,
+            patch,
+            files,
+            leaks,
+            notices,
+            survey,
+            base_name,
+            staged,
+            permission_masks,
+        })
     }
 
     /// Files are searched as well as the patch, which hides a secret in a binary hunk or across lines.
@@ -168,7 +184,7 @@ fn keep_absent_files(objects: &Objects, base: Id, snapshot: Snapshot, survey: &S
     }
     let tree = object::write_tree(Sink::Store(objects), &mut files, Form::Git)?;
     objects.commit()?;
-    Ok(Snapshot { tree, manifest: Snapshot::of_stored(objects, tree)?.manifest, ..snapshot })
+    Ok(Snapshot { tree, listing: Snapshot::of_stored(objects, tree)?.listing, ..snapshot })
 }
 
 /// The repositories that the sprite was given.

@@ -7,7 +7,7 @@ use run_agent_base::lock;
 use run_agent_component::instance::{Imports, State};
 use run_agent_component::wit::artifact_types::Ledger;
 use run_agent_component::wit::observer::{Observations, OutputStream};
-use run_agent_component::wit::projects::{Findings, Project, Seed};
+use run_agent_component::wit::projects::{Access, Findings, Project, Seed};
 use run_agent_component::wit::sprites::SpriteError;
 use run_agent_component::wit::types::{Changes, Outcome, StopReason};
 use run_agent_component::wit::{artifact_server, observer, projects};
@@ -40,13 +40,13 @@ impl observer::Host for Services {
         let step = match progress {
             observer::Progress::AgentStarted(sprite) => {
                 display.begin(*known_agent, options.keep_transcript.then(|| context.store.path("cache")).as_deref());
-                lock(state).started = Some(std::time::Instant::now());
+
                 Progress::AgentStarted { turn: lock(state).unfinished.id.clone(), sprite }
             }
             observer::Progress::CheckStarted => {
                 display.end(false);
                 display.begin(false, None);
-                lock(state).checking = true;
+
                 Progress::CheckStarted
             }
             observer::Progress::Message(text) => Progress::Message(mask(text)),
@@ -82,12 +82,12 @@ impl observer::Host for Services {
 }
 
 impl projects::Host for Services {
-    fn create(&mut self, name: String, image: Option<String>, seed: Seed) -> Result<(), SpriteError> {
+    fn create(&mut self, name: String, image: Option<String>, seed: Seed, access: Access) -> Result<(), SpriteError> {
         match seed {
-            Seed::Result(tree) => Ok(self.0.make_for_check(&name, image.as_deref(), tree_id(&tree)?)?),
+            Seed::Result(tree) => Ok(self.0.make_with_result(&name, image.as_deref(), tree_id(&tree)?, access)?),
             Seed::Base => {
                 let seed = lock(&self.0.state).seed.take();
-                Ok(self.0.make(&name, image.as_deref(), seed)?)
+                Ok(self.0.make(&name, image.as_deref(), seed, access)?)
             }
         }
     }

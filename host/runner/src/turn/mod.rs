@@ -3,6 +3,7 @@
 mod collect;
 pub mod confine;
 mod examine;
+mod fingerprint;
 pub(crate) mod fountain;
 mod imports;
 mod missing;
@@ -96,6 +97,7 @@ impl Turns<'_> {
         let mut plan = Plan::new(self.context, request, options)?;
         let secrets = Secrets::new(&self.context.environment, &plan.known_variables);
         let id = id::random_name();
+        let _span = tracing::info_span!("turn", id).entered();
         let _alive = self.context.history().lock_turn(&id)?;
         let _hold = self.context.store.hold()?;
         let held = request.sprite_name.as_deref().map(|name| self.context.sprites().hold_sprite(name)).transpose()?;
@@ -229,8 +231,10 @@ impl Turns<'_> {
             prompt: secrets.mask(&request.prompt),
             known_agent: plan.known_agent,
             timeout_ms: plan.settings.timeout_ms,
-            rules: (network == Network::Policy)
-                .then(|| [plan.upstream.as_ref(), None].map(|model| plan::network_rules(&plan.egress, model))),
+            rules: (network == Network::Policy).then(|| session::Rules {
+                with_model: plan::network_rules(&plan.egress, plan.upstream.as_ref()),
+                without_model: plan::network_rules(&plan.egress, None),
+            }),
             key_in_sprite,
             display: Arc::new(process::Display::new(secrets, observer)),
             control: control.clone(),

@@ -29,6 +29,8 @@ pub struct Options {
     pub system_prompt: Option<String>,
     /// Gives a command a model gateway, or tells opencode which provider to use.
     pub provider: Option<Provider>,
+    /// As `provider`, but passed over for an agent or a model that works with another.
+    pub default_provider: Option<Provider>,
     /// For the agent, and again for the check. The default is 30 minutes.
     pub timeout: Option<Duration>,
     /// `HOST`, `HOST:PORT`, `*.HOST` or a preset. By default nothing can be reached.
@@ -85,7 +87,8 @@ impl Variable {
 }
 
 /// A step of a running turn. Its text is the agent's, and may hold control characters.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize)]
+#[serde(tag = "type", content = "data", rename_all = "kebab-case")]
 #[non_exhaustive]
 pub enum Progress {
     /// The agent is about to start.

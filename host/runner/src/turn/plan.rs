@@ -39,6 +39,7 @@ pub struct Plan {
 
 impl Plan {
     pub fn new(context: &Context, request: &Request, options: &Options) -> Result<Self> {
+        let _span = tracing::debug_span!("plan").entered();
         let capabilities = &context.capabilities;
         let component = context.component()?;
         let mut guest = component.instantiate(Sprites::new(None), Fountain(context.environment.clone()))?;
@@ -52,6 +53,7 @@ impl Plan {
             .or_trap()?;
         let mut settings = Settings {
             lossy: capabilities.lossy,
+            images: capabilities.images,
             timeout_ms: options
                 .timeout
                 .map_or(defaults.timeout_ms, |timeout| timeout.as_millis().try_into().unwrap_or(u64::MAX)),
@@ -169,8 +171,9 @@ fn refuse_missing_program(context: &Context, request: &Request, needs: &Needs) -
 }
 
 fn find_upstream(context: &Context, options: &Options, needs: &Needs) -> Result<Option<Upstream>> {
-    let providers = match options.provider {
-        Some(asked) if needs.providers.is_empty() || needs.providers.contains(&asked) => vec![asked],
+    let suits = |provider: &_| needs.providers.is_empty() || needs.providers.contains(provider);
+    let providers = match options.provider.or(options.default_provider.filter(suits)) {
+        Some(asked) if suits(&asked) => vec![asked],
         Some(_) => return Err(Error::invalid("provider", "this agent or model works with another provider")),
         None => needs.providers.clone(),
     };
@@ -204,11 +207,6 @@ fn unhonoured(context: &Context, request: &Request, options: &Options) -> Vec<No
     let capabilities = &context.capabilities;
     let (backend, reused) = (&capabilities.name, request.sprite_name.is_some());
     let notices = [
-        (
-            request.base_image.is_some() && !reused && !capabilities.images,
-            "backend.image_unsupported",
-            format!("The {backend} backend has no base images, so `workspace.image` was not used"),
-        ),
         (
             !options.read_roots.is_empty() && context.backend.shares_host().is_none(),
             "backend.read_root_unsupported",

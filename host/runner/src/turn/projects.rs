@@ -14,6 +14,7 @@ use run_agent_store::tree::{PathSet, object};
 
 use super::examine::{Examiner, Staged, Work};
 use super::session::Session;
+use crate::receipt::manifest;
 use crate::repair::Sources;
 
 /// What `collect` found, besides the patch.
@@ -59,7 +60,8 @@ impl Session {
             if snapshot.tree == object::empty_tree() && project.root.is_none() {
                 return Ok(None);
             }
-            (tree, state.base_manifest) = (snapshot.tree, Some(snapshot.manifest));
+            (tree, state.base_manifest) =
+                (snapshot.tree, Some(manifest::digest(&self.context.component()?, snapshot.listing)?));
             // An earlier turn may have removed the folder.
             if !object::has_folder(&self.context.store.objects(), tree, &project.start)? {
                 dir = self.confinement.start_dir(Some(""));
@@ -84,7 +86,7 @@ impl Session {
         };
         let work = examiner.examine(base)?;
         let other_work = work.other_work();
-        let Work { result, patch, files, leaks, notices, survey, base_name, staged, permission_masks } = work;
+        let Work { result, manifest, patch, files, leaks, notices, survey, base_name, staged, permission_masks } = work;
 
         let mut state = lock(&self.state);
         state.files = files;
@@ -94,7 +96,7 @@ impl Session {
         let findings = projects::Findings {
             other_work,
             base: names(project, base_manifest, base_name),
-            result: names(project, result.manifest, staged.as_ref().map(|(_, staging)| staging.name())),
+            result: names(project, manifest, staged.as_ref().map(|(_, staging)| staging.name())),
             left_out: project.left_out.iter().map(Id::digest).collect(),
         };
         state.examined = Some(Examined { findings, staged, survey, permission_masks });
@@ -114,13 +116,19 @@ impl Session {
     }
 
     /// Makes a sprite with the result in it. It is the first reader of the files that the turn left alone.
-    pub fn make_for_check(&self, name: &str, image: Option<&str>, tree: Id) -> BackendResult<()> {
+    pub fn make_with_result(
+        &self,
+        name: &str,
+        image: Option<&str>,
+        tree: Id,
+        access: projects::Access,
+    ) -> BackendResult<()> {
         let agents = lock(&self.state).unfinished.sprite.clone();
         let mut is_retry = false;
         self.context.repairs().mending(self.sources(agents.as_deref()), || {
             let seed = Some(self.seed_of_result(tree)?);
             if !std::mem::replace(&mut is_retry, true) {
-                return self.make(name, image, seed);
+                return self.make(name, image, seed, access);
             }
             self.context.backend.destroy(name)?;
             self.context.sprites().make_sprite(name, image, seed)

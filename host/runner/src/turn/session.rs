@@ -8,6 +8,7 @@ use std::time::Instant;
 use run_agent_base::id::Id;
 use run_agent_base::lock;
 use run_agent_component::wit::observer::Usage;
+use run_agent_component::wit::projects::Access;
 use run_agent_gate::gate::Gate;
 use run_agent_gate::gateway::Gateway;
 use run_agent_project::{Project, Seed};
@@ -41,8 +42,8 @@ pub struct Session {
     pub confinement: Confinement,
     pub gate: Option<Gate>,
     pub gateway: Option<Arc<Gateway>>,
-    /// For a backend with a network policy: the agent's rules, and the check's.
-    pub rules: Option<[Vec<NetworkRule>; 2]>,
+    /// Only for a backend with a network policy.
+    pub rules: Option<Rules>,
     pub key_in_sprite: bool,
     pub tool: Option<Arc<Mutex<Mounted>>>,
     pub display: Arc<Display>,
@@ -50,6 +51,11 @@ pub struct Session {
     /// What a command was stopped for using too much of.
     pub exceeded: Arc<OnceLock<Resource>>,
     pub state: Mutex<State>,
+}
+
+pub struct Rules {
+    pub with_model: Vec<NetworkRule>,
+    pub without_model: Vec<NetworkRule>,
 }
 
 pub struct State {
@@ -68,7 +74,7 @@ pub struct State {
     restricted: Vec<String>,
     /// When the agent was started.
     pub started: Option<Instant>,
-    pub checking: bool,
+
     pub enforced: Vec<(String, u64)>,
     /// The names of those that the host holds by measuring.
     pub measured: Vec<String>,
@@ -82,6 +88,11 @@ pub struct State {
 }
 
 impl State {
+    /// Only the sprite that was made or reused for the agent may reach the model.
+    fn is_agents(&self, name: &str) -> bool {
+        self.sprite.as_ref().is_some_and(|sprite| sprite.name == name)
+    }
+
     pub fn new(unfinished: Unfinished, notices: Vec<Notice>) -> Self {
         Self {
             unfinished,
@@ -93,7 +104,7 @@ impl State {
             sprite: None,
             restricted: Vec::new(),
             started: None,
-            checking: false,
+
             enforced: Vec::new(),
             measured: Vec::new(),
             left_out: Vec::new(),
@@ -112,13 +123,14 @@ impl Session {
     }
 
     /// The record comes first, so that no sprite can exist unknown to `gc`.
-    pub fn make(&self, name: &str, image: Option<&str>, seed: Option<Seed>) -> BackendResult<()> {
+    pub fn make(&self, name: &str, image: Option<&str>, seed: Option<Seed>, access: Access) -> BackendResult<()> {
+        let _span = tracing::debug_span!("create", sprite = name).entered();
         let (store, scope) = (&self.context.store, &self.context.capabilities.scope);
         let record = SpriteRecord::new(scope, name, Purpose::Turn, self.project.clone());
         let mut state = lock(&self.state);
         state.held.push(self.context.sprites().hold_sprite(name)?);
         History::of(store).save_sprite(&record)?;
-        if !state.checking {
+        if access == Access::Agent {
             (state.sprite, state.unfinished.sprite) = (Some(record), Some(name.into()));
         }
         drop(state);
@@ -143,7 +155,8 @@ impl Session {
             sprite.own_policy = Some(self.backend().network_policy(name)?);
             self.context.history().save_sprite(sprite)?;
         }
-        self.backend().set_network_policy(name, &rules[usize::from(state.checking)])?;
+        let rules = if state.is_agents(name) { &rules.with_model } else { &rules.without_model };
+        self.backend().set_network_policy(name, rules)?;
         state.restricted.push(name.into());
         Ok(())
     }
@@ -167,10 +180,11 @@ impl Backend for Session {
     }
 
     fn create(&self, name: &str, image: Option<&str>) -> BackendResult<()> {
-        self.make(name, image, None)
+        self.make(name, image, None, Access::Agent)
     }
 
     fn checkpoint(&self, name: &str, comment: &str) -> BackendResult<String> {
+        let _span = tracing::debug_span!("checkpoint", sprite = name).entered();
         let id = self.while_restricting(name, || self.backend().checkpoint(name, comment))?;
         let state = &mut *lock(&self.state);
         state.unfinished.checkpoint = Some(id.clone());
@@ -183,19 +197,21 @@ impl Backend for Session {
     }
 
     fn exec(&self, name: &str, command: &Command) -> BackendResult<Box<dyn Process>> {
+        let _span = tracing::debug_span!("exec", sprite = name).entered();
         self.restrict(name)?;
         let mut command = command.clone();
         self.confinement.apply(&mut command);
         let mut process = self.backend().exec(name, &command)?;
         let mut state = lock(&self.state);
-        let gateway = self.gateway.clone().filter(|_| !state.checking);
+        let gateway = self.gateway.clone().filter(|_| state.is_agents(name));
         // A receipt says what went through the gate, so no command may run beside it.
         let serving = match (&self.gate, process.take_network()) {
             (Some(gate), Some(network)) => Some(gate.serve(network.listener, network.new_socket, gateway)),
             (Some(_), None) => return Err(BackendError::failed("the backend did not connect the command to the gate")),
             (None, _) => None,
         };
-        if !state.checking {
+        if state.is_agents(name) {
+            state.started.get_or_insert_with(Instant::now);
             (state.enforced, state.measured) = (process.enforced_limits(), process.measured_limits());
         }
         Ok(Box::new(Watched {
@@ -208,6 +224,7 @@ impl Backend for Session {
     }
 
     fn restore(&self, name: &str, checkpoint: &Checkpoint) -> BackendResult<String> {
+        let _span = tracing::debug_span!("restore", sprite = name).entered();
         // Or it could write to the sprite after the restore.
         lock(&self.state).server = None;
         let to = match checkpoint.clone() {
@@ -221,6 +238,7 @@ impl Backend for Session {
     }
 
     fn destroy(&self, name: &str) -> BackendResult<()> {
+        let _span = tracing::debug_span!("destroy", sprite = name).entered();
         let mut state = lock(&self.state);
         state.server = None;
         // Any other is a check's.
@@ -234,10 +252,12 @@ impl Backend for Session {
     }
 
     fn write_files(&self, name: &str, files: &[File]) -> BackendResult<()> {
+        let _span = tracing::debug_span!("write files", sprite = name).entered();
         self.while_restricting(name, || self.backend().write_files(name, files))
     }
 
     fn read_file(&self, name: &str, path: &str) -> BackendResult<Box<dyn Read + Send>> {
+        let _span = tracing::debug_span!("read file", sprite = name).entered();
         self.backend().read_file(name, path)
     }
 }

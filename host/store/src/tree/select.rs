@@ -6,10 +6,11 @@ use run_agent_base::files;
 use run_agent_base::id::Id;
 
 use super::ignore::{IGNORE_FILE, MAX_IGNORE_BYTES, Rules};
+use super::listing::{self, Listing};
 use super::object::{self, Form, Sink};
 use super::patch::MAX_CHANGED_BYTES;
 use super::walk::always_excluded;
-use super::{Exclusion, Node, PathSet, REGULAR, TOO_DEEP, Unhashed, manifest, too_deep};
+use super::{Exclusion, Node, PathSet, REGULAR, TOO_DEEP, Unhashed, too_deep};
 use crate::Objects;
 
 /// What, besides the ignore files among them, decides which of a sprite's files are its project.
@@ -26,8 +27,8 @@ pub struct Selection<'a> {
 /// A project's files at one moment.
 pub struct Snapshot {
     pub tree: Id,
-    /// The digest of its manifest.
-    pub manifest: Id,
+    /// Its files, in parts.
+    pub listing: Vec<Listing>,
     /// New paths that are ignored. A folder's ends in a slash.
     pub ignored: Vec<Vec<u8>>,
     /// FIFOs, sockets and devices.
@@ -39,14 +40,14 @@ pub struct Snapshot {
 }
 
 impl Snapshot {
-    fn new(tree: Id, manifest: Id) -> Self {
-        Self { tree, manifest, ignored: Vec::new(), special: Vec::new(), private: Vec::new(), git_was_written: false }
+    fn new(tree: Id, listing: Vec<Listing>) -> Self {
+        Self { tree, listing, ignored: Vec::new(), special: Vec::new(), private: Vec::new(), git_was_written: false }
     }
 
     pub fn of_stored(objects: &Objects, tree: Id) -> Result<Self> {
         let mut files = Node::stored_folder(b"", tree);
         object::load_all(objects, &mut files)?;
-        Ok(Self::new(tree, manifest::digest(&files)))
+        Ok(Self::new(tree, listing::parts_of(&files)))
     }
 }
 
@@ -65,7 +66,7 @@ pub fn snapshot(
     objects.commit()?;
 
     let rules = Rules::default().with(b"", selection.excludes.into())?;
-    let snapshot = Snapshot::new(selection.base, selection.base);
+    let snapshot = Snapshot::new(selection.base, Vec::new());
     let mut selector = Selector { objects, tracked: selection.tracked, snapshot };
     selector.folder(b"", project, Some(selection.base), Above { rules: &rules, ignored: false, mask: 0o777 })?;
 
@@ -78,7 +79,7 @@ pub fn snapshot(
     }
     store(unhashed)?;
     selector.snapshot.tree = object::write_tree(Sink::Store(objects), project, Form::Git)?;
-    selector.snapshot.manifest = manifest::digest(project);
+    selector.snapshot.listing = listing::parts_of(project);
     objects.commit()?;
     Ok(selector.snapshot)
 }
