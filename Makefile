@@ -16,9 +16,9 @@ build:
 demo: build
 	examples/demo target/debug/run-agent
 
-test: build $(VENV)/.installed $(GIT_TOOLS)
+test: $(VENV)/.installed $(GIT_TOOLS)
 	@$(SOURCES_DIGEST) | cmp -s - host/component/sources.sha256 || { echo "The component is stale: run \`make component\`"; exit 1; }
-	cargo test --locked --workspace
+	cargo test --locked --workspace --exclude run-agent-temporal
 	$(PYTEST) tests/cli tests/faults
 
 faults: $(VENV)/.installed

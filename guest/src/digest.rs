@@ -14,7 +14,7 @@ impl Hasher {
     }
 
     pub fn finish(self) -> String {
-        from_hex(&hex::encode(self.0.finalize()))
+        from_hex(&const_hex::encode(self.0.finalize()))
     }
 }
 

@@ -55,15 +55,26 @@ pub fn spell(files: &Listing, is_first: bool, is_last: bool) -> Result<Vec<u8>, 
 
 fn spell_file(text: &mut Vec<u8>, path: &[u8], mode: FileMode, id: &[u8]) {
     text.extend_from_slice(br#"{"path":"#);
-    let path = Cow::from(percent_encode(path, ESCAPED));
-    serde_json::to_writer(&mut *text, &path).expect("a string can be written to memory");
+    spell_path(text, path);
     text.extend_from_slice(br#","mode":""#);
     text.extend_from_slice(MODES[mode as usize].1.as_bytes());
     text.extend_from_slice(br#"","id":""#);
     let mut digits = [0; 2 * ID_BYTES];
-    hex::encode_to_slice(id, &mut digits).expect("an id has two digits for each byte");
+    const_hex::encode_to_slice(id, &mut digits).expect("an id has two digits for each byte");
     text.extend_from_slice(&digits);
     text.extend_from_slice(br#""}"#);
+}
+
+fn spell_path(text: &mut Vec<u8>, path: &[u8]) {
+    // Nearly every path needs no escape, and every turn spells them all.
+    if path.iter().all(|byte| matches!(byte, b' '..=b'~') && !matches!(byte, b'%' | b'"' | b'\\')) {
+        text.push(b'"');
+        text.extend_from_slice(path);
+        text.push(b'"');
+    } else {
+        let path = Cow::from(percent_encode(path, ESCAPED));
+        serde_json::to_writer(text, &path).expect("a string can be written to memory");
+    }
 }
 
 pub fn parse(text: &[u8]) -> Result<Listing, String> {
@@ -77,7 +88,7 @@ fn read(text: &[u8]) -> Option<Listing> {
     for file in serde_json::from_slice::<Manifest>(text).ok()?.files {
         listing.paths.extend(percent_decode_str(&file.path).chain([0]));
         listing.modes.push(MODES.into_iter().find(|(_, name)| *name == file.mode)?.0);
-        listing.ids.extend(hex::decode(file.id).ok()?);
+        listing.ids.extend(const_hex::decode(file.id).ok()?);
     }
     Some(listing)
 }

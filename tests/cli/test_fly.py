@@ -97,6 +97,16 @@ def test_patch_and_transcript_digest_are_those_of_local(world, api, agent, chang
     assert api.names() == []
 
 
+def test_nothing_of_the_hosts_path_goes_to_fly(world, api):
+    world.write({"python3": "#!/bin/sh\n"}, world.home / "private-tools")
+    (world.home / "private-tools/python3").chmod(0o755)
+    world.env["PATH"] = f"{world.home}/private-tools:{world.env['PATH']}"
+    turn = world.turn("python3", "import os; open('seen', 'w').write(str(os.environ))", *FLY)
+    patch = world.cli("diff", turn["id"]).stdout
+    assert "'PATH'" in patch
+    assert "private-tools" not in patch
+
+
 def test_unchanged_and_ignored_files_are_not_downloaded(world, relay):
     world.commit({".gitignore": "build/\n*.log\n", "big": random.randbytes(2 << 20)})
     turn = world.turn("mkdir build; head -c 2M /dev/urandom | tee build/out >x.log; echo x >kept", *FLY)

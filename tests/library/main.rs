@@ -5,8 +5,8 @@ mod component;
 mod conformance;
 mod environment;
 mod faults;
-
 mod layout;
+mod output;
 mod recorded;
 mod store;
 mod support;

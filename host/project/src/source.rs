@@ -17,6 +17,7 @@ use run_agent_store::tree::{Exclusion, Node, PathSet, REGULAR, cache, live, obje
 
 use crate::git::Repository;
 use crate::secrets;
+use serde::{Deserialize, Serialize};
 
 /// A source's stat cache.
 pub struct Cache {
@@ -44,13 +45,14 @@ impl Source<'_> {
     /// The project's tree, with its id. With `cache`, unchanged files are not read again.
     pub fn read(&self, sink: Sink, cache: Option<Cache>) -> Result<Node> {
         let (cache, (old_label, mut tree)) = cache.map(|cache| (Some(cache.path), cache.contents)).unwrap_or_default();
+        let old_basis: Option<Basis> = serde_json::from_slice(&old_label).ok();
         let filter = SourceFilter { source: self, tracked: OnceLock::new() };
         let excludes = self.repository.map_or(&[][..], |repository| &repository.excludes);
-        let label = filter.label(&old_label, excludes)?;
+        let basis = filter.basis(old_basis.as_ref(), excludes)?;
         let context = Context {
             rules: Rules::default().with(b"", excludes.into())?,
             shared_rules: Rules::default(),
-            rejudge: old_label.get(..64) != label.get(..64),
+            rejudge: !old_basis.as_ref().is_some_and(|old| old.decides_as(&basis)),
         };
 
         let root = files::open_root(self.root).at("open", self.root)?;
@@ -60,11 +62,29 @@ impl Source<'_> {
         if let Sink::Store(objects) = sink {
             objects.commit()?;
         }
-        if let Some(path) = cache.filter(|_| changed || label != old_label) {
+        if let Some(path) = cache.filter(|_| changed || old_basis.as_ref() != Some(&basis)) {
+let label = serde_json::to_vec(&basis).expect("ids and text can be written to memory");
             // Without it, the next turn only has more to read.
             let _ = cache::save(&path, &label, &tree);
         }
         Ok(tree)
+    }
+}
+
+/// All that the decisions in a stat cache depend on, besides the ignore files.
+#[derive(PartialEq, Serialize, Deserialize)]
+struct Basis {
+    /// A hash of the secret rules, the excludes and what is lent.
+    settings: Id,
+    /// A hash of the tracked paths.
+    tracked: Id,
+    /// While this stays the same, git need not be asked for those paths again.
+    index_stamp: String,
+}
+
+impl Basis {
+    fn decides_as(&self, other: &Self) -> bool {
+        self.settings == other.settings && self.tracked == other.tracked
     }
 }
 
@@ -83,22 +103,16 @@ pub struct Context {
 }
 
 impl SourceFilter<'_> {
-    /// All that decisions depend on besides the ignore files: a hash of the settings, a hash of the
-    /// tracked paths, and then the index's stamp, which tells when to ask for those paths again.
-    fn label(&self, old_label: &[u8], excludes: &[u8]) -> Result<Vec<u8>> {
-        let settings =
-            Id::of([&secrets::rules_digest().0[..], excludes, self.source.lent.join("\0").as_bytes()].join(&0));
-        let stamp = format!("{:?}", self.source.repository.and_then(Repository::index_stamp));
-        let tracked = match old_label.split_at_checked(64) {
+    fn basis(&self, old: Option<&Basis>, excludes: &[u8]) -> Result<Basis> {
+        let lent = self.source.lent.join("\0");
+        let settings = Id::of([&secrets::rules_digest().0[..], excludes, lent.as_bytes()].join(&0));
+        let index_stamp = format!("{:?}", self.source.repository.and_then(Repository::index_stamp));
+        let tracked = match old {
             // A submodule has an index of its own.
-            Some((hashes, old_stamp))
-                if old_stamp == stamp.as_bytes() && !self.source.root.join(".gitmodules").exists() =>
-            {
-                hashes[32..].to_vec()
-            }
-            _ => self.tracked()?.digest().0.to_vec(),
+            Some(old) if old.index_stamp == index_stamp && !self.source.root.join(".gitmodules").exists() => old.tracked,
+            _ => self.tracked()?.digest(),
         };
-        Ok([&settings.0[..], &tracked, stamp.as_bytes()].concat())
+        Ok(Basis { settings, tracked, index_stamp })
     }
 
     fn tracked(&self) -> Result<&PathSet> {

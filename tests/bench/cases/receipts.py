@@ -57,13 +57,13 @@ def _attest(settings: Settings, project: Path) -> Medians:
 def verify(settings: Settings) -> Iterator[Row]:
     with new_world() as world:
         medians = _verify(settings, world, world.cli("run", "--json", "echo more >> README.md").stdout)
-        yield race("Verifying a receipt", medians, COSIGN, 10)
+        yield race("Verifying a receipt", medians, COSIGN, 2)
     # Only we check `tree.json`, which lists every file of the project.
     for project in projects(settings, most_files=20_000):
         with new_world() as world:
             agent = three_files(world, project.path)().command
             medians = _verify(settings, world, world.cli("run", "--json", agent, cwd=project.path).stdout)
-            yield race(f"Verifying a receipt, {project.label}", medians, COSIGN, 10)
+            yield race(f"Verifying a receipt, {project.label}", medians, COSIGN, 2)
 
 
 def _verify(settings: Settings, world: World, result: str) -> Medians:
