@@ -38,7 +38,7 @@ try {
 
 const [root, keyFile] = process.argv.slice(2).map((path) => resolve(process.env.INIT_CWD ?? ".", path));
 if (root) {
-if (!keyFile) throw new Error("Give the file of the public key to trust, after the receipt");
+  if (!keyFile) throw new Error("Give the file of the public key to trust, after the receipt");
   const read = (name: string) => readFileSync(resolve(root, name));
   const files = readdirSync(root, { recursive: true, encoding: "utf8" })
     .filter((name) => !["turn.sigstore.json", "transcript.json"].includes(name))
@@ -47,7 +47,7 @@ if (!keyFile) throw new Error("Give the file of the public key to trust, after t
   const statement = envelopes.open(read("turn.sigstore.json"), [readFileSync(keyFile, "utf8")]);
   const receipt = { statement, transcript: read("transcript.json"), files };
   const verdict = receipts.check(receipt, { allowFailed: false, allowFake: false });
-  console.log(`receipt: ${verdict.tag} `);
+  console.log(`receipt: ${verdict.tag}`);
   const problems = verdict.tag === "passed" ? [] : verdict.tag === "forged" ? verdict.val : verdict.val.problems;
   for (const { subject, message } of problems) console.error(`${subject}: ${message}`);
   process.exitCode = problems.length ? 1 : 0;

@@ -14,11 +14,16 @@ function signingKey(): KeyObject {
 }
 
 /** Replaces `receipt/` and `key.pub` in the folder, for a turn that left `output` and had no project. */
-export function writeReceipt({ envelopes }: Component, folder: string, outcome: Outcome, output: Uint8Array): { receipt: string; key: string } {
+export function writeReceipt(
+  { envelopes }: Component,
+  folder: string,
+  outcome: Outcome,
+  output: Uint8Array,
+): { receipt: string; key: string } {
   const paths = { receipt: join(folder, "receipt"), key: join(folder, "key.pub") };
   const key = signingKey();
-const publicKey = String(createPublicKey(key).export({ type: "spki", format: "pem" }));
-const signature = sign("sha256", envelopes.message(outcome.statement), key);
+  const publicKey = String(createPublicKey(key).export({ type: "spki", format: "pem" }));
+  const signature = sign("sha256", envelopes.message(outcome.statement), key);
   rmSync(paths.receipt, { recursive: true, force: true });
   mkdirSync(paths.receipt, { recursive: true });
   writeFileSync(join(paths.receipt, "output"), output);

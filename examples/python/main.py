@@ -54,7 +54,7 @@ def check(folder: str, key: str) -> None:
     files = [record(name=name, digest=f"sha256:{hashlib.sha256(data).hexdigest()}") for name, data in found.items()]
     policy = record(base_tree=None, required_check=None, allow_failed=False, allow_fake=False)
     verdict = call("receipts.check", record(statement=statement, transcript=transcript, files=files, tree=None), policy)
-    print(f"receipt: {verdict.tag} ")
+    print(f"receipt: {verdict.tag}")
     if verdict.tag != "passed":
         problems = verdict.payload if verdict.tag == "forged" else verdict.payload.problems
         sys.exit("\n".join(f"{problem.subject}: {problem.message}" for problem in problems))

@@ -33,7 +33,10 @@ pub fn is_valid(text: &str) -> bool {
 
 /// Whether text is a SHA-256 in lower-case hex.
 fn is_hash(hex: &str) -> bool {
-    hex.len() == 64 && hex.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
+    hex.len() == 64
+        && hex
+            .bytes()
+            .all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
 }
 
 /// A digest without its prefix, as in-toto wants it.
@@ -53,5 +56,6 @@ pub fn fold(source_ref: Option<&str>, digest: &str) -> String {
 pub fn extract(reference: &str) -> Option<&str> {
     let tail = reference.get(reference.len().checked_sub(LENGTH)?..)?;
     let (prefix, hex) = tail.split_at_checked(PREFIX.len())?;
-    (prefix.eq_ignore_ascii_case(PREFIX) && hex.bytes().all(|byte| byte.is_ascii_hexdigit())).then_some(tail)
+    (prefix.eq_ignore_ascii_case(PREFIX) && hex.bytes().all(|byte| byte.is_ascii_hexdigit()))
+        .then_some(tail)
 }

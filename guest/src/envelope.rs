@@ -8,8 +8,10 @@ use serde::Deserialize;
 use serde_json::json;
 use sha2::{Digest, Sha256};
 
-const MEDIA_TYPES: [&str; 2] =
-    ["application/vnd.dev.sigstore.bundle.v0.3+json", "application/vnd.dev.sigstore.bundle+json;version=0.3"];
+const MEDIA_TYPES: [&str; 2] = [
+    "application/vnd.dev.sigstore.bundle.v0.3+json",
+    "application/vnd.dev.sigstore.bundle+json;version=0.3",
+];
 const PAYLOAD_TYPE: &str = "application/vnd.in-toto+json";
 
 #[derive(Deserialize)]
@@ -51,7 +53,16 @@ struct EnvelopeSignature {
 
 /// What DSSE signs.
 pub fn message(payload: &[u8]) -> Vec<u8> {
-    [format!("DSSEv1 {} {PAYLOAD_TYPE} {} ", PAYLOAD_TYPE.len(), payload.len()).as_bytes(), payload].concat()
+    [
+        format!(
+            "DSSEv1 {} {PAYLOAD_TYPE} {} ",
+            PAYLOAD_TYPE.len(),
+            payload.len()
+        )
+        .as_bytes(),
+        payload,
+    ]
+    .concat()
 }
 
 pub fn seal(statement: &str, signature: &[u8], key: &str) -> Result<String, String> {
@@ -73,15 +84,23 @@ pub fn peek(bundle: &[u8]) -> Result<Vec<u8>, String> {
 }
 
 pub fn open(bundle: &[u8], trusted: &[String]) -> Result<Vec<u8>, String> {
-    let trusted: Vec<Key> = trusted.iter().map(|pem| Key::parse(pem)).collect::<Result<_, _>>()?;
+    let trusted: Vec<Key> = trusted
+        .iter()
+        .map(|pem| Key::parse(pem))
+        .collect::<Result<_, _>>()?;
     let bundle = Bundle::parse(bundle)?;
     let payload = bundle.payload()?;
     let [signature] = &bundle.dsse_envelope.signatures;
-    let (message, bytes) = (message(&payload), BASE64_STANDARD.decode(&signature.sig).unwrap_or_default());
+    let (message, bytes) = (
+        message(&payload),
+        BASE64_STANDARD.decode(&signature.sig).unwrap_or_default(),
+    );
     let material = &bundle.verification_material;
     let Some(key) = trusted.iter().find(|key| key.verifies(&message, &bytes)) else {
         return Err(match material.certificate {
-            Some(_) => "it has a keyless signature, which only `cosign verify-blob-attestation` can check".into(),
+            Some(_) => "it has a keyless signature, which only `cosign verify-blob-attestation` \
+                        can check"
+                .into(),
             None => "its signature is not by a trusted key".into(),
         });
     };
@@ -103,8 +122,9 @@ pub fn names_key(bundle: &[u8], key: &str) -> bool {
 
 impl Bundle {
     fn parse(bytes: &[u8]) -> Result<Self, String> {
-        let bundle: Self = serde_json::from_slice(bytes)
-            .map_err(|error| format!("it is not a Sigstore bundle with one DSSE signature: {error}"))?;
+        let bundle: Self = serde_json::from_slice(bytes).map_err(|error| {
+            format!("it is not a Sigstore bundle with one DSSE signature: {error}")
+        })?;
         if !MEDIA_TYPES.contains(&bundle.media_type.as_str()) {
             return Err("its mediaType is not that of a version 0.3 bundle".into());
         }
@@ -115,7 +135,9 @@ impl Bundle {
     }
 
     fn payload(&self) -> Result<Vec<u8>, String> {
-        BASE64_STANDARD.decode(&self.dsse_envelope.payload).map_err(|_| "its payload is not base64".into())
+        BASE64_STANDARD
+            .decode(&self.dsse_envelope.payload)
+            .map_err(|_| "its payload is not base64".into())
     }
 }
 
@@ -124,19 +146,27 @@ struct Key(VerifyingKey);
 impl Key {
     fn parse(pem: &str) -> Result<Self, String> {
         let key = VerifyingKey::from_public_key_pem(pem.trim());
-        key.map(Self).map_err(|_| "a key is not a P-256 public key in PEM".into())
+        key.map(Self)
+            .map_err(|_| "a key is not a P-256 public key in PEM".into())
     }
 
     /// A Sigstore bundle's hint.
     fn hint(&self) -> String {
-        let der = self.0.to_public_key_der().expect("a P-256 key can be encoded");
+        let der = self
+            .0
+            .to_public_key_der()
+            .expect("a P-256 key can be encoded");
         BASE64_STANDARD.encode(Sha256::digest(der.as_bytes()))
     }
 
     /// The OpenSSH fingerprint: the one form of key id that cosign and securesystemslib both take.
     fn id(&self) -> String {
         let mut hash = Sha256::new();
-        for field in [b"ecdsa-sha2-nistp256", &b"nistp256"[..], self.0.to_sec1_point(false).as_bytes()] {
+        for field in [
+            b"ecdsa-sha2-nistp256",
+            &b"nistp256"[..],
+            self.0.to_sec1_point(false).as_bytes(),
+        ] {
             hash.update((field.len() as u32).to_be_bytes());
             hash.update(field);
         }
@@ -145,7 +175,8 @@ impl Key {
 
     /// The signature is in DER, or is its two numbers end to end.
     fn verifies(&self, message: &[u8], signature: &[u8]) -> bool {
-        let signature = Signature::from_der(signature).or_else(|_| Signature::from_slice(signature));
+        let signature =
+            Signature::from_der(signature).or_else(|_| Signature::from_slice(signature));
         signature.is_ok_and(|signature| self.0.verify(message, &signature).is_ok())
     }
 }

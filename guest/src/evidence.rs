@@ -39,7 +39,11 @@ pub struct Facts<'a> {
 
 /// An artifact's name as a subject, and as a file in the receipt.
 pub fn receipt_name(artifact_path: &str) -> &str {
-    if artifact_path == names::OUTPUT { "output" } else { artifact_path }
+    if artifact_path == names::OUTPUT {
+        "output"
+    } else {
+        artifact_path
+    }
 }
 
 pub fn gather(facts: &Facts) -> Evidence {
@@ -66,13 +70,21 @@ fn subjects(facts: &Facts) -> Vec<Resource> {
             Resource::named(MANIFEST, "sha256", &findings.result.manifest),
         ]
     });
-    let artifacts =
-        facts.result.files.iter().map(|file| Resource::named(receipt_name(&file.path), "sha256", &file.digest));
+    let artifacts = facts
+        .result
+        .files
+        .iter()
+        .map(|file| Resource::named(receipt_name(&file.path), "sha256", &file.digest));
     project.chain(artifacts).collect()
 }
 
 fn parameters(facts: &Facts) -> Map<String, Value> {
-    let Facts { settings, record, request, .. } = facts;
+    let Facts {
+        settings,
+        record,
+        request,
+        ..
+    } = facts;
     let fountain = settings.fountain_agent.as_ref().map(|agent| {
         json!({
             "id": agent.id,
@@ -89,15 +101,31 @@ fn parameters(facts: &Facts) -> Map<String, Value> {
         ("maxRequests", json!(settings.limits.max_requests)),
         ("maxTokens", json!(settings.limits.max_tokens)),
         ("allowHosts", json!(settings.limits.allow_hosts)),
-        ("allowProviderTools", json!(settings.limits.allow_provider_tools.then_some(true))),
+        (
+            "allowProviderTools",
+            json!(settings.limits.allow_provider_tools.then_some(true)),
+        ),
     ]);
     present([
         ("promptDigest", json!(record.prompt_digest)),
         ("images", json!(record.images)),
-        ("model", json!(request.model.as_ref().or(settings.model.as_ref()))),
-        ("systemPromptDigest", json!(settings.system_prompt.as_ref().map(digest::of))),
+        (
+            "model",
+            json!(request.model.as_ref().or(settings.model.as_ref())),
+        ),
+        (
+            "systemPromptDigest",
+            json!(settings.system_prompt.as_ref().map(digest::of)),
+        ),
         ("baseImage", json!(request.base_image)),
-        ("env", settings.env.iter().map(|variable| variable.name.as_str()).collect()),
+        (
+            "env",
+            settings
+                .env
+                .iter()
+                .map(|variable| variable.name.as_str())
+                .collect(),
+        ),
         ("check", json!(settings.check)),
         ("limits", limits.into()),
         ("fountain", json!(fountain)),
@@ -105,23 +133,48 @@ fn parameters(facts: &Facts) -> Map<String, Value> {
 }
 
 fn present<const N: usize>(fields: [(&str, Value); N]) -> Map<String, Value> {
-    fields.into_iter().filter(|(_, value)| !value.is_null()).map(|(key, value)| (key.into(), value)).collect()
+    fields
+        .into_iter()
+        .filter(|(_, value)| !value.is_null())
+        .map(|(key, value)| (key.into(), value))
+        .collect()
 }
 
 /// A tree by all of its names.
 fn tree(name: &str, id: &str, names: &TreeNames) -> Resource {
     let mut resource = Resource::named(name, "sha256", &names.manifest);
-    resource.digest.extend(names.git_tree.iter().map(|id| (GIT_TREE.into(), id.clone())));
-    resource.annotations = present([(TREE_ID, json!(id)), ("noGitTree", json!(names.git_tree.as_ref().err()))]).into();
+    resource.digest.extend(
+        names
+            .git_tree
+            .iter()
+            .map(|id| (GIT_TREE.into(), id.clone())),
+    );
+    resource.annotations = present([
+        (TREE_ID, json!(id)),
+        ("noGitTree", json!(names.git_tree.as_ref().err())),
+    ])
+    .into();
     resource
 }
 
 fn dependencies(facts: &Facts) -> Vec<Resource> {
     let mut all = Vec::new();
-    all.extend(facts.project.map(|(changes, findings)| tree(BASE_TREE, &changes.base_tree, &findings.base)));
-    all.extend(facts.base_commit.map(|commit| Resource::named(BASE_COMMIT, "gitCommit", commit)));
+    all.extend(
+        facts
+            .project
+            .map(|(changes, findings)| tree(BASE_TREE, &changes.base_tree, &findings.base)),
+    );
+    all.extend(
+        facts
+            .base_commit
+            .map(|commit| Resource::named(BASE_COMMIT, "gitCommit", commit)),
+    );
     if let Some(seen) = facts.observations {
-        all.extend(seen.previous_turn.iter().map(|digest| Resource::named("previous-turn", "sha256", digest)));
+        all.extend(
+            seen.previous_turn
+                .iter()
+                .map(|digest| Resource::named("previous-turn", "sha256", digest)),
+        );
         all.extend(seen.unmeasured_inputs.iter().map(|path| Resource {
             name: path.clone(),
             uri: "urn:run-agent:unmeasured-input".into(),
@@ -130,14 +183,22 @@ fn dependencies(facts: &Facts) -> Vec<Resource> {
     }
     all.extend(facts.artifacts_read.iter().map(|version| Resource {
         annotations: json!({ "version": version.number, "component": version.owner.component }),
-        ..Resource::named(&format!("artifacts/{}", version.name), "sha256", &version.blob.digest)
+        ..Resource::named(
+            &format!("artifacts/{}", version.name),
+            "sha256",
+            &version.blob.digest,
+        )
     }));
     all
 }
 
 fn byproducts(facts: &Facts) -> Vec<Resource> {
     let mut all = Vec::new();
-    all.extend(facts.project.map(|(changes, findings)| tree(RESULT_TREE, &changes.result_tree, &findings.result)));
+    all.extend(
+        facts
+            .project
+            .map(|(changes, findings)| tree(RESULT_TREE, &changes.result_tree, &findings.result)),
+    );
     let mut add = |name: &str, annotations: Value| {
         all.push(Resource {
             name: name.into(),
@@ -146,7 +207,10 @@ fn byproducts(facts: &Facts) -> Vec<Resource> {
             ..Resource::default()
         });
     };
-    if let Some((_, findings)) = facts.project.filter(|(_, findings)| !findings.left_out.is_empty()) {
+    if let Some((_, findings)) = facts
+        .project
+        .filter(|(_, findings)| !findings.left_out.is_empty())
+    {
         add(LEFT_OUT, json!({ "pathDigests": findings.left_out }));
     }
     if let Some(reason) = facts.stopped {
@@ -183,9 +247,16 @@ fn byproducts(facts: &Facts) -> Vec<Resource> {
             ]);
             add("egress", hosts.into());
         }
-        let limits: Map<String, Value> =
-            seen.limits.iter().map(|limit| (limit.name.clone(), limit.value.into())).collect();
-        let output = if facts.settings.lossy { "spooled-in-sprite" } else { "read-by-host" };
+        let limits: Map<String, Value> = seen
+            .limits
+            .iter()
+            .map(|limit| (limit.name.clone(), limit.value.into()))
+            .collect();
+        let output = if facts.settings.lossy {
+            "spooled-in-sprite"
+        } else {
+            "read-by-host"
+        };
         let annotations = json!({
             "enforcedLimits": limits,
             "measuredLimits": seen.measured_limits,

@@ -49,21 +49,35 @@ pub fn resolve(host: &impl Host, reference: &str) -> Result<FountainAgent, TurnE
         get(host, &format!("/api/agents/{reference}"), &[])?
     } else {
         // The search matches parts of names, in any case.
-        let matches: Option<Vec<AgentJson>> = get(host, "/api/agents", &[("search".into(), reference.into())])?;
-        matches.into_iter().flatten().find(|agent| agent.name == reference)
+        let matches: Option<Vec<AgentJson>> =
+            get(host, "/api/agents", &[("search".into(), reference.into())])?;
+        matches
+            .into_iter()
+            .flatten()
+            .find(|agent| agent.name == reference)
     };
-    let agent =
-        found.ok_or_else(|| TurnError::Invalid(invalid("agent", format!("fountain has no agent `{reference}`"))))?;
+    let agent = found.ok_or_else(|| {
+        TurnError::Invalid(invalid(
+            "agent",
+            format!("fountain has no agent `{reference}`"),
+        ))
+    })?;
     let environment = match &agent.environment_id {
         None => EnvironmentJson::default(),
         Some(id) if !is_uuid(id) => {
-            return Err(TurnError::LookupFailed("the agent's environment id is not a UUID".into()));
+            return Err(TurnError::LookupFailed(
+                "the agent's environment id is not a UUID".into(),
+            ));
         }
-        Some(id) => get(host, &format!("/api/environments/{id}"), &[])?
-            .ok_or_else(|| TurnError::LookupFailed(format!("the agent's environment {id} does not exist")))?,
+        Some(id) => get(host, &format!("/api/environments/{id}"), &[])?.ok_or_else(|| {
+            TurnError::LookupFailed(format!("the agent's environment {id} does not exist"))
+        })?,
     };
     let limited = environment.networking_type == Networking::Limited;
-    let allowed_hosts = environment.networking_config.filter(|_| limited).and_then(|config| config.allowed_hosts);
+    let allowed_hosts = environment
+        .networking_config
+        .filter(|_| limited)
+        .and_then(|config| config.allowed_hosts);
     Ok(FountainAgent {
         id: agent.id,
         name: agent.name,
@@ -76,19 +90,33 @@ pub fn resolve(host: &impl Host, reference: &str) -> Result<FountainAgent, TurnE
 }
 
 /// `None` is a 404.
-fn get<T: DeserializeOwned>(host: &impl Host, path: &str, query: &[(String, String)]) -> Result<Option<T>, TurnError> {
-    let response = crate::host::services(host).fountain_get(path, query).map_err(TurnError::LookupFailed)?;
+fn get<T: DeserializeOwned>(
+    host: &impl Host,
+    path: &str,
+    query: &[(String, String)],
+) -> Result<Option<T>, TurnError> {
+    let response = crate::host::services(host)
+        .fountain_get(path, query)
+        .map_err(TurnError::LookupFailed)?;
     match response.status {
         200 => serde_json::from_slice(&response.body)
             .map(|envelope: Envelope<T>| Some(envelope.data))
-            .map_err(|error| TurnError::LookupFailed(format!("the reply to {path} makes no sense: {error}"))),
+            .map_err(|error| {
+                TurnError::LookupFailed(format!("the reply to {path} makes no sense: {error}"))
+            }),
         404 => Ok(None),
-        status @ (401 | 403) => Err(TurnError::LookupFailed(format!("the token was refused with status {status}"))),
-        status => Err(TurnError::LookupFailed(format!("{path} gave status {status}"))),
+        status @ (401 | 403) => Err(TurnError::LookupFailed(format!(
+            "the token was refused with status {status}"
+        ))),
+        status => Err(TurnError::LookupFailed(format!(
+            "{path} gave status {status}"
+        ))),
     }
 }
 
 fn is_uuid(text: &str) -> bool {
     text.split('-').map(str::len).eq([8, 4, 4, 4, 12])
-        && text.bytes().all(|byte| byte == b'-' || byte.is_ascii_hexdigit())
+        && text
+            .bytes()
+            .all(|byte| byte == b'-' || byte.is_ascii_hexdigit())
 }

@@ -45,7 +45,13 @@ pub trait Services {
     fn observe(&self) -> Observations;
     fn keep(&self, outcome: &Outcome) -> Result<(), String>;
 
-    fn create_with_project(&self, name: &str, image: Option<&str>, seed: &Seed, access: Access) -> SpriteResult<()>;
+    fn create_with_project(
+        &self,
+        name: &str,
+        image: Option<&str>,
+        seed: &Seed,
+        access: Access,
+    ) -> SpriteResult<()>;
     fn open_project(&self, sprite: &str) -> SpriteResult<Option<Project>>;
     fn collect(&self, sprite: &str, base: &str) -> SpriteResult<Changes>;
     fn examine(&self, sprite: &str, changes: &Changes) -> SpriteResult<Findings>;
@@ -58,11 +64,15 @@ pub trait Services {
 
 /// For settings that [`crate::plan::choose`] has accepted, and that ask for a service.
 pub fn services(host: &impl Host) -> &dyn Services {
-    host.services().expect("settings that need a service are refused where there is none")
+    host.services()
+        .expect("settings that need a service are refused where there is none")
 }
 
 /// Feeds a file's bytes to `consume`, a piece at a time.
-pub fn each_piece(content: Content, mut consume: impl FnMut(&[u8]) -> SpriteResult<()>) -> SpriteResult<()> {
+pub fn each_piece(
+    content: Content,
+    mut consume: impl FnMut(&[u8]) -> SpriteResult<()>,
+) -> SpriteResult<()> {
     match content {
         Content::Whole(bytes) => consume(&bytes),
         Content::Pieces(reader) => loop {
@@ -72,16 +82,24 @@ pub fn each_piece(content: Content, mut consume: impl FnMut(&[u8]) -> SpriteResu
             }
             consume(&piece)?;
         },
-        Content::Hashed(_) => Err(SpriteError::Failed("the host gave a digest where bytes were needed".into())),
+        Content::Hashed(_) => Err(SpriteError::Failed(
+            "the host gave a digest where bytes were needed".into(),
+        )),
     }
 }
 
 pub fn file(path: impl Into<String>, contents: impl Into<Vec<u8>>) -> File {
-    File { path: path.into(), contents: Some(contents.into()) }
+    File {
+        path: path.into(),
+        contents: Some(contents.into()),
+    }
 }
 
 pub fn removal(path: impl Into<String>) -> File {
-    File { path: path.into(), contents: None }
+    File {
+        path: path.into(),
+        contents: None,
+    }
 }
 
 /// A sprite error in words, for a notice.
@@ -101,6 +119,8 @@ pub fn describe(error: &SpriteError) -> &str {
 pub fn check_digests<'a>(digests: impl IntoIterator<Item = &'a String>) -> SpriteResult<()> {
     match digests.into_iter().all(|text| digest::is_valid(text)) {
         true => Ok(()),
-        false => Err(SpriteError::Failed("the host gave a digest that is not `sha256:` and 64 hex digits".into())),
+        false => Err(SpriteError::Failed(
+            "the host gave a digest that is not `sha256:` and 64 hex digits".into(),
+        )),
     }
 }

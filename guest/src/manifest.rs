@@ -10,8 +10,11 @@ use serde::Deserialize;
 use crate::wit::manifests::{FileMode, Listing};
 
 const ID_BYTES: usize = 32;
-const MODES: [(FileMode, &str); 3] =
-    [(FileMode::Regular, "100644"), (FileMode::Executable, "100755"), (FileMode::Link, "120000")];
+const MODES: [(FileMode, &str); 3] = [
+    (FileMode::Regular, "100644"),
+    (FileMode::Executable, "100755"),
+    (FileMode::Link, "120000"),
+];
 /// A name need not be UTF-8, so paths are percent-encoded.
 const ESCAPED: &AsciiSet = &CONTROLS.add(b'%');
 /// Of the text for one file, all but its path.
@@ -39,7 +42,9 @@ pub fn spell(files: &Listing, is_first: bool, is_last: bool) -> Result<Vec<u8>, 
         text.extend_from_slice(br#"{"version":1,"files":["#);
     }
     for (index, mode) in files.modes.iter().enumerate() {
-        let path = CStr::from_bytes_until_nul(paths).map_err(|_| uneven())?.to_bytes();
+        let path = CStr::from_bytes_until_nul(paths)
+            .map_err(|_| uneven())?
+            .to_bytes();
         paths = &paths[path.len() + 1..];
         let id = ids.split_off(..ID_BYTES).ok_or_else(uneven)?;
         if index > 0 || !is_first {
@@ -50,7 +55,11 @@ pub fn spell(files: &Listing, is_first: bool, is_last: bool) -> Result<Vec<u8>, 
     if is_last {
         text.extend_from_slice(b"]}");
     }
-    if paths.is_empty() && ids.is_empty() { Ok(text) } else { Err(uneven()) }
+    if paths.is_empty() && ids.is_empty() {
+        Ok(text)
+    } else {
+        Err(uneven())
+    }
 }
 
 fn spell_file(text: &mut Vec<u8>, path: &[u8], mode: FileMode, id: &[u8]) {
@@ -67,7 +76,10 @@ fn spell_file(text: &mut Vec<u8>, path: &[u8], mode: FileMode, id: &[u8]) {
 
 fn spell_path(text: &mut Vec<u8>, path: &[u8]) {
     // Nearly every path needs no escape, and every turn spells them all.
-    if path.iter().all(|byte| matches!(byte, b' '..=b'~') && !matches!(byte, b'%' | b'"' | b'\\')) {
+    if path
+        .iter()
+        .all(|byte| matches!(byte, b' '..=b'~') && !matches!(byte, b'%' | b'"' | b'\\'))
+    {
         text.push(b'"');
         text.extend_from_slice(path);
         text.push(b'"');
@@ -78,16 +90,25 @@ fn spell_path(text: &mut Vec<u8>, path: &[u8]) {
 }
 
 pub fn parse(text: &[u8]) -> Result<Listing, String> {
-    let files = read(text).filter(|files| spell(files, true, true).is_ok_and(|spelled| spelled == text));
+    let files =
+        read(text).filter(|files| spell(files, true, true).is_ok_and(|spelled| spelled == text));
     files.ok_or_else(|| "it is not a tree's manifest".into())
 }
 
 /// Takes any spelling.
 fn read(text: &[u8]) -> Option<Listing> {
-    let mut listing = Listing { paths: Vec::new(), modes: Vec::new(), ids: Vec::new() };
+    let mut listing = Listing {
+        paths: Vec::new(),
+        modes: Vec::new(),
+        ids: Vec::new(),
+    };
     for file in serde_json::from_slice::<Manifest>(text).ok()?.files {
-        listing.paths.extend(percent_decode_str(&file.path).chain([0]));
-        listing.modes.push(MODES.into_iter().find(|(_, name)| *name == file.mode)?.0);
+        listing
+            .paths
+            .extend(percent_decode_str(&file.path).chain([0]));
+        listing
+            .modes
+            .push(MODES.into_iter().find(|(_, name)| *name == file.mode)?.0);
         listing.ids.extend(const_hex::decode(file.id).ok()?);
     }
     Some(listing)

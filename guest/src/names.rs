@@ -20,7 +20,13 @@ pub fn fresh_sprite(component: &str, random: u64) -> String {
     let mut stem: String = FRESH_PREFIX
         .chars()
         .chain(component.chars())
-        .map(|c| if c.is_ascii_alphanumeric() { c.to_ascii_lowercase() } else { '-' })
+        .map(|c| {
+            if c.is_ascii_alphanumeric() {
+                c.to_ascii_lowercase()
+            } else {
+                '-'
+            }
+        })
         .collect();
     stem.truncate(LONGEST_FRESH_NAME - suffix.len() - 1);
     format!("{stem}-{suffix}")
@@ -28,8 +34,12 @@ pub fn fresh_sprite(component: &str, random: u64) -> String {
 
 /// Whether [`fresh_sprite`] could have made this name.
 pub fn is_fresh(name: &str) -> bool {
-    let suffix = name.strip_prefix(FRESH_PREFIX).and_then(|rest| rest.rsplit_once('-'));
-    suffix.is_some_and(|(_, suffix)| suffix.len() == 12 && suffix.bytes().all(|byte| byte.is_ascii_hexdigit()))
+    let suffix = name
+        .strip_prefix(FRESH_PREFIX)
+        .and_then(|rest| rest.rsplit_once('-'));
+    suffix.is_some_and(|(_, suffix)| {
+        suffix.len() == 12 && suffix.bytes().all(|byte| byte.is_ascii_hexdigit())
+    })
 }
 
 /// Accepts the names that chant makes too, which may hold capitals, `.` and `_`.
@@ -40,7 +50,8 @@ pub fn check_sprite(name: &str) -> Result<(), Invalid> {
     Err(invalid(
         "workspace.spriteName",
         format!(
-            "a sprite's name has 1 to {LONGEST_NAME} letters, digits, `-`, `_` or `.`, and starts with a letter or digit"
+            "a sprite's name has 1 to {LONGEST_NAME} letters, digits, `-`, `_` or `.`, and starts \
+             with a letter or digit"
         ),
     ))
 }
@@ -49,17 +60,26 @@ pub fn check_sprite(name: &str) -> Result<(), Invalid> {
 pub fn is_plain(name: &str, longest: usize) -> bool {
     name.len() <= longest
         && name.starts_with(|c: char| c.is_ascii_alphanumeric())
-        && name.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
+        && name
+            .chars()
+            .all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
 }
 
 /// Text as one word for `sh`.
 pub fn shell_word(text: &str) -> String {
-    if !text.is_empty() && text.chars().all(|c| c.is_ascii_alphanumeric() || "-_./".contains(c)) {
+    if !text.is_empty()
+        && text
+            .chars()
+            .all(|c| c.is_ascii_alphanumeric() || "-_./".contains(c))
+    {
         return text.to_owned();
     }
     format!("'{}'", text.replace('\'', r"'\''"))
 }
 
 pub fn shell_command(argv: &[String]) -> String {
-    argv.iter().map(|argument| shell_word(argument)).collect::<Vec<_>>().join(" ")
+    argv.iter()
+        .map(|argument| shell_word(argument))
+        .collect::<Vec<_>>()
+        .join(" ")
 }

@@ -46,14 +46,20 @@ pub struct Choice<'a> {
     pub providers: Vec<Provider>,
 }
 
-pub fn plan(host: &impl Host, request: &Request, mut settings: Settings) -> Result<Needs, TurnError> {
+pub fn plan(
+    host: &impl Host,
+    request: &Request,
+    mut settings: Settings,
+) -> Result<Needs, TurnError> {
     if let Some(reference) = request.agent.strip_prefix(fountain::PREFIX) {
         if host.services().is_none() {
             return Err(TurnError::Invalid(needs_runner("agent")));
         }
         settings.fountain_agent = Some(fountain::resolve(host, reference)?);
     }
-    let Choice { agent, providers, .. } = choose(host, request, &settings).map_err(TurnError::Invalid)?;
+    let Choice {
+        agent, providers, ..
+    } = choose(host, request, &settings).map_err(TurnError::Invalid)?;
     Ok(Needs {
         program: agent.map(|agent| agent.name.into()),
         install: agent.map(|agent| format!("npm install -g {}", agent.package)),
@@ -63,21 +69,32 @@ pub fn plan(host: &impl Host, request: &Request, mut settings: Settings) -> Resu
     })
 }
 
-pub fn choose<'a>(host: &impl Host, request: &'a Request, settings: &'a Settings) -> Result<Choice<'a>, Invalid> {
+pub fn choose<'a>(
+    host: &impl Host,
+    request: &'a Request,
+    settings: &'a Settings,
+) -> Result<Choice<'a>, Invalid> {
     check_settings(settings)?;
-    let asked =
-        [("observed", settings.observed), ("project", settings.project), ("artifactTool", settings.artifact_tool)];
+    let asked = [
+        ("observed", settings.observed),
+        ("project", settings.project),
+        ("artifactTool", settings.artifact_tool),
+    ];
     if let Some((field, _)) = asked.into_iter().find(|(_, is_asked)| *is_asked)
         && host.services().is_none()
     {
         return Err(needs_runner(field));
     }
-    let (mut model, mut system_prompt) =
-        (request.model.as_deref().or(settings.model.as_deref()), settings.system_prompt.as_deref());
+    let (mut model, mut system_prompt) = (
+        request.model.as_deref().or(settings.model.as_deref()),
+        settings.system_prompt.as_deref(),
+    );
     let mut agent = Agent::named(&request.agent);
     if request.agent.starts_with(fountain::PREFIX) {
-        let resolved =
-            settings.fountain_agent.as_ref().ok_or_else(|| invalid("agent", "a fountain agent needs `plan` first"))?;
+        let resolved = settings
+            .fountain_agent
+            .as_ref()
+            .ok_or_else(|| invalid("agent", "a fountain agent needs `plan` first"))?;
         let runtime = runtime_of(resolved)?;
         agent = Some(runtime);
         model = model.or(Some(runtime.model_from_qualified(&resolved.model)));
@@ -85,18 +102,34 @@ pub fn choose<'a>(host: &impl Host, request: &'a Request, settings: &'a Settings
     }
     request::validate(request, agent)?;
     check_text("model", model.unwrap_or_default(), MAX_LABEL_BYTES)?;
-    check_text("systemPrompt", system_prompt.unwrap_or_default(), MAX_ARGUMENT_BYTES)?;
+    check_text(
+        "systemPrompt",
+        system_prompt.unwrap_or_default(),
+        MAX_ARGUMENT_BYTES,
+    )?;
     let providers = agent.map_or(Ok(Vec::new()), |agent| agent.providers(model))?;
-    Ok(Choice { agent, model, system_prompt, providers })
+    Ok(Choice {
+        agent,
+        model,
+        system_prompt,
+        providers,
+    })
 }
 
 fn needs_runner(field: &str) -> Invalid {
-    invalid(field, "it needs the `runner` world, and this component is of `plain-turn`")
+    invalid(
+        field,
+        "it needs the `runner` world, and this component is of `plain-turn`",
+    )
 }
 
 fn runtime_of(agent: &FountainAgent) -> Result<&'static Agent, Invalid> {
-    Agent::named(&agent.runtime)
-        .ok_or_else(|| invalid("agent", format!("fountain's runtime `{}` is unknown", agent.runtime)))
+    Agent::named(&agent.runtime).ok_or_else(|| {
+        invalid(
+            "agent",
+            format!("fountain's runtime `{}` is unknown", agent.runtime),
+        )
+    })
 }
 
 fn check_settings(settings: &Settings) -> Result<(), Invalid> {
@@ -104,8 +137,15 @@ fn check_settings(settings: &Settings) -> Result<(), Invalid> {
         return Err(invalid("component", "it must be a name on one line"));
     }
     check_text("component", &settings.component, MAX_LABEL_BYTES)?;
-    if !settings.component_digest.as_deref().is_none_or(digest::is_valid) {
-        return Err(invalid("componentDigest", "it must be `sha256:` and 64 hex digits"));
+    if !settings
+        .component_digest
+        .as_deref()
+        .is_none_or(digest::is_valid)
+    {
+        return Err(invalid(
+            "componentDigest",
+            "it must be `sha256:` and 64 hex digits",
+        ));
     }
     if settings.timeout_ms == 0 {
         return Err(invalid("timeout", "it must be above zero"));
@@ -124,7 +164,10 @@ fn check_settings(settings: &Settings) -> Result<(), Invalid> {
         check_text(&format!("env.{name}"), &variable.value, MAX_ARGUMENT_BYTES)?;
     }
     match &settings.check {
-        Some(_) if !settings.project => Err(invalid("check", "a check runs on a project, and this turn has none")),
+        Some(_) if !settings.project => Err(invalid(
+            "check",
+            "a check runs on a project, and this turn has none",
+        )),
         Some(command) => check_command("check", command),
         None => Ok(()),
     }

@@ -71,25 +71,67 @@ struct ResultJson {
 }
 
 pub fn to_json(result: TurnResult) -> String {
-    let TurnResult { sprite_id, checkpoint_id, turn, files, provenance, attestation_ref } = result;
-    let artifacts = ArtifactsJson { files: files.into_iter().map(Into::into).collect() };
-    serde_json::json!(ResultJson { sprite_id, checkpoint_id, turn, artifacts, provenance, attestation_ref }).to_string()
+    let TurnResult {
+        sprite_id,
+        checkpoint_id,
+        turn,
+        files,
+        provenance,
+        attestation_ref,
+    } = result;
+    let artifacts = ArtifactsJson {
+        files: files.into_iter().map(Into::into).collect(),
+    };
+    serde_json::json!(ResultJson {
+        sprite_id,
+        checkpoint_id,
+        turn,
+        artifacts,
+        provenance,
+        attestation_ref
+    })
+    .to_string()
 }
 
 pub fn parse(bytes: &[u8]) -> Result<TurnResult, Invalid> {
-    let ResultJson { sprite_id, checkpoint_id, turn, artifacts, provenance, attestation_ref } = json::parse(bytes)?;
-    crate::names::check_sprite(&sprite_id).map_err(|refusal| invalid("spriteId", refusal.problem))?;
+    let ResultJson {
+        sprite_id,
+        checkpoint_id,
+        turn,
+        artifacts,
+        provenance,
+        attestation_ref,
+    } = json::parse(bytes)?;
+    crate::names::check_sprite(&sprite_id)
+        .map_err(|refusal| invalid("spriteId", refusal.problem))?;
     if !crate::names::is_plain(&checkpoint_id, 64) {
         return Err(invalid("checkpointId", "it is not a checkpoint's id"));
     }
-    let files = artifacts.files.into_iter().map(|ArtifactJson { path, digest }| Artifact { path, digest }).collect();
-    Ok(TurnResult { sprite_id, checkpoint_id, turn, files, provenance, attestation_ref })
+    let files = artifacts
+        .files
+        .into_iter()
+        .map(|ArtifactJson { path, digest }| Artifact { path, digest })
+        .collect();
+    Ok(TurnResult {
+        sprite_id,
+        checkpoint_id,
+        turn,
+        files,
+        provenance,
+        attestation_ref,
+    })
 }
 
-pub fn provenance(source_ref: Option<&str>, transcript_digest: &str, files: &[Artifact]) -> Provenance {
+pub fn provenance(
+    source_ref: Option<&str>,
+    transcript_digest: &str,
+    files: &[Artifact],
+) -> Provenance {
     Provenance {
         source_ref: digest::fold(source_ref, transcript_digest),
-        artifact_digest: files.first().map_or_else(|| digest::of(""), |file| file.digest.clone()),
+        artifact_digest: files
+            .first()
+            .map_or_else(|| digest::of(""), |file| file.digest.clone()),
     }
 }
 
@@ -98,8 +140,12 @@ pub fn attestation_ref(component: &str, transcript_digest: &str) -> String {
 }
 
 pub fn transcript_digest(result: &TurnResult) -> Result<&str, Invalid> {
-    digest::extract(&result.provenance.source_ref)
-        .ok_or_else(|| invalid("provenance.sourceRef", "it does not end in a transcript digest"))
+    digest::extract(&result.provenance.source_ref).ok_or_else(|| {
+        invalid(
+            "provenance.sourceRef",
+            "it does not end in a transcript digest",
+        )
+    })
 }
 
 pub fn archive_entry(component: &str, result: &TurnResult) -> Result<Entry, Invalid> {

@@ -101,7 +101,11 @@ pub struct Resource {
 
 impl Resource {
     pub fn named(name: &str, algorithm: &str, digest: &str) -> Self {
-        Self { name: name.into(), digest: [(algorithm.into(), digest::bare(digest).into())].into(), ..Self::default() }
+        Self {
+            name: name.into(),
+            digest: [(algorithm.into(), digest::bare(digest).into())].into(),
+            ..Self::default()
+        }
     }
 }
 
@@ -123,13 +127,20 @@ pub fn build(
     evidence: Evidence,
 ) -> Result<String, Invalid> {
     let source_ref = &result.provenance.source_ref;
-    let source =
-        Resource { uri: source_ref.clone(), ..Resource::named("", "sha256", result::transcript_digest(result)?) };
+    let source = Resource {
+        uri: source_ref.clone(),
+        ..Resource::named("", "sha256", result::transcript_digest(result)?)
+    };
     let attested = digest::extract(&result.attestation_ref)
         .ok_or_else(|| invalid("attestationRef", "it does not end in a transcript digest"))?;
     let transcript = Resource::named(&result.attestation_ref, "sha256", attested);
-    let finished_on = (options.finished_on.or_else(|| result.turn.ended_at.clone()))
-        .ok_or_else(|| invalid("finishedOn", "the turn has no end time, so one must be given"))?;
+    let finished_on =
+        (options.finished_on.or_else(|| result.turn.ended_at.clone())).ok_or_else(|| {
+            invalid(
+                "finishedOn",
+                "the turn has no end time, so one must be given",
+            )
+        })?;
     let statement = Statement {
         statement_type: STATEMENT_TYPE.into(),
         predicate_type: PREDICATE_TYPE.into(),
@@ -152,7 +163,10 @@ pub fn build(
                 resolved_dependencies: [source].into_iter().chain(evidence.dependencies).collect(),
             },
             run_details: RunDetails {
-                builder: Builder { id: options.builder_id, version: evidence.builder_version },
+                builder: Builder {
+                    id: options.builder_id,
+                    version: evidence.builder_version,
+                },
                 metadata: Metadata {
                     invocation_id: options.invocation_id.filter(|id| !id.is_empty()),
                     started_on: evidence.started_on,

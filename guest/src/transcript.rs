@@ -35,7 +35,10 @@ pub struct ImageDigest {
 pub fn image_digests(images: &[Image]) -> Vec<ImageDigest> {
     images
         .iter()
-        .map(|image| ImageDigest { media_type: image.media_type.clone(), digest: digest::of(&image.data) })
+        .map(|image| ImageDigest {
+            media_type: image.media_type.clone(),
+            digest: digest::of(&image.data),
+        })
         .collect()
 }
 

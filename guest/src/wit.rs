@@ -1,9 +1,12 @@
 //! The types and imports generated from the WIT package, under short names.
 //!
-//! `guest/build-component` chooses a smaller world than `runner` with `--cfg world=…`. So that all of
-//! this crate still compiles, the interfaces that such a world lacks are generated as imports. Its
-//! exports never call them, and a component imports only what it calls.
-#![allow(clippy::crate_in_macro_def, reason = "the export macro is used only in this crate")]
+//! `guest/build-component` chooses a smaller world than `runner` with `--cfg world=…`. So that all
+//! of this crate still compiles, the interfaces that such a world lacks are generated as imports.
+//! Its exports never call them, and a component imports only what it calls.
+#![allow(
+    clippy::crate_in_macro_def,
+    reason = "the export macro is used only in this crate"
+)]
 
 macro_rules! bind {
     ($($world:tt)*) => {

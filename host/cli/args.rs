@@ -6,11 +6,13 @@ use clap::error::{ContextKind, ErrorKind};
 use clap::{ArgMatches, CommandFactory, FromArgMatches, Parser, Subcommand};
 use serde_json::{Value, json};
 
-use crate::commands::{apply, artifact, batch, history, maintain, receipt, rollback, run, serve, sprite};
+use crate::commands::{
+    apply, artifact, batch, history, maintain, receipt, rollback, run, serve, sprite,
+};
 use crate::events::Event;
 
-/// Runs one coding-agent turn as a bounded transaction in a sandbox, and leaves a patch, a way back,
-/// and a signed receipt. Your files change only when you apply the turn.
+/// Runs one coding-agent turn as a bounded transaction in a sandbox, and leaves a patch, a way
+/// back, and a signed receipt. Your files change only when you apply the turn.
 #[derive(Parser)]
 #[command(
     name = "run-agent",
@@ -43,7 +45,9 @@ pub enum Command {
   run-agent run --input request.json --json")]
     Run(run::Args),
     /// Run one request for each line of a file, several at a time
-    #[command(after_help = "Example:\n  run-agent batch requests.jsonl -j 8 --dir . > results.jsonl")]
+    #[command(
+        after_help = "Example:\n  run-agent batch requests.jsonl -j 8 --dir . > results.jsonl"
+    )]
     Batch(batch::Args),
     /// List this project's turns
     List(history::ListArgs),
@@ -54,29 +58,40 @@ pub enum Command {
     Diff(history::DiffArgs),
     /// Write a turn's changes to your files, all or nothing
     #[command(
-        after_help = "Examples:\n  run-agent apply --commit\n  run-agent apply 7f3a --branch fix -m 'Fix the flaky test'\n  run-agent apply 7f3a --reverse"
+        after_help = "Examples:\n  run-agent apply --commit\n  run-agent apply 7f3a --branch fix \
+                      -m 'Fix the flaky test'\n  run-agent apply 7f3a --reverse"
     )]
     Apply(apply::Args),
     /// Restore a turn's sprite to its state before the turn
-    #[command(after_help = "Examples:\n  run-agent rollback 7f3a\n  run-agent rollback --result saved.json")]
+    #[command(
+        after_help = "Examples:\n  run-agent rollback 7f3a\n  run-agent rollback --result \
+                      saved.json"
+    )]
     Rollback(rollback::Args),
     /// Write a turn's receipt to a folder
     #[command(
-        after_help = "Examples:\n  run-agent export ./receipt\n  run-agent export ./receipt --cosign -- --key awskms:///alias/agent"
+        after_help = "Examples:\n  run-agent export ./receipt\n  run-agent export ./receipt \
+                      --cosign -- --key awskms:///alias/agent"
     )]
     Export(receipt::ExportArgs),
     /// Check a receipt, offline
     #[command(
-        after_help = "Example:\n  run-agent verify ./receipt --key agent.pub --tree . --base origin/main --require-check 'make test'"
+        after_help = "Example:\n  run-agent verify ./receipt --key agent.pub --tree . --base \
+                      origin/main --require-check 'make test'"
     )]
     Verify(receipt::VerifyArgs),
     /// Print the public signing key as PEM
     Key,
     /// Manage sandboxes that last from turn to turn
-    #[command(after_help = "Example:\n  run-agent sprite create dev && run-agent run claude \"…\" --sprite dev")]
+    #[command(
+        after_help = "Example:\n  run-agent sprite create dev && run-agent run claude \"…\" \
+                      --sprite dev"
+    )]
     Sprite(sprite::Args),
     /// Read what agents published with the Artifact tool
-    #[command(after_help = "Example:\n  run-agent artifact get report.md --artifact-host host.json")]
+    #[command(
+        after_help = "Example:\n  run-agent artifact get report.md --artifact-host host.json"
+    )]
     Artifact(artifact::Args),
     /// Serve the Sprites API over local sandboxes; the token is SPRITES_API_TOKEN
     #[cfg(target_os = "linux")]
@@ -130,7 +145,10 @@ impl Output {
 /// Exits if the command line is bad, or only asks for help.
 pub fn parse() -> Parsed {
     let parsed = Cli::command().try_get_matches().and_then(|matches| {
-        Ok(Parsed { cli: Cli::from_arg_matches(&matches)?, output: Output::by_flags(|flag| has_flag(&matches, flag)) })
+        Ok(Parsed {
+            cli: Cli::from_arg_matches(&matches)?,
+            output: Output::by_flags(|flag| has_flag(&matches, flag)),
+        })
     });
     parsed.unwrap_or_else(|error| {
         let mut error = mistyped_flag().unwrap_or(error);
@@ -139,13 +157,22 @@ pub fn parse() -> Parsed {
             error.remove(ContextKind::Usage);
         }
         if error.use_stderr() {
-            let is_given =
-                |flag: &str| words().take_while(|word| word != "--").any(|word| word.strip_prefix("--") == Some(flag));
+            let is_given = |flag: &str| {
+                words()
+                    .take_while(|word| word != "--")
+                    .any(|word| word.strip_prefix("--") == Some(flag))
+            };
             let text = error.to_string();
-            let (message, rest) = text.trim_prefix("error: ").split_once("\n\n").unwrap_or((&text, ""));
-            let hint = rest.lines().find_map(|line| line.trim().strip_prefix("tip: "));
+            let (message, rest) = text
+                .trim_prefix("error: ")
+                .split_once("\n\n")
+                .unwrap_or((&text, ""));
+            let hint = rest
+                .lines()
+                .find_map(|line| line.trim().strip_prefix("tip: "));
             let kind = run_agent::ErrorKind::Usage;
-            Output::by_flags(is_given).print_error(json!({ "kind": kind, "message": message, "hint": hint }));
+            Output::by_flags(is_given)
+                .print_error(json!({ "kind": kind, "message": message, "hint": hint }));
         }
         error.exit()
     })
@@ -160,15 +187,29 @@ fn words() -> impl Iterator<Item = String> {
 fn mistyped_flag() -> Option<clap::Error> {
     let mut strict = Cli::command();
     strict.build();
-    // `mut_arg` would move the argument, and a command that is built finds its flags by their places.
-    let plain = |arg: clap::Arg| if arg.get_id() == "prompt" { arg.allow_hyphen_values(false) } else { arg };
+    // `mut_arg` would move the argument, and a command that is built finds its flags by their
+    // places.
+    let plain = |arg: clap::Arg| {
+        if arg.get_id() == "prompt" {
+            arg.allow_hyphen_values(false)
+        } else {
+            arg
+        }
+    };
     let strict = strict.mut_subcommand("run", |run| run.mut_args(plain));
-    let error = strict.try_get_matches().err().filter(|error| error.kind() == ErrorKind::UnknownArgument)?;
+    let error = strict
+        .try_get_matches()
+        .err()
+        .filter(|error| error.kind() == ErrorKind::UnknownArgument)?;
     let named = error.get(ContextKind::InvalidArg)?.to_string();
-    words().any(|word| word.starts_with(&named) && run::looks_like_flag(&word)).then_some(error)
+    words()
+        .any(|word| word.starts_with(&named) && run::looks_like_flag(&word))
+        .then_some(error)
 }
 
 fn has_flag(matches: &ArgMatches, flag: &str) -> bool {
     matches!(matches.try_get_one(flag), Ok(Some(true)))
-        || matches.subcommand().is_some_and(|(_, inner)| has_flag(inner, flag))
+        || matches
+            .subcommand()
+            .is_some_and(|(_, inner)| has_flag(inner, flag))
 }

@@ -113,7 +113,8 @@ impl From<ProviderName> for Provider {
 #[serde(try_from = "toml::Value")]
 pub struct Time(pub std::time::Duration);
 
-/// `512M` or `2G`, in powers of 1,024. A bare number is bytes, so one under 1M is taken for a forgotten unit.
+/// `512M` or `2G`, in powers of 1,024. A bare number is bytes, so one under 1M is taken for a
+/// forgotten unit.
 #[derive(Clone, Copy, Deserialize)]
 #[serde(try_from = "toml::Value")]
 struct Size(u64);
@@ -122,8 +123,13 @@ impl FromStr for Time {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let parsed = text.parse().map(std::time::Duration::from_secs).or_else(|_| humantime::parse_duration(text));
-        parsed.map(Self).map_err(|_| format!("`{text}` is not a time such as 90s, 30m or 2h"))
+        let parsed = text
+            .parse()
+            .map(std::time::Duration::from_secs)
+            .or_else(|_| humantime::parse_duration(text));
+        parsed
+            .map(Self)
+            .map_err(|_| format!("`{text}` is not a time such as 90s, 30m or 2h"))
     }
 }
 
@@ -132,19 +138,28 @@ impl FromStr for Size {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let upper = text.to_uppercase();
-        let (digits, unit) = upper.split_at(upper.find(|c: char| !c.is_ascii_digit()).unwrap_or(upper.len()));
+        let (digits, unit) = upper.split_at(
+            upper
+                .find(|c: char| !c.is_ascii_digit())
+                .unwrap_or(upper.len()),
+        );
         let power = ["", "K", "M", "G", "T"]
             .iter()
             .position(|known| *known == unit.trim().trim_end_matches("IB").trim_end_matches('B'));
-        let bytes =
-            digits.parse::<u64>().ok().zip(power).and_then(|(count, power)| count.checked_mul(1 << (10 * power)));
+        let bytes = digits
+            .parse::<u64>()
+            .ok()
+            .zip(power)
+            .and_then(|(count, power)| count.checked_mul(1 << (10 * power)));
         let size = bytes.filter(|bytes| *bytes >= 1 << 20).map(Self);
         size.ok_or_else(|| format!("`{text}` is not a size of at least 1M, such as 512M or 2G"))
     }
 }
 
 fn from_toml<T: FromStr<Err = String>>(value: &toml::Value) -> Result<T, String> {
-    value.as_str().map_or_else(|| value.to_string().parse(), str::parse)
+    value
+        .as_str()
+        .map_or_else(|| value.to_string().parse(), str::parse)
 }
 
 impl TryFrom<toml::Value> for Time {
@@ -165,15 +180,25 @@ impl TryFrom<toml::Value> for Size {
 
 /// A file's bytes; `-` is stdin. `field` names the flag that gave it.
 pub fn read_input(field: &str, path: &Path, max_bytes: u64) -> Result<Vec<u8>, Error> {
-    let invalid = |problem: &dyn std::fmt::Display| Error::invalid(field, format!("`{}`: {problem}", path.display()));
+    let invalid = |problem: &dyn std::fmt::Display| {
+        Error::invalid(field, format!("`{}`: {problem}", path.display()))
+    };
     let source: Box<dyn Read> = if path == "-" {
         Box::new(std::io::stdin())
     } else {
         Box::new(std::fs::File::open(path).map_err(|error| invalid(&error))?)
     };
     let mut bytes = Vec::new();
-    if source.take(max_bytes + 1).read_to_end(&mut bytes).map_err(|error| invalid(&error))? as u64 > max_bytes {
-        return Err(invalid(&format!("it is larger than the limit of {} MiB", max_bytes >> 20)));
+    if source
+        .take(max_bytes + 1)
+        .read_to_end(&mut bytes)
+        .map_err(|error| invalid(&error))? as u64
+        > max_bytes
+    {
+        return Err(invalid(&format!(
+            "it is larger than the limit of {} MiB",
+            max_bytes >> 20
+        )));
     }
     Ok(bytes)
 }
@@ -181,32 +206,57 @@ pub fn read_input(field: &str, path: &Path, max_bytes: u64) -> Result<Vec<u8>, E
 /// As `read_input`, for UTF-8 text, without its byte order mark.
 pub fn read_text(field: &str, path: &Path, max_bytes: u64) -> Result<String, Error> {
     let text = String::from_utf8(read_input(field, path, max_bytes)?).map_err(|error| {
-        let line = error.as_bytes()[..error.utf8_error().valid_up_to()].split(|&byte| byte == b'\n').count();
-        Error::invalid(field, format!("line {line} of `{}` is not UTF-8 text; save the file as UTF-8", path.display()))
+        let line = error.as_bytes()[..error.utf8_error().valid_up_to()]
+            .split(|&byte| byte == b'\n')
+            .count();
+        Error::invalid(
+            field,
+            format!(
+                "line {line} of `{}` is not UTF-8 text; save the file as UTF-8",
+                path.display()
+            ),
+        )
     })?;
     if text.contains('\0') {
         return Err(Error::invalid(
             field,
-            format!("`{}` has NUL bytes, as UTF-16 does; save it as UTF-8 text", path.display()),
+            format!(
+                "`{}` has NUL bytes, as UTF-16 does; save it as UTF-8 text",
+                path.display()
+            ),
         ));
     }
-    Ok(text.strip_prefix('\u{feff}').map(String::from).unwrap_or(text))
+    Ok(text
+        .strip_prefix('\u{feff}')
+        .map(String::from)
+        .unwrap_or(text))
 }
 
 pub fn path() -> Option<PathBuf> {
-    Some(run_agent::Environment::of_process().xdg("XDG_CONFIG_HOME", ".config")?.join("run-agent/config.toml"))
+    Some(
+        run_agent::Environment::of_process()
+            .xdg("XDG_CONFIG_HOME", ".config")?
+            .join("run-agent/config.toml"),
+    )
 }
 
 impl TurnFlags {
     /// The user's config file.
     pub fn defaults() -> Result<Self, Error> {
-        let Some(path) = path().filter(|path| path.exists()) else { return Ok(Self::default()) };
-        let invalid = |problem: String| Error::invalid("config", format!("`{}`: {problem}", path.display()));
+        let Some(path) = path().filter(|path| path.exists()) else {
+            return Ok(Self::default());
+        };
+        let invalid =
+            |problem: String| Error::invalid("config", format!("`{}`: {problem}", path.display()));
         let text = read_text("config", &path, MAX_CONFIG_BYTES)?;
         // The parser's own messages quote the text, which may hold a variable's value.
         let defaults: Self = toml::from_str(&text).map_err(|error| {
-            let line =
-                error.span().map_or(1, |span| text[..text.floor_char_boundary(span.start)].matches('\n').count() + 1);
+            let line = error.span().map_or(1, |span| {
+                text[..text.floor_char_boundary(span.start)]
+                    .matches('\n')
+                    .count()
+                    + 1
+            });
             let key = text
                 .lines()
                 .nth(line - 1)
@@ -214,15 +264,25 @@ impl TurnFlags {
                 .map(|(key, _)| format!(" (`{}`)", key.trim()))
                 .unwrap_or_default();
             let message = error.message();
-            let expected = message.rsplit_once(", expected").filter(|_| message.starts_with("invalid type"));
+            let expected = message
+                .rsplit_once(", expected")
+                .filter(|_| message.starts_with("invalid type"));
             invalid(format!(
                 "line {line}{key}: {}",
                 expected.map_or(message.into(), |(_, kind)| format!("expected{kind}"))
             ))
         })?;
         // A relative path would be found through the project, where a link could lead anywhere.
-        match defaults.read_root.iter().chain(&defaults.artifact_host).find(|path| path.is_relative()) {
-            Some(relative) => Err(invalid(format!("`{}` must be an absolute path", relative.display()))),
+        match defaults
+            .read_root
+            .iter()
+            .chain(&defaults.artifact_host)
+            .find(|path| path.is_relative())
+        {
+            Some(relative) => Err(invalid(format!(
+                "`{}` must be an absolute path",
+                relative.display()
+            ))),
             None => Ok(defaults),
         }
     }
@@ -232,9 +292,13 @@ impl TurnFlags {
     pub fn with_defaults(self, dir: Option<&Path>) -> Result<Self, Error> {
         let mut defaults = Self::defaults()?;
         if dir.is_none() && defaults.check.take().is_some() {
-            crate::terminal::warning("The config file's check is not run, since no project was given");
+            crate::terminal::warning(
+                "The config file's check is not run, since no project was given",
+            );
         }
-        defaults.lend.retain(|path| dir.is_some_and(|dir| dir.join(path).exists()));
+        defaults
+            .lend
+            .retain(|path| dir.is_some_and(|dir| dir.join(path).exists()));
         Ok(Self {
             backend: self.backend.or(defaults.backend),
             model: self.model.or(defaults.model),
@@ -273,7 +337,11 @@ impl TurnFlags {
         options.allow_hosts = self.allow_host;
         options.max_requests = self.max_requests.map(Into::into);
         options.max_tokens = self.max_tokens.map(Into::into);
-        options.env = self.env.iter().map(|entry| variable(entry)).collect::<Result<_, _>>()?;
+        options.env = self
+            .env
+            .iter()
+            .map(|entry| variable(entry))
+            .collect::<Result<_, _>>()?;
         options.read_roots = self.read_root;
         options.lend = self.lend;
         options.no_caches = self.no_caches;
@@ -294,10 +362,21 @@ impl TurnFlags {
 
 fn variable(entry: &str) -> Result<Variable, Error> {
     match entry.split_once('=') {
-        Some((name, value)) => Ok(Variable { name: name.into(), value: value.into(), secret: false }),
+        Some((name, value)) => Ok(Variable {
+            name: name.into(),
+            value: value.into(),
+            secret: false,
+        }),
         None => match std::env::var(entry) {
-            Ok(value) => Ok(Variable { name: entry.into(), value, secret: true }),
-            Err(_) => Err(Error::invalid("env", format!("`{entry}` is not set, or is not UTF-8"))),
+            Ok(value) => Ok(Variable {
+                name: entry.into(),
+                value,
+                secret: true,
+            }),
+            Err(_) => Err(Error::invalid(
+                "env",
+                format!("`{entry}` is not set, or is not UTF-8"),
+            )),
         },
     }
 }

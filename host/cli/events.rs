@@ -38,20 +38,33 @@ fn dim(text: &str) -> String {
 impl Event {
     /// Writes it to stdout, as one line of JSON.
     pub fn print(&self) -> anyhow::Result<()> {
-        terminal::print_json(&Versioned { version: VERSION, event: self })
+        terminal::print_json(&Versioned {
+            version: VERSION,
+            event: self,
+        })
     }
 
     /// Writes it to stderr. The end of a turn has a report of its own.
     pub fn show(&self) {
         let line = match self {
             Self::Dropped(lines) => dim(&format!("[{} not shown]", count(*lines, "line"))),
-            Self::Progress(Progress::AgentStarted { turn, sprite }) => dim(&format!("Turn {turn} started in {sprite}")),
-            Self::Progress(Progress::Message(text)) => format!("{} {}", dim("│"), one_line(text, 200)),
+            Self::Progress(Progress::AgentStarted { turn, sprite }) => {
+                dim(&format!("Turn {turn} started in {sprite}"))
+            }
+            Self::Progress(Progress::Message(text)) => {
+                format!("{} {}", dim("│"), one_line(text, 200))
+            }
             Self::Progress(Progress::Tool(text)) => dim(&format!("│ → {}", one_line(text, 160))),
             Self::Progress(Progress::Warning(text)) => {
-                format!("{} {}", dim("│"), paint(&io::stderr(), Style::Yellow, one_line(text, 200)))
+                format!(
+                    "{} {}",
+                    dim("│"),
+                    paint(&io::stderr(), Style::Yellow, one_line(text, 200))
+                )
             }
-            Self::Progress(Progress::Output(line)) => format!("{} {}", dim("│"), terminal::plain(line)),
+            Self::Progress(Progress::Output(line)) => {
+                format!("{} {}", dim("│"), terminal::plain(line))
+            }
             Self::Progress(Progress::CheckStarted) => dim("Running the check"),
             _ => return,
         };

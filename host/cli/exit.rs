@@ -17,7 +17,11 @@ pub enum Exit {
 
 impl Exit {
     pub fn of_turn(turn: &Turn) -> Self {
-        match (turn.stopped.or(turn.check.as_ref().and_then(|check| check.stopped)), &turn.check) {
+        match (
+            turn.stopped
+                .or(turn.check.as_ref().and_then(|check| check.stopped)),
+            &turn.check,
+        ) {
             (Some(Stop::Cancelled), _) => Self::Signal,
             (Some(_), _) => Self::Limit,
             (None, Some(check)) if check.exit_code.is_none() => Self::Machine,
@@ -36,5 +40,7 @@ impl Exit {
 }
 
 pub fn kind_of(error: &anyhow::Error) -> ErrorKind {
-    error.downcast_ref().map_or(ErrorKind::Machine, run_agent::Error::kind)
+    error
+        .downcast_ref()
+        .map_or(ErrorKind::Machine, run_agent::Error::kind)
 }

@@ -37,7 +37,10 @@ impl Live {
     /// `write` is called for each event, on a thread of its own.
     pub fn start(write: fn(&Event)) -> Self {
         let (queue, items) = mpsc::channel();
-        let live = Self { queue, counts: Arc::default() };
+        let live = Self {
+            queue,
+            counts: Arc::default(),
+        };
         let counts = live.counts.clone();
         std::thread::spawn(move || {
             for item in items {
@@ -60,7 +63,10 @@ impl Live {
     /// Waits until all progress so far has been written, for at most `patience`.
     pub fn catch_up(&self, patience: Duration) {
         let (mark, reached) = mpsc::channel();
-        let _ = self.queue.send(Item::Mark(mark)).map(|()| reached.recv_timeout(patience));
+        let _ = self
+            .queue
+            .send(Item::Mark(mark))
+            .map(|()| reached.recv_timeout(patience));
     }
 }
 
@@ -77,18 +83,32 @@ impl Observer for Live {
     fn approve(&self, consent: &Consent) -> Option<bool> {
         static ASKING: Mutex<()> = Mutex::new(());
         let _one_at_a_time = ASKING.lock().ok()?;
-        let stdin = Some(io::stdin()).filter(|stdin| stdin.is_terminal() && io::stderr().is_terminal())?;
+        let stdin =
+            Some(io::stdin()).filter(|stdin| stdin.is_terminal() && io::stderr().is_terminal())?;
         self.catch_up(Duration::MAX);
-        let what =
-            consent.name.as_ref().map_or("the list of artifacts".into(), |name| format!("the artifact `{name}`"));
-        let (component, project) = (one_line(&consent.component, 80), one_line(&consent.project, 200));
+        let what = consent
+            .name
+            .as_ref()
+            .map_or("the list of artifacts".into(), |name| {
+                format!("the artifact `{name}`")
+            });
+        let (component, project) = (
+            one_line(&consent.component, 80),
+            one_line(&consent.project, 200),
+        );
         let _ = write!(
             io::stderr(),
-            "The agent wants to read {what} of the component `{component}` in `{project}`. Allow it? [y/N] "
+            "The agent wants to read {what} of the component `{component}` in `{project}`. Allow \
+             it? [y/N] "
         );
         let asked_at = Instant::now();
-        while poll(&mut [PollFd::new(&stdin, PollFlags::IN)], Some(&Timespec { tv_sec: 0, tv_nsec: 200_000_000 }))
-            != Ok(1)
+        while poll(
+            &mut [PollFd::new(&stdin, PollFlags::IN)],
+            Some(&Timespec {
+                tv_sec: 0,
+                tv_nsec: 200_000_000,
+            }),
+        ) != Ok(1)
         {
             if consent.is_withdrawn() || asked_at.elapsed() > CONSENT_PATIENCE {
                 return None;

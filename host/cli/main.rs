@@ -19,23 +19,29 @@ use exit::Exit;
 
 fn main() -> ExitCode {
     let args::Parsed { cli, output } = args::parse();
-    let exit = logging::start(cli.verbose).and_then(|()| dispatch(cli.command)).unwrap_or_else(|error| {
-        // Whoever was reading has all that they want.
-        let closed = |cause: &(dyn std::error::Error + 'static)| {
-            cause.downcast_ref::<std::io::Error>().is_some_and(|error| error.kind() == std::io::ErrorKind::BrokenPipe)
-        };
-        if error.downcast_ref::<run_agent::Error>().is_none() && error.chain().any(closed) {
-            return Exit::Done;
-        }
-        terminal::error(&error);
-        output.print_error(terminal::error_json(&error));
-        Exit::of_error(&error)
-    });
+    let exit = logging::start(cli.verbose)
+        .and_then(|()| dispatch(cli.command))
+        .unwrap_or_else(|error| {
+            // Whoever was reading has all that they want.
+            let closed = |cause: &(dyn std::error::Error + 'static)| {
+                cause
+                    .downcast_ref::<std::io::Error>()
+                    .is_some_and(|error| error.kind() == std::io::ErrorKind::BrokenPipe)
+            };
+            if error.downcast_ref::<run_agent::Error>().is_none() && error.chain().any(closed) {
+                return Exit::Done;
+            }
+            terminal::error(&error);
+            output.print_error(terminal::error_json(&error));
+            Exit::of_error(&error)
+        });
     ExitCode::from(exit as u8)
 }
 
 fn dispatch(command: Command) -> anyhow::Result<Exit> {
-    use commands::{apply, artifact, batch, history, maintain, receipt, rollback, run, serve, sprite};
+    use commands::{
+        apply, artifact, batch, history, maintain, receipt, rollback, run, serve, sprite,
+    };
     match command {
         Command::Run(args) => run::run(args),
         Command::Batch(args) => batch::batch(args),

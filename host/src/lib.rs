@@ -25,7 +25,8 @@
 //! let canceller = control.clone();
 //! std::thread::spawn(move || canceller.cancel());
 //!
-//! let turn = runner.run_with(&Request::new("make test", ""), &Options::default(), Arc::new(Log), &control)?;
+//! let request = Request::new("make test", "");
+//! let turn = runner.run_with(&request, &Options::default(), Arc::new(Log), &control)?;
 //! assert_eq!(turn.status, Status::Interrupted);
 //! assert!(turn.statement()?.contains("cancelled"));
 //! # Ok::<(), run_agent::Error>(())
@@ -48,21 +49,26 @@ pub use run_agent_runner::apply::{Applied, ApplyOptions, RecoveredApply};
 pub use run_agent_runner::artifacts::{ArtifactStore, Consent};
 pub use run_agent_runner::doctor::{Finding, Health};
 pub use run_agent_runner::gc::{Collected, GcOptions};
-pub use run_agent_runner::history::{Audience, Changes, Check, Notice, Status, Stop, Turn, Unfinished, Usage};
+pub use run_agent_runner::history::{
+    Audience, Changes, Check, Notice, Status, Stop, Turn, Unfinished, Usage,
+};
 pub use run_agent_runner::rollback::{Rollback, RolledBack};
 pub use run_agent_runner::sprites::named::SpriteInfo;
-pub use run_agent_runner::turn::{Access, Control, Exposure, Observer, Options, Progress, Variable};
+pub use run_agent_runner::turn::{
+    Access, Control, Exposure, Observer, Options, Progress, Variable,
+};
 pub use run_agent_sprite::Resources;
 pub use run_agent_store::tree::patch::{ChangeKind, FileChange};
 
 /// Sandboxes, which are called sprites. A backend knows nothing of turns, agents or receipts.
 pub mod backend {
     pub use run_agent_sprite::{
-        Backend, BackendError, BackendResult, Capabilities, Checkpoint, Command, Contents, Event, File, Network,
-        NetworkRule, Output, Process, Resource, Resources, fake,
+        Backend, BackendError, BackendResult, Capabilities, Checkpoint, Command, Contents, Event,
+        File, Network, NetworkRule, Output, Process, Resource, Resources, fake,
     };
 
-    /// Fly Sprites, or a server with their API. Its methods block, and must not be called from async code.
+    /// Fly Sprites, or a server with their API. Its methods block, and must not be called from
+    /// async code.
     pub mod fly {
         pub use run_agent_fly::Fly;
     }
@@ -70,7 +76,8 @@ pub mod backend {
 
 /// The WASI component that makes every decision, and its embedding in wasmtime.
 ///
-/// [`Component`](component::Component) alone runs plain turns on any backend, with no store, key or project:
+/// [`Component`](component::Component) alone runs plain turns on any backend, with no store, key or
+/// project:
 ///
 /// ```
 /// use std::sync::Arc;

@@ -50,8 +50,17 @@ impl Runner {
         let environment = Environment::of_process();
         environment
             .path("RUN_AGENT_HOME")
-            .or_else(|| Some(environment.xdg("XDG_DATA_HOME", ".local/share")?.join("run-agent")))
-            .ok_or(Error::MissingVariable { variable: "RUN_AGENT_HOME", purpose: "a user with no home folder" })
+            .or_else(|| {
+                Some(
+                    environment
+                        .xdg("XDG_DATA_HOME", ".local/share")?
+                        .join("run-agent"),
+                )
+            })
+            .ok_or(Error::MissingVariable {
+                variable: "RUN_AGENT_HOME",
+                purpose: "a user with no home folder",
+            })
     }
 
     /// Opens or makes the store in `home`, and reads the process's environment. The backend is the
@@ -64,7 +73,9 @@ impl Runner {
     pub fn open_with(home: &Path, environment: Environment) -> Result<Self> {
         let store = Arc::new(Store::open(home)?);
         let (backend, workspace) = local_backend(&store);
-        Ok(Self { context: Context::new(store, environment, backend, workspace) })
+        Ok(Self {
+            context: Context::new(store, environment, backend, workspace),
+        })
     }
 
     /// Uses a built-in backend.
@@ -77,23 +88,30 @@ impl Runner {
             BackendKind::Fly => (Arc::new(Fly::from_environment(self.environment())?), None),
             BackendKind::Fake => (Arc::new(Fake::default()), None),
         };
-        Ok(Self { context: self.context.with_backend(backend, workspace) })
+        Ok(Self {
+            context: self.context.with_backend(backend, workspace),
+        })
     }
 
     /// Uses a backend of your own.
     pub fn with_backend(self, backend: Arc<dyn Backend>) -> Self {
-        Self { context: self.context.with_backend(backend, None) }
+        Self {
+            context: self.context.with_backend(backend, None),
+        }
     }
 
     /// Uses another build of the component, or other limits on it.
     pub fn with_component(self, component: Component) -> Self {
-        Self { context: self.context.with_component(component) }
+        Self {
+            context: self.context.with_component(component),
+        }
     }
 
     /// Uses this API key for a provider, at `base_url` or else at the provider's own address,
     /// whatever the environment says.
     pub fn with_provider(mut self, provider: Provider, key: &str, base_url: Option<&str>) -> Self {
-        let (key_variable, url_variable) = run_agent_gate::provider::variables_of(model::provider(provider));
+        let (key_variable, url_variable) =
+            run_agent_gate::provider::variables_of(model::provider(provider));
         let environment = self.context.environment.with(key_variable, key);
         self.context.environment = environment.with(url_variable, base_url.unwrap_or_default());
         self
@@ -101,7 +119,9 @@ impl Runner {
 
     /// Signs with this P-256 private key in PEM, and not with the store's own.
     pub fn with_signing_key(self, pem: &str) -> Self {
-        Self { context: self.context.with_signing_key(pem) }
+        Self {
+            context: self.context.with_signing_key(pem),
+        }
     }
 
     /// The variables in use.

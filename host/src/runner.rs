@@ -8,8 +8,9 @@ use serde_json::Value;
 
 use crate::receipt::{ExportOptions, Verification, VerifyOptions};
 use crate::{
-    Applied, ApplyOptions, Collected, Control, Exposure, Finding, GcOptions, Notice, Observer, Options, RecoveredApply,
-    Request, Result, Rollback, RolledBack, Runner, SpriteInfo, Turn, TurnResult, Unfinished,
+    Applied, ApplyOptions, Collected, Control, Exposure, Finding, GcOptions, Notice, Observer,
+    Options, RecoveredApply, Request, Result, Rollback, RolledBack, Runner, SpriteInfo, Turn,
+    TurnResult, Unfinished,
 };
 
 /// # Running turns
@@ -32,10 +33,13 @@ impl Runner {
         observer: Arc<dyn Observer>,
         control: &Control,
     ) -> Result<Turn> {
-        self.context.turns().run_with(request, options, observer, control)
+        self.context
+            .turns()
+            .run_with(request, options, observer, control)
     }
 
-    /// What [`Runner::run`] would let this turn see and reach. It reads the project, and stores none of it.
+    /// What [`Runner::run`] would let this turn see and reach. It reads the project, and stores
+    /// none of it.
     pub fn preview(&self, request: &Request, options: &Options) -> Result<Vec<Exposure>> {
         self.context.turns().preview(request, options)
     }
@@ -58,13 +62,14 @@ impl Runner {
         self.context.queries().latest_turn_of(dir)
     }
 
-    /// The latest of the turns that [`Runner::turns`] gives for `dir`. If its record is damaged, that is an error.
+    /// The latest of the turns that [`Runner::turns`] gives for `dir`. If its record is damaged,
+    /// that is an error.
     pub fn latest_turn_here(&self, dir: &Path) -> Result<Option<Turn>> {
         self.context.queries().latest_turn_here(dir)
     }
 
-    /// What `list` shows in a folder, newest first: the turns of the project there. In a folder that
-    /// is no git repository and has had none, those that had no project.
+    /// What `list` shows in a folder, newest first: the turns of the project there. In a folder
+    /// that is no git repository and has had none, those that had no project.
     pub fn turns_here(&self, dir: &Path, limit: usize) -> Result<Vec<Turn>> {
         self.context.queries().turns_here(dir, limit)
     }
@@ -134,7 +139,8 @@ impl Runner {
         self.context.applier().apply(turn, options)
     }
 
-    /// Finishes or undoes every apply whose process was killed. [`Runner::recover`] does this, and more.
+    /// Finishes or undoes every apply whose process was killed. [`Runner::recover`] does this, and
+    /// more.
     pub fn recover_applies(&self) -> Result<Vec<RecoveredApply>> {
         self.context.applier().recover_applies()
     }
@@ -163,7 +169,9 @@ impl Runner {
 
     /// Undoes a turn whose runner died: its fresh sprite is destroyed, its reused one restored.
     pub fn rollback_unfinished(&self, turn: &Unfinished, save_first: bool) -> Result<RolledBack> {
-        self.context.rollbacks().rollback_unfinished(turn, save_first)
+        self.context
+            .rollbacks()
+            .rollback_unfinished(turn, save_first)
     }
 
     /// Undoes a sprite's newest turn, finished or not, if it was cut short and has this resume key.
@@ -176,7 +184,12 @@ impl Runner {
 /// # Sprites
 impl Runner {
     /// Makes a sprite that lasts until it is destroyed, with a copy of the project at `dir`.
-    pub fn create_sprite(&self, name: &str, dir: Option<&Path>, lend: &[PathBuf]) -> Result<Vec<Notice>> {
+    pub fn create_sprite(
+        &self,
+        name: &str,
+        dir: Option<&Path>,
+        lend: &[PathBuf],
+    ) -> Result<Vec<Notice>> {
         self.context.named_sprites().create_sprite(name, dir, lend)
     }
 
@@ -205,14 +218,17 @@ impl Runner {
         output: [&mut dyn Write; 2],
         control: &Control,
     ) -> Result<i32> {
-        self.context.named_sprites().exec(sprite, argv, stdin, output, control)
+        self.context
+            .named_sprites()
+            .exec(sprite, argv, stdin, output, control)
     }
 }
 
 /// # Upkeep
 impl Runner {
     /// Stores the work of a turn whose runner died, if it ran in a fresh sprite, and destroys that
-    /// sprite unless it has more. Returns the turn, which has no receipt, unless it had done nothing.
+    /// sprite unless it has more. Returns the turn, which has no receipt, unless it had done
+    /// nothing.
     pub fn collect_unfinished(&self, turn: &Unfinished) -> Result<Option<Turn>> {
         self.context.salvage().collect_unfinished(turn)
     }
@@ -223,7 +239,8 @@ impl Runner {
         self.context.repairs().recover()
     }
 
-    /// Whether this runner has passed over a damaged record, or met damaged content. [`Runner::doctor`] says more.
+    /// Whether this runner has passed over a damaged record, or met damaged content.
+    /// [`Runner::doctor`] says more.
     pub fn has_met_damage(&self) -> bool {
         self.context.repairs().has_met_damage()
     }

@@ -3,19 +3,26 @@
 use std::io::Read;
 
 use crate::Error;
-use crate::backend::{Backend, BackendError, BackendResult, Capabilities, Checkpoint, Command, File, Network, Process};
+use crate::backend::{
+    Backend, BackendError, BackendResult, Capabilities, Checkpoint, Command, File, Network, Process,
+};
 
 pub struct Unsupported;
 
 impl Unsupported {
     pub fn error() -> Error {
         let fix = "Use Fly Sprites: set SPRITES_API_TOKEN, and add `--backend fly`";
-        Error::Sandbox { problem: "the local backend needs Linux".into(), fix: Some(fix.into()) }
+        Error::Sandbox {
+            problem: "the local backend needs Linux".into(),
+            fix: Some(fix.into()),
+        }
     }
 }
 
 fn refuse<T>() -> BackendResult<T> {
-    Err(BackendError::failed("the local backend needs Linux; use `--backend fly`"))
+    Err(BackendError::failed(
+        "the local backend needs Linux; use `--backend fly`",
+    ))
 }
 
 impl Backend for Unsupported {
@@ -69,10 +76,22 @@ mod tests {
     #[test]
     fn a_turn_is_an_error_that_points_to_fly() {
         let home = tempfile::tempdir().unwrap();
-        let runner = Runner::open(home.path()).unwrap().with_backend(Arc::new(Unsupported));
-        let error = runner.run(&Request::new("true", ""), &Options::default()).unwrap_err();
-        assert!(error.kind() == ErrorKind::Machine && error.to_string().contains("--backend fly"), "{error}");
+        let runner = Runner::open(home.path())
+            .unwrap()
+            .with_backend(Arc::new(Unsupported));
+        let error = runner
+            .run(&Request::new("true", ""), &Options::default())
+            .unwrap_err();
+        assert!(
+            error.kind() == ErrorKind::Machine && error.to_string().contains("--backend fly"),
+            "{error}"
+        );
         assert!(runner.turns(None, 1).unwrap().is_empty());
-        assert!(Unsupported::error().hint().unwrap().contains("--backend fly"));
+        assert!(
+            Unsupported::error()
+                .hint()
+                .unwrap()
+                .contains("--backend fly")
+        );
     }
 }

@@ -15,7 +15,10 @@ fn report(name: &str, repeats: usize, mut turn: impl FnMut()) {
     };
     let mut times: Vec<_> = (0..repeats).map(time).collect();
     times.sort();
-    println!("| {name} | {:.0} µs |", times[repeats / 2].as_secs_f64() * 1e6);
+    println!(
+        "| {name} | {:.0} µs |",
+        times[repeats / 2].as_secs_f64() * 1e6
+    );
 }
 
 fn main() -> anyhow::Result<()> {
@@ -26,23 +29,46 @@ fn main() -> anyhow::Result<()> {
     };
     let backend = Arc::new(Fake::scripted(move |_| behaviour.clone()));
     println!("| Through the library | Median |\n|---|---|");
-    for (allocator, component) in [("default", Component::embedded()?), ("pooled", Component::pooled(4)?)] {
+    for (allocator, component) in [
+        ("default", Component::embedded()?),
+        ("pooled", Component::pooled(4)?),
+    ] {
         let settings = component.default_settings("bench", "urn:bench")?;
-        report(&format!("A fresh instance and one trivial call, {allocator}"), 5000, || {
-            drop(component.describe().unwrap())
-        });
-        for (size, repeats, prompt) in [("short", 5000, "hi".into()), ("1 MiB", 100, "x".repeat(1 << 20))] {
+        report(
+            &format!("A fresh instance and one trivial call, {allocator}"),
+            5000,
+            || drop(component.describe().unwrap()),
+        );
+        for (size, repeats, prompt) in [
+            ("short", 5000, "hi".into()),
+            ("1 MiB", 100, "x".repeat(1 << 20)),
+        ] {
             let request = Request::new("./agent.sh", prompt);
             let turn = || {
-                assert!(component.run(backend.clone(), &request, &settings).unwrap().statement.contains("completed"))
+                assert!(
+                    component
+                        .run(backend.clone(), &request, &settings)
+                        .unwrap()
+                        .statement
+                        .contains("completed")
+                )
             };
-            report(&format!("A turn and its statement, {size} prompt, {allocator}"), repeats, turn);
+            report(
+                &format!("A turn and its statement, {size} prompt, {allocator}"),
+                repeats,
+                turn,
+            );
         }
     }
     let home = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR"))?;
     let runner = Runner::open(home.path())?.with_backend(backend);
     report("A turn that is signed and stored", 1000, || {
-        assert!(runner.run(&Request::new("./agent.sh", "hi"), &Options::default()).unwrap().succeeded())
+        assert!(
+            runner
+                .run(&Request::new("./agent.sh", "hi"), &Options::default())
+                .unwrap()
+                .succeeded()
+        )
     });
     Ok(())
 }

@@ -10,7 +10,9 @@ static TARGETS: LazyLock<Vec<Target>> = LazyLock::new(targets);
 
 /// Puts the samples in the folder that `FUZZ_CORPUS` names, before libFuzzer reads it.
 fn write_samples() {
-    let Some(corpus) = std::env::var_os("FUZZ_CORPUS") else { return };
+    let Some(corpus) = std::env::var_os("FUZZ_CORPUS") else {
+        return;
+    };
     for (choice, target) in (0u8..).zip(&*TARGETS) {
         for (index, sample) in target.samples.iter().enumerate() {
             std::fs::write(

@@ -31,7 +31,11 @@ fn changed(samples: Vec<Vec<u8>>) -> impl Strategy<Value = Vec<u8>> {
         select(&TOKENS[..]).prop_map(Vec::from),
         (select(&TOKENS[..]), 0..300usize).prop_map(|(token, times)| token.repeat(times)),
         (select(samples.clone()), any::<Index>(), 0..60usize).prop_map(|(donor, start, length)| {
-            donor[start.index(donor.len())..].iter().take(length).copied().collect()
+            donor[start.index(donor.len())..]
+                .iter()
+                .take(length)
+                .copied()
+                .collect()
         }),
     ];
     let edits = prop::collection::vec((any::<Index>(), 0..12usize, piece), 1..5);
@@ -44,11 +48,16 @@ fn changed(samples: Vec<Vec<u8>>) -> impl Strategy<Value = Vec<u8>> {
     })
 }
 
-/// A check that no input reaches could never fail, so each must be reached, by its samples and by some changes.
+/// A check that no input reaches could never fail, so each must be reached, by its samples and by
+/// some changes.
 #[test]
 fn every_property_is_reached_and_holds() {
     for target in super::targets() {
-        assert!(target.samples.iter().all(|sample| (target.check)(sample)), "{}: a sample is refused", target.name);
+        assert!(
+            target.samples.iter().all(|sample| (target.check)(sample)),
+            "{}: a sample is refused",
+            target.name
+        );
         let config = ProptestConfig {
             cases: CASES,
             rng_seed: RngSeed::Fixed(1),
@@ -60,6 +69,10 @@ fn every_property_is_reached_and_holds() {
             reached.update(|count| count + u32::from((target.check)(&bytes)));
             Ok(())
         });
-        assert!(ran.is_ok() && reached.get() > 0, "{}: reached {reached:?} times, {ran:?}", target.name);
+        assert!(
+            ran.is_ok() && reached.get() > 0,
+            "{}: reached {reached:?} times, {ran:?}",
+            target.name
+        );
     }
 }

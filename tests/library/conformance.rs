@@ -50,16 +50,30 @@ macro_rules! misbehaving {
 
 misbehaving!(f1 f2 f3 f4 f5 f6 f7 f8 f9 f10 f11 f12 lossy);
 
-/// Relays to `server`, and cuts the connection at seeded moments. Returns its URL and a count of cuts.
+/// Relays to `server`, and cuts the connection at seeded moments. Returns its URL and a count of
+/// cuts.
 fn cutting_proxy(server: &str, seed: u64) -> (String, Arc<AtomicUsize>) {
-    let (listener, server) =
-        (TcpListener::bind("127.0.0.1:0").unwrap(), server.trim_start_matches("http://").to_owned());
-    let (url, cuts) = (format!("http://{}", listener.local_addr().unwrap()), Arc::new(AtomicUsize::new(0)));
-    let (random, counted) = (Arc::new(Mutex::new(fastrand::Rng::with_seed(seed))), cuts.clone());
+    let (listener, server) = (
+        TcpListener::bind("127.0.0.1:0").unwrap(),
+        server.trim_start_matches("http://").to_owned(),
+    );
+    let (url, cuts) = (
+        format!("http://{}", listener.local_addr().unwrap()),
+        Arc::new(AtomicUsize::new(0)),
+    );
+    let (random, counted) = (
+        Arc::new(Mutex::new(fastrand::Rng::with_seed(seed))),
+        cuts.clone(),
+    );
     std::thread::spawn(move || {
         for near in listener.incoming().flatten() {
-            let Ok(far) = TcpStream::connect(&server) else { return };
-            for (mut from, mut to) in [(near.try_clone().unwrap(), far.try_clone().unwrap()), (far, near)] {
+            let Ok(far) = TcpStream::connect(&server) else {
+                return;
+            };
+            for (mut from, mut to) in [
+                (near.try_clone().unwrap(), far.try_clone().unwrap()),
+                (far, near),
+            ] {
                 let (random, cuts) = (random.clone(), counted.clone());
                 to.set_nodelay(true).unwrap();
                 std::thread::spawn(move || {
@@ -68,7 +82,11 @@ fn cutting_proxy(server: &str, seed: u64) -> (String, Arc<AtomicUsize>) {
                         let mut random = random.lock().unwrap().fork();
                         // Bulk data comes in many reads, and must still be able to get through.
                         let cut = random.usize(..if count > 4096 { 100 } else { 12 }) == 0;
-                        if to.write_all(&buffer[..if cut { random.usize(..count) } else { count }]).is_err() || cut {
+                        if to
+                            .write_all(&buffer[..if cut { random.usize(..count) } else { count }])
+                            .is_err()
+                            || cut
+                        {
                             cuts.fetch_add(usize::from(cut), Ordering::Relaxed);
                             break;
                         }

@@ -20,7 +20,13 @@ fn assert_prints(snapshot: &str, commands: &[&[&str]]) {
     let project = home.path().join("project");
     std::fs::create_dir(&project).unwrap();
     std::fs::write(project.join("a.txt"), "hello\n").unwrap();
-    assert!(in_project("git", &project).args(["init", "-q"]).status().unwrap().success());
+    assert!(
+        in_project("git", &project)
+            .args(["init", "-q"])
+            .status()
+            .unwrap()
+            .success()
+    );
 
     let mut text = String::new();
     for args in commands {
@@ -50,13 +56,33 @@ fn in_project(program: &str, project: &Path) -> Command {
 #[test]
 fn a_turn_from_run_to_apply() {
     let run = ["run", EDIT, "--check", "test -f b.txt"];
-    assert_prints("completed", &[&run, &["list"], &["show"], &["diff"], &["verify"], &["apply"], &["apply"]]);
+    assert_prints(
+        "completed",
+        &[
+            &run,
+            &["list"],
+            &["show"],
+            &["diff"],
+            &["verify"],
+            &["apply"],
+            &["apply"],
+        ],
+    );
 }
 
 #[test]
 fn turns_that_fail() {
     let failing_check = ["run", EDIT, "--check", "echo wrong; false"];
-    assert_prints("failed", &[&["run", "exit 3"], &["verify"], &failing_check, &["apply"], &["list"]]);
+    assert_prints(
+        "failed",
+        &[
+            &["run", "exit 3"],
+            &["verify"],
+            &failing_check,
+            &["apply"],
+            &["list"],
+        ],
+    );
 }
 
 #[test]

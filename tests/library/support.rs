@@ -14,7 +14,10 @@ pub fn runner() -> (Runner, TempDir) {
 }
 
 pub fn on_sprite(sprite: &str, agent: &str) -> Request {
-    Request { sprite_name: Some(sprite.into()), ..Request::new(agent, "p") }
+    Request {
+        sprite_name: Some(sprite.into()),
+        ..Request::new(agent, "p")
+    }
 }
 
 pub fn fly(url: &str) -> Arc<Fly> {
@@ -31,10 +34,26 @@ impl Emulator {
     pub fn start(args: &[&str]) -> Self {
         let home = tempfile::tempdir().unwrap();
         let mut command = Command::new(env!("CARGO_BIN_EXE_run-agent"));
-        command.args(["emulate", "--listen", "0"]).args(args).env_clear().stdout(Stdio::piped());
-        let mut process = command.env("RUN_AGENT_HOME", home.path()).env("SPRITES_API_TOKEN", TOKEN).spawn().unwrap();
-        let url = BufReader::new(process.stdout.take().unwrap()).lines().next().unwrap().unwrap();
-        Self { url, process, _home: home }
+        command
+            .args(["emulate", "--listen", "0"])
+            .args(args)
+            .env_clear()
+            .stdout(Stdio::piped());
+        let mut process = command
+            .env("RUN_AGENT_HOME", home.path())
+            .env("SPRITES_API_TOKEN", TOKEN)
+            .spawn()
+            .unwrap();
+        let url = BufReader::new(process.stdout.take().unwrap())
+            .lines()
+            .next()
+            .unwrap()
+            .unwrap();
+        Self {
+            url,
+            process,
+            _home: home,
+        }
     }
 }
 

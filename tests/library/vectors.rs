@@ -30,7 +30,10 @@ fn backend(sprite: &Value) -> Arc<Fake> {
         stdout: text(&sprite["stdout"]).into(),
         stderr: text(&sprite["stderr"]).into(),
         exit_code: sprite["exitCode"].as_i64().unwrap() as i32,
-        writes: optional(&sprite["output"]).map(|output| ("/work/output".into(), output.into())).into_iter().collect(),
+        writes: optional(&sprite["output"])
+            .map(|output| ("/work/output".into(), output.into()))
+            .into_iter()
+            .collect(),
         ..Behaviour::default()
     };
     let fake = Arc::new(Fake::scripted(move |_| behaviour.clone()));
@@ -48,12 +51,22 @@ fn turns() {
         let times = ["startedAt", "endedAt"]
             .map(|name| humantime::parse_rfc3339(text(&expected["output"]["turn"][name])).unwrap());
         let readings = AtomicUsize::new(0);
-        let component =
-            Component::embedded().unwrap().with_clock(move || times[readings.fetch_add(1, Ordering::Relaxed)]);
-        let request = component.parse_request(vector["input"].to_string().as_bytes()).unwrap();
-        let settings = component.default_settings(text(&vector["component"]), text(&vector["builderId"])).unwrap();
-        let outcome = component.run(backend(&vector["sprite"]), &request, &settings).unwrap();
-        assert_eq!(component.result_json(&outcome.result).unwrap(), expected["output"].to_string());
+        let component = Component::embedded()
+            .unwrap()
+            .with_clock(move || times[readings.fetch_add(1, Ordering::Relaxed)]);
+        let request = component
+            .parse_request(vector["input"].to_string().as_bytes())
+            .unwrap();
+        let settings = component
+            .default_settings(text(&vector["component"]), text(&vector["builderId"]))
+            .unwrap();
+        let outcome = component
+            .run(backend(&vector["sprite"]), &request, &settings)
+            .unwrap();
+        assert_eq!(
+            component.result_json(&outcome.result).unwrap(),
+            expected["output"].to_string()
+        );
 
         let asked = &vector["statementOptions"];
         let options = StatementOptions {
@@ -62,7 +75,9 @@ fn turns() {
             finished_on: optional(&asked["finishedOn"]),
         };
         assert_eq!(
-            component.statement(&request.agent, &outcome.result, &options).unwrap(),
+            component
+                .statement(&request.agent, &outcome.result, &options)
+                .unwrap(),
             text(&expected["statement"])
         );
         if asked.is_null() {
@@ -72,18 +87,33 @@ fn turns() {
             );
         }
 
-        let entry = component.archive_entry(&settings.component, &outcome.result).unwrap();
-        let provenance =
-            json!({ "sourceRef": entry.provenance.source_ref, "artifactDigest": entry.provenance.artifact_digest });
-        let entry = json!({ "kind": entry.kind, "path": entry.path, "digest": entry.digest, "mediaType": entry.media_type, "provenance": provenance });
+        let entry = component
+            .archive_entry(&settings.component, &outcome.result)
+            .unwrap();
+        let provenance = json!({
+            "sourceRef": entry.provenance.source_ref,
+            "artifactDigest": entry.provenance.artifact_digest,
+        });
+        let entry = json!({
+            "kind": entry.kind,
+            "path": entry.path,
+            "digest": entry.digest,
+            "mediaType": entry.media_type,
+            "provenance": provenance,
+        });
         assert_eq!(entry.to_string(), expected["archiveEntry"].to_string());
     }
 }
 
 fn assert_only_adds(chants: &Value, ours: &Value) {
     match chants {
-        Value::Object(fields) => fields.iter().for_each(|(key, value)| assert_only_adds(value, &ours[key])),
-        Value::Array(items) => items.iter().enumerate().for_each(|(index, item)| assert_only_adds(item, &ours[index])),
+        Value::Object(fields) => fields
+            .iter()
+            .for_each(|(key, value)| assert_only_adds(value, &ours[key])),
+        Value::Array(items) => items
+            .iter()
+            .enumerate()
+            .for_each(|(index, item)| assert_only_adds(item, &ours[index])),
         value => assert_eq!(value, ours),
     }
 }
@@ -106,12 +136,18 @@ fn transcripts() {
             stdout: text(&params["stdout"]).into(),
             stderr: text(&params["stderr"]).into(),
             files: files
-                .map(|file| Artifact { path: text(&file["path"]).into(), digest: text(&file["digest"]).into() })
+                .map(|file| Artifact {
+                    path: text(&file["path"]).into(),
+                    digest: text(&file["digest"]).into(),
+                })
                 .collect(),
             diff: optional(&params["artifacts"]["diff"]),
         };
         assert_eq!(
-            Component::embedded().unwrap().transcript_digest(&transcript).unwrap(),
+            Component::embedded()
+                .unwrap()
+                .transcript_digest(&transcript)
+                .unwrap(),
             text(&vector["expected"]),
             "{}",
             vector["name"]
@@ -123,7 +159,10 @@ fn transcripts() {
 fn refs() {
     for vector in vectors("refs") {
         assert_eq!(
-            Component::embedded().unwrap().extract_digest(text(&vector["ref"])).unwrap(),
+            Component::embedded()
+                .unwrap()
+                .extract_digest(text(&vector["ref"]))
+                .unwrap(),
             optional(&vector["expected"])
         );
     }
@@ -132,5 +171,8 @@ fn refs() {
 #[test]
 fn the_steps_kind_and_policy() {
     let step = Component::embedded().unwrap().describe().unwrap();
-    assert_eq!((&*step.kind, &*step.rollback_policy), ("run-agent", "native"));
+    assert_eq!(
+        (&*step.kind, &*step.rollback_policy),
+        ("run-agent", "native")
+    );
 }

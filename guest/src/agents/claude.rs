@@ -16,14 +16,28 @@ pub const AGENT: Agent = Agent {
 };
 
 fn launch(task: &Task) -> Launch {
-    let mut launch =
-        Launch::new(&["claude", "-p", "--verbose", "--dangerously-skip-permissions", "--strict-mcp-config"], task);
+    let mut launch = Launch::new(
+        &[
+            "claude",
+            "-p",
+            "--verbose",
+            "--dangerously-skip-permissions",
+            "--strict-mcp-config",
+        ],
+        task,
+    );
     launch.args(&["--input-format=stream-json", "--output-format=stream-json"]);
     launch.option("--model", task.model);
-    let system_prompt = task.system_prompt.map(|text| launch.stage("system.md", text));
+    let system_prompt = task
+        .system_prompt
+        .map(|text| launch.stage("system.md", text));
     launch.option("--append-system-prompt-file", system_prompt.as_deref());
-    let servers =
-        task.tool.map(|_| launch.stage("mcp.json", json!({ "mcpServers": mcp_servers(task.tool) }).to_string()));
+    let servers = task.tool.map(|_| {
+        launch.stage(
+            "mcp.json",
+            json!({ "mcpServers": mcp_servers(task.tool) }).to_string(),
+        )
+    });
     launch.option("--mcp-config", servers.as_deref());
 
     launch.set("CLAUDE_CONFIG_DIR", &format!("{SCRATCH}/claude"));
@@ -34,10 +48,17 @@ fn launch(task: &Task) -> Launch {
     launch.set("CLAUDE_CODE_MAX_RETRIES", "4");
     launch.set("IS_SANDBOX", "1");
 
-    let images = (task.images.iter())
-        .map(|image| json!({ "type": "image", "source": { "type": "base64", "media_type": image.media_type, "data": image.data } }));
-    let content: Value = images.chain([json!({ "type": "text", "text": task.prompt_past_slash_commands() })]).collect();
-    launch.stdin = json_line(&json!({ "type": "user", "message": { "role": "user", "content": content } }));
+    let images = (task.images.iter()).map(|image| {
+        json!({
+            "type": "image",
+            "source": { "type": "base64", "media_type": image.media_type, "data": image.data },
+        })
+    });
+    let content: Value = images
+        .chain([json!({ "type": "text", "text": task.prompt_past_slash_commands() })])
+        .collect();
+    launch.stdin =
+        json_line(&json!({ "type": "user", "message": { "role": "user", "content": content } }));
     launch.interpreter = Some(Box::new(interpret));
     launch
 }
@@ -54,7 +75,10 @@ fn interpret(event: &Value, reading: &mut Reading) {
             }
         }
         "system" if event["subtype"] == "api_retry" => {
-            reading.warning(&format!("retrying after an API error (status {})", event["error_status"]));
+            reading.warning(&format!(
+                "retrying after an API error (status {})",
+                event["error_status"]
+            ));
         }
         // `subtype` stays "success" after an API failure.
         "result" if event["is_error"] == false && event["subtype"] == "success" => {

@@ -7,8 +7,13 @@ use super::{Agent, Launch, TOOL_SERVER, Task};
 use crate::names::SCRATCH;
 use crate::wit::types::Provider;
 
-pub const AGENT: Agent =
-    Agent { name: "codex", package: "@openai/codex", provider: Some(Provider::Openai), refused_images: &[], launch };
+pub const AGENT: Agent = Agent {
+    name: "codex",
+    package: "@openai/codex",
+    provider: Some(Provider::Openai),
+    refused_images: &[],
+    launch,
+};
 
 fn launch(task: &Task) -> Launch {
     let mut launch = Launch::new(&["codex", "exec", "--json", "--skip-git-repo-check"], task);
@@ -34,7 +39,10 @@ fn config(task: &Task) -> String {
     ];
     // With some models it would offer OpenAI's web search in every request.
     settings.extend((!task.provider_tools).then(|| ("web_search".into(), json!("disabled"))));
-    settings.extend(task.system_prompt.map(|text| ("developer_instructions".into(), json!(text))));
+    settings.extend(
+        task.system_prompt
+            .map(|text| ("developer_instructions".into(), json!(text))),
+    );
     if let Some(access) = task.access {
         // The built-in provider would try a WebSocket first, and ignores OPENAI_API_KEY.
         settings.push(("model_provider".into(), json!("run")));
@@ -55,10 +63,14 @@ fn config(task: &Task) -> String {
             ("required", json!(true)),
             ("tool_timeout_sec", json!(600)),
         ];
-        settings.extend(server.map(|(key, value)| (format!("mcp_servers.{TOOL_SERVER}.{key}"), value)));
+        settings
+            .extend(server.map(|(key, value)| (format!("mcp_servers.{TOOL_SERVER}.{key}"), value)));
     }
     // These JSON values are TOML values too, once DEL is escaped.
-    settings.iter().map(|(key, value)| format!("{key} = {value}\n").replace('\x7f', "\\u007f")).collect()
+    settings
+        .iter()
+        .map(|(key, value)| format!("{key} = {value}\n").replace('\x7f', "\\u007f"))
+        .collect()
 }
 
 fn interpret(event: &Value, reading: &mut Reading) {

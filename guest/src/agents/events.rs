@@ -64,8 +64,10 @@ impl Reading {
 
     fn end_message(&mut self) {
         if std::mem::take(&mut self.mid_message) {
-            self.progress
-                .push(Progress::Message(clipped(self.answer.as_deref().unwrap_or_default(), MAX_PROGRESS_BYTES)));
+            self.progress.push(Progress::Message(clipped(
+                self.answer.as_deref().unwrap_or_default(),
+                MAX_PROGRESS_BYTES,
+            )));
         }
     }
 
@@ -73,13 +75,28 @@ impl Reading {
     pub fn tool(&mut self, name: &str, input: &Value) {
         self.end_message();
         self.succeeded = false;
-        let keys = ["command", "file_path", "filePath", "path", "pattern", "name", "url"];
-        let detail = keys.iter().find_map(|key| input[key].as_str()).unwrap_or_default();
-        self.progress.push(Progress::Tool(clipped(format!("{name} {detail}").trim(), MAX_PROGRESS_BYTES)));
+        let keys = [
+            "command",
+            "file_path",
+            "filePath",
+            "path",
+            "pattern",
+            "name",
+            "url",
+        ];
+        let detail = keys
+            .iter()
+            .find_map(|key| input[key].as_str())
+            .unwrap_or_default();
+        self.progress.push(Progress::Tool(clipped(
+            format!("{name} {detail}").trim(),
+            MAX_PROGRESS_BYTES,
+        )));
     }
 
     pub fn warning(&mut self, message: &str) {
-        self.progress.push(Progress::Warning(clipped(message, MAX_PROGRESS_BYTES)));
+        self.progress
+            .push(Progress::Warning(clipped(message, MAX_PROGRESS_BYTES)));
     }
 
     pub fn succeed(&mut self, answer: Option<&str>) {
@@ -116,7 +133,12 @@ pub struct Events<'a> {
 
 impl<'a> Events<'a> {
     pub fn new(interpreter: Option<&'a Interpreter>) -> Self {
-        Self { interpreter, line: Vec::new(), overlong: false, reading: Reading::default() }
+        Self {
+            interpreter,
+            line: Vec::new(),
+            overlong: false,
+            reading: Reading::default(),
+        }
     }
 
     pub fn feed(&mut self, bytes: &[u8]) {

@@ -33,7 +33,12 @@ pub struct Agent {
     pub launch: fn(&Task) -> Launch,
 }
 
-const ALL: [&Agent; 4] = [&claude::AGENT, &codex::AGENT, &gemini::AGENT, &opencode::AGENT];
+const ALL: [&Agent; 4] = [
+    &claude::AGENT,
+    &codex::AGENT,
+    &gemini::AGENT,
+    &opencode::AGENT,
+];
 
 impl Agent {
     pub fn named(name: &str) -> Option<&'static Self> {
@@ -50,8 +55,11 @@ impl Agent {
         }
         let word = word.to_ascii_lowercase();
         let stem = word.trim_end_matches("-cli").trim_end_matches("-code");
-        ALL.into_iter()
-            .find(|agent| [&word, stem].iter().any(|word| strsim::damerau_levenshtein(word, agent.name) <= 2))
+        ALL.into_iter().find(|agent| {
+            [&word, stem]
+                .iter()
+                .any(|word| strsim::damerau_levenshtein(word, agent.name) <= 2)
+        })
     }
 
     /// fountain's `provider/model`, as this agent takes it.
@@ -68,10 +76,20 @@ impl Agent {
             (Some(provider), _) => Ok(vec![provider]),
             (None, None) => Ok(all.into()),
             (None, Some(model)) => (all.into_iter())
-                .find(|provider| model.split_once('/').is_some_and(|(prefix, _)| prefix == provider_name(*provider)))
+                .find(|provider| {
+                    model
+                        .split_once('/')
+                        .is_some_and(|(prefix, _)| prefix == provider_name(*provider))
+                })
                 .map(|provider| vec![provider])
                 .ok_or_else(|| {
-                    invalid("model", format!("`{}` takes anthropic/MODEL, openai/MODEL or google/MODEL", self.name))
+                    invalid(
+                        "model",
+                        format!(
+                            "`{}` takes anthropic/MODEL, openai/MODEL or google/MODEL",
+                            self.name
+                        ),
+                    )
                 }),
         }
     }
@@ -104,14 +122,20 @@ pub struct Task<'a> {
 impl Task<'_> {
     /// For a CLI that takes a leading `/word` as its own command, and would not call the model.
     fn prompt_past_slash_commands(&self) -> String {
-        if self.prompt.trim_start().starts_with('/') { format!("Task:\n{}", self.prompt) } else { self.prompt.into() }
+        if self.prompt.trim_start().starts_with('/') {
+            format!("Task:\n{}", self.prompt)
+        } else {
+            self.prompt.into()
+        }
     }
 }
 
 /// The `mcpServers` object that Claude and Gemini share.
 fn mcp_servers(tool: Option<&[String]>) -> serde_json::Value {
     match tool {
-        Some([command, args @ ..]) => serde_json::json!({ TOOL_SERVER: { "command": command, "args": args } }),
+        Some([command, args @ ..]) => {
+            serde_json::json!({ TOOL_SERVER: { "command": command, "args": args } })
+        }
         _ => serde_json::json!({}),
     }
 }
@@ -135,9 +159,15 @@ impl Launch {
         launch.args(argv);
         if let Some(access) = task.access {
             let (key, base_url) = match (access.provider, access.kind) {
-                (Provider::Anthropic, KeyKind::ApiKey) => ("ANTHROPIC_API_KEY", "ANTHROPIC_BASE_URL"),
-                (Provider::Anthropic, KeyKind::BearerToken) => ("ANTHROPIC_AUTH_TOKEN", "ANTHROPIC_BASE_URL"),
-                (Provider::Anthropic, KeyKind::Subscription) => ("CLAUDE_CODE_OAUTH_TOKEN", "ANTHROPIC_BASE_URL"),
+                (Provider::Anthropic, KeyKind::ApiKey) => {
+                    ("ANTHROPIC_API_KEY", "ANTHROPIC_BASE_URL")
+                }
+                (Provider::Anthropic, KeyKind::BearerToken) => {
+                    ("ANTHROPIC_AUTH_TOKEN", "ANTHROPIC_BASE_URL")
+                }
+                (Provider::Anthropic, KeyKind::Subscription) => {
+                    ("CLAUDE_CODE_OAUTH_TOKEN", "ANTHROPIC_BASE_URL")
+                }
                 (Provider::Openai, _) => ("OPENAI_API_KEY", "OPENAI_BASE_URL"),
                 (Provider::Google, _) => ("GEMINI_API_KEY", "GOOGLE_GEMINI_BASE_URL"),
             };
@@ -148,17 +178,22 @@ impl Launch {
     }
 
     fn args(&mut self, args: &[&str]) {
-        self.argv.extend(args.iter().map(|&argument| argument.to_owned()));
+        self.argv
+            .extend(args.iter().map(|&argument| argument.to_owned()));
     }
 
     /// Joined by `=`, so that a value cannot be taken for a flag.
     fn option(&mut self, flag: &str, value: Option<&str>) {
-        self.argv.extend(value.map(|value| format!("{flag}={value}")));
+        self.argv
+            .extend(value.map(|value| format!("{flag}={value}")));
     }
 
     pub fn set(&mut self, name: &str, value: &str) {
         self.env.retain(|variable| variable.name != name);
-        self.env.push(Variable { name: name.into(), value: value.into() });
+        self.env.push(Variable {
+            name: name.into(),
+            value: value.into(),
+        });
     }
 
     /// Stages a file outside the project, and returns its path.
@@ -170,7 +205,9 @@ impl Launch {
 
     fn stage_images(&mut self, images: &[Image]) -> Vec<String> {
         let stage = |(index, image): (usize, &Image)| {
-            let extension = ImageFormat::of(image).expect("the media type was validated").extension;
+            let extension = ImageFormat::of(image)
+                .expect("the media type was validated")
+                .extension;
             self.stage(
                 &format!("image-{}.{extension}", index + 1),
                 image_bytes(image).expect("the base64 was validated"),

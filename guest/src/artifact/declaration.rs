@@ -10,7 +10,11 @@ const DEFAULT_MAX_FILE_BYTES: u64 = 2 << 30;
 const DEFAULT_MAX_INLINE_BYTES: u64 = 64 << 10;
 const MOST_INLINE_BYTES: u64 = 4 << 20;
 
-pub const ACTIONS: [(&str, Action); 3] = [("publish", Action::Publish), ("read", Action::Read), ("list", Action::List)];
+pub const ACTIONS: [(&str, Action); 3] = [
+    ("publish", Action::Publish),
+    ("read", Action::Read),
+    ("list", Action::List),
+];
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
@@ -28,11 +32,17 @@ struct DeclarationJson {
 pub fn parse(bytes: &[u8]) -> Result<Declaration, Invalid> {
     let declared: DeclarationJson = json::parse(bytes)?;
     if !declared.storage_dir.starts_with('/') || declared.storage_dir.contains('\0') {
-        return Err(invalid("storageDir", format!("`{}` is not an absolute path", declared.storage_dir)));
+        return Err(invalid(
+            "storageDir",
+            format!("`{}` is not an absolute path", declared.storage_dir),
+        ));
     }
     let actions: Vec<Action> = match &declared.actions {
         None => ACTIONS.map(|(_, action)| action).into(),
-        Some(names) => names.iter().map(|name| one_of("actions", name, &ACTIONS)).collect::<Result<_, _>>()?,
+        Some(names) => names
+            .iter()
+            .map(|name| one_of("actions", name, &ACTIONS))
+            .collect::<Result<_, _>>()?,
     };
     if actions.is_empty() {
         return Err(invalid("actions", "it offers no action"));
@@ -42,7 +52,11 @@ pub fn parse(bytes: &[u8]) -> Result<Declaration, Invalid> {
             .map_err(|error| invalid("deny", format!("`{pattern}` is not a pattern: {error}")))?;
     }
     let faces = [("roots", ReadFace::Roots), ("open", ReadFace::Open)];
-    let modes = [("ask", PermissionMode::Ask), ("allow", PermissionMode::Allow), ("deny", PermissionMode::Deny)];
+    let modes = [
+        ("ask", PermissionMode::Ask),
+        ("allow", PermissionMode::Allow),
+        ("deny", PermissionMode::Deny),
+    ];
     Ok(Declaration {
         storage_dir: declared.storage_dir,
         max_file_bytes: limit(
@@ -52,13 +66,23 @@ pub fn parse(bytes: &[u8]) -> Result<Declaration, Invalid> {
         )?,
         max_inline_bytes: limit(
             "maxInlineBytes",
-            declared.max_inline_bytes.unwrap_or(DEFAULT_MAX_INLINE_BYTES),
+            declared
+                .max_inline_bytes
+                .unwrap_or(DEFAULT_MAX_INLINE_BYTES),
             MOST_INLINE_BYTES,
         )?,
         actions,
         deny: declared.deny,
-        read_face: one_of("readFace", declared.read_face.as_deref().unwrap_or("roots"), &faces)?,
-        permission_mode: one_of("permissionMode", declared.permission_mode.as_deref().unwrap_or("ask"), &modes)?,
+        read_face: one_of(
+            "readFace",
+            declared.read_face.as_deref().unwrap_or("roots"),
+            &faces,
+        )?,
+        permission_mode: one_of(
+            "permissionMode",
+            declared.permission_mode.as_deref().unwrap_or("ask"),
+            &modes,
+        )?,
     })
 }
 
@@ -66,13 +90,23 @@ fn limit(field: &str, bytes: u64, most: u64) -> Result<u64, Invalid> {
     if (1..=most).contains(&bytes) {
         Ok(bytes)
     } else {
-        Err(invalid(field, format!("it is {bytes}, and must be from 1 to {most}")))
+        Err(invalid(
+            field,
+            format!("it is {bytes}, and must be from 1 to {most}"),
+        ))
     }
 }
 
 fn one_of<T: Copy>(field: &str, name: &str, choices: &[(&str, T)]) -> Result<T, Invalid> {
-    choices.iter().find(|(known, _)| *known == name).map(|&(_, value)| value).ok_or_else(|| {
-        let known: Vec<&str> = choices.iter().map(|&(known, _)| known).collect();
-        invalid(field, format!("`{name}` is unknown; use {}", known.join(", ")))
-    })
+    choices
+        .iter()
+        .find(|(known, _)| *known == name)
+        .map(|&(_, value)| value)
+        .ok_or_else(|| {
+            let known: Vec<&str> = choices.iter().map(|&(known, _)| known).collect();
+            invalid(
+                field,
+                format!("`{name}` is unknown; use {}", known.join(", ")),
+            )
+        })
 }

@@ -20,7 +20,13 @@ pub trait Store {
     fn resolve(&self, path: &str) -> StoreResult<String>;
     fn capture(&self, path: &str, max_bytes: u64) -> StoreResult<Blob>;
     fn put(&self, bytes: &[u8]) -> StoreResult<Blob>;
-    fn append(&self, owner: &Owner, name: &str, expected: Option<u32>, blob: &Blob) -> StoreResult<Appended>;
+    fn append(
+        &self,
+        owner: &Owner,
+        name: &str,
+        expected: Option<u32>,
+        blob: &Blob,
+    ) -> StoreResult<Appended>;
     fn find(&self, owner: &Owner, name: &str, number: Option<u32>) -> StoreResult<Option<Version>>;
     fn newest(&self, owner: &Owner) -> StoreResult<Vec<Version>>;
     fn load(&self, blob: &Blob) -> StoreResult<Vec<u8>>;
@@ -33,8 +39,17 @@ pub trait Store {
 /// that the same turn went on to replace.
 pub fn as_files(published: &[Version]) -> impl Iterator<Item = Artifact> {
     published.iter().enumerate().map(|(index, version)| {
-        let replaced = published[index + 1..].iter().any(|later| later.name == version.name);
-        let suffix = if replaced { format!("@{}", version.number) } else { String::new() };
-        Artifact { path: format!("artifacts/{}{suffix}", version.name), digest: version.blob.digest.clone() }
+        let replaced = published[index + 1..]
+            .iter()
+            .any(|later| later.name == version.name);
+        let suffix = if replaced {
+            format!("@{}", version.number)
+        } else {
+            String::new()
+        };
+        Artifact {
+            path: format!("artifacts/{}{suffix}", version.name),
+            digest: version.blob.digest.clone(),
+        }
     })
 }

@@ -30,7 +30,13 @@ impl Services for Imports {
         observer::keep(outcome)
     }
 
-    fn create_with_project(&self, name: &str, image: Option<&str>, seed: &Seed, access: Access) -> SpriteResult<()> {
+    fn create_with_project(
+        &self,
+        name: &str,
+        image: Option<&str>,
+        seed: &Seed,
+        access: Access,
+    ) -> SpriteResult<()> {
         projects::create(name, image, seed, access)
     }
 

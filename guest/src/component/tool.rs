@@ -26,7 +26,8 @@ impl artifact_tool::Guest for Component {
 
 impl artifact_tool::GuestTool for MountedTool {
     fn mount(declaration: Declaration, scope: Scope) -> Result<artifact_tool::Tool, Overlap> {
-        Tool::mount(Imports, declaration, scope).map(|tool| artifact_tool::Tool::new(Self(RefCell::new(tool))))
+        Tool::mount(Imports, declaration, scope)
+            .map(|tool| artifact_tool::Tool::new(Self(RefCell::new(tool))))
     }
 
     fn definition(&self) -> Definition {
@@ -63,7 +64,13 @@ impl Store for Imports {
         artifact_store::put(bytes)
     }
 
-    fn append(&self, owner: &Owner, name: &str, expected: Option<u32>, blob: &Blob) -> StoreResult<Appended> {
+    fn append(
+        &self,
+        owner: &Owner,
+        name: &str,
+        expected: Option<u32>,
+        blob: &Blob,
+    ) -> StoreResult<Appended> {
         artifact_store::append(owner, name, expected, blob)
     }
 

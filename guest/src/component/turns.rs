@@ -10,7 +10,10 @@ use crate::{digest, names, plan, request, result, rollback, statement, transcrip
 
 impl turns::Guest for Component {
     fn describe() -> StepInfo {
-        StepInfo { kind: "run-agent".into(), rollback_policy: "native".into() }
+        StepInfo {
+            kind: "run-agent".into(),
+            rollback_policy: "native".into(),
+        }
     }
 
     fn default_settings(component: String, builder_id: String) -> Settings {
@@ -55,7 +58,11 @@ impl records::Guest for Component {
         digest::extract(&reference).map(Into::into)
     }
 
-    fn statement(agent: String, result: TurnResult, options: StatementOptions) -> Result<String, Invalid> {
+    fn statement(
+        agent: String,
+        result: TurnResult,
+        options: StatementOptions,
+    ) -> Result<String, Invalid> {
         statement::build(&agent, &result, options, statement::Evidence::default())
     }
 

@@ -46,7 +46,10 @@ pub fn run(execution: &Execution<impl Host>, mut watch: Watch) -> SpriteResult<F
     };
     Ok(Finished {
         end: watch.reason().map_or(End::Exited(exit.code), End::Stopped),
-        digests: exit.digests.unwrap_or_else(|| StreamDigests { stdout: stdout.finish(), stderr: stderr.finish() }),
+        digests: exit.digests.unwrap_or_else(|| StreamDigests {
+            stdout: stdout.finish(),
+            stderr: stderr.finish(),
+        }),
         reading: events.finish(),
         output_problem: None,
     })

@@ -48,7 +48,10 @@ pub struct Finished {
 impl Finished {
     fn never_started(reason: StopReason) -> Self {
         let empty = crate::digest::of("");
-        let digests = StreamDigests { stdout: empty.clone(), stderr: empty };
+        let digests = StreamDigests {
+            stdout: empty.clone(),
+            stderr: empty,
+        };
         Self {
             end: End::Stopped(reason),
             digests,
@@ -66,7 +69,10 @@ pub struct ExecError {
 
 impl From<SpriteError> for ExecError {
     fn from(cause: SpriteError) -> Self {
-        Self { cause, ended: false }
+        Self {
+            cause,
+            ended: false,
+        }
     }
 }
 
@@ -82,18 +88,37 @@ pub struct Execution<'a, H> {
 }
 
 impl<'a, H: Host> Execution<'a, H> {
-    pub fn new(host: &'a H, settings: &'a Settings, sprite: &'a str, dir: &'a str, mut launch: Launch) -> Self {
+    pub fn new(
+        host: &'a H,
+        settings: &'a Settings,
+        sprite: &'a str,
+        dir: &'a str,
+        mut launch: Launch,
+    ) -> Self {
         for variable in &settings.env {
             launch.set(&variable.name, &variable.value);
         }
-        let spool = settings.lossy.then(|| format!("{}/spool-{:016x}", crate::names::SCRATCH, host.random()));
-        Self { host, settings, sprite, dir, launch, spool }
+        let spool = settings
+            .lossy
+            .then(|| format!("{}/spool-{:016x}", crate::names::SCRATCH, host.random()));
+        Self {
+            host,
+            settings,
+            sprite,
+            dir,
+            launch,
+            spool,
+        }
     }
 
     /// The files that must be in the sprite before `run`.
     pub fn take_files(&mut self) -> Vec<File> {
         let mut files = std::mem::take(&mut self.launch.files);
-        files.extend(self.spool.iter().flat_map(|spool| spooled::files(self, spool)));
+        files.extend(
+            self.spool
+                .iter()
+                .flat_map(|spool| spooled::files(self, spool)),
+        );
         files
     }
 
@@ -101,21 +126,34 @@ impl<'a, H: Host> Execution<'a, H> {
         if let Some(reason) = self.stop_requested() {
             return Ok(Finished::never_started(reason));
         }
-        let watch =
-            Watch { deadline: self.host.monotonic_ms().saturating_add(self.settings.timeout_ms), stopping: None };
+        let watch = Watch {
+            deadline: self
+                .host
+                .monotonic_ms()
+                .saturating_add(self.settings.timeout_ms),
+            stopping: None,
+        };
         let mut finished = match &self.spool {
             None => direct::run(self, watch)?,
             Some(spool) => spooled::run(self, spool, watch)?,
         };
-        // An agent may give up on a refused model call, or be killed for its size, before that is noticed here.
-        if let Some(reason) = self.stop_requested().filter(|reason| *reason != StopReason::Cancelled) {
+        // An agent may give up on a refused model call, or be killed for its size, before that is
+        // noticed here.
+        if let Some(reason) = self
+            .stop_requested()
+            .filter(|reason| *reason != StopReason::Cancelled)
+        {
             finished.end = End::Stopped(reason);
         }
         Ok(finished)
     }
 
     fn stop_requested(&self) -> Option<StopReason> {
-        if self.settings.observed { services(self.host).stop_requested() } else { None }
+        if self.settings.observed {
+            services(self.host).stop_requested()
+        } else {
+            None
+        }
     }
 
     fn show(&self, progress: &mut Vec<Progress>) {
@@ -138,11 +176,15 @@ impl Watch {
         let now = execution.host.monotonic_ms();
         if let Some((_, since)) = self.stopping {
             if now - since > KILL_GRACE_MS {
-                return Err(SpriteError::Failed("the command was killed, but its end was never reported".into()));
+                return Err(SpriteError::Failed(
+                    "the command was killed, but its end was never reported".into(),
+                ));
             }
             return Ok(false);
         }
-        let reason = execution.stop_requested().or((now >= self.deadline).then_some(StopReason::Deadline));
+        let reason = execution
+            .stop_requested()
+            .or((now >= self.deadline).then_some(StopReason::Deadline));
         self.stopping = reason.map(|reason| (reason, now));
         Ok(reason.is_some())
     }

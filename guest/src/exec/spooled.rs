@@ -25,22 +25,43 @@ pub fn files(execution: &Execution<impl Host>, spool: &str) -> Vec<File> {
     for variable in &launch.env {
         command += &format!("export {}={}\n", variable.name, shell_word(&variable.value));
     }
-    command += &format!("cd {} && exec {}\n", shell_word(execution.dir), shell_command(&launch.argv));
-    let mut files =
-        vec![file(format!("{spool}/spool.sh"), include_str!("spool.sh")), file(format!("{spool}/command"), command)];
+    command += &format!(
+        "cd {} && exec {}\n",
+        shell_word(execution.dir),
+        shell_command(&launch.argv)
+    );
+    let mut files = vec![
+        file(format!("{spool}/spool.sh"), include_str!("spool.sh")),
+        file(format!("{spool}/command"), command),
+    ];
     if launch.converses {
-        files.extend([file(format!("{spool}/input.0"), &*launch.stdin), file(format!("{spool}/input.0.ready"), "")]);
+        files.extend([
+            file(format!("{spool}/input.0"), &*launch.stdin),
+            file(format!("{spool}/input.0.ready"), ""),
+        ]);
     } else {
         files.push(file(format!("{spool}/input"), &*launch.stdin));
     }
     files
 }
 
-pub fn run(execution: &Execution<impl Host>, spool: &str, watch: Watch) -> Result<Finished, ExecError> {
+pub fn run(
+    execution: &Execution<impl Host>,
+    spool: &str,
+    watch: Watch,
+) -> Result<Finished, ExecError> {
     let Execution { host, sprite, .. } = *execution;
     let events = Events::new(execution.launch.interpreter.as_ref());
-    let mut follower =
-        Follower { execution, spool, watch, events, bytes_seen: 0, replies_sent: 0, steps_shown: 0, steps_read: 0 };
+    let mut follower = Follower {
+        execution,
+        spool,
+        watch,
+        events,
+        bytes_seen: 0,
+        replies_sent: 0,
+        steps_shown: 0,
+        steps_read: 0,
+    };
     let mut fruitless = 0;
     loop {
         let attached_at = host.monotonic_ms();
@@ -52,15 +73,23 @@ pub fn run(execution: &Execution<impl Host>, spool: &str, watch: Watch) -> Resul
                     .map_err(|cause| ExecError { cause, ended: true });
             }
             Err(SpriteError::NoSuchFile) if ended => {
-                return Err(failed("the command died without leaving its exit code, so its outcome is unknown").into());
+                return Err(failed(
+                    "the command died without leaving its exit code, so its outcome is unknown",
+                )
+                .into());
             }
             Err(SpriteError::NoSuchFile) => {}
             Err(cause) => return Err(ExecError { cause, ended }),
         }
-        fruitless = if host.monotonic_ms() - attached_at < FRUITLESS_MS { fruitless + 1 } else { 0 };
+        fruitless = if host.monotonic_ms() - attached_at < FRUITLESS_MS {
+            fruitless + 1
+        } else {
+            0
+        };
         if fruitless >= MAX_FRUITLESS_ATTACHES {
-            let last = script_exit
-                .map_or("the connection kept dropping".into(), |code| format!("its supervisor exited with {code}"));
+            let last = script_exit.map_or("the connection kept dropping".into(), |code| {
+                format!("its supervisor exited with {code}")
+            });
             return Err(failed(&format!("the command's outcome is unknown: {last}")).into());
         }
     }
@@ -87,9 +116,15 @@ struct Follower<'a, H> {
 impl<H: Host> Follower<'_, H> {
     /// Starts the script, and returns its exit code if the connection lasts that long.
     fn attach(&mut self) -> SpriteResult<Option<i32>> {
-        let Execution { host, sprite, launch, .. } = self.execution;
+        let Execution {
+            host,
+            sprite,
+            launch,
+            ..
+        } = self.execution;
         if launch.converses {
-            (self.events, self.bytes_seen, self.steps_read) = (Events::new(launch.interpreter.as_ref()), 0, 0);
+            (self.events, self.bytes_seen, self.steps_read) =
+                (Events::new(launch.interpreter.as_ref()), 0, 0);
         }
         self.stop_if_due()?;
         let process = host.exec(sprite, &self.command())?;
@@ -100,7 +135,10 @@ impl<H: Host> Follower<'_, H> {
                     heard_at = host.monotonic_ms();
                     self.read_live(&bytes)?;
                 }
-                Ok(Event::Idle) if launch.converses && host.monotonic_ms() - heard_at > CONVERSATION_SILENCE_MS => {
+                Ok(Event::Idle)
+                    if launch.converses
+                        && host.monotonic_ms() - heard_at > CONVERSATION_SILENCE_MS =>
+                {
                     return Ok(None);
                 }
                 Ok(Event::Idle | Event::Stderr(_)) => {}
@@ -113,10 +151,21 @@ impl<H: Host> Follower<'_, H> {
 
     fn command(&self) -> Command {
         // A command's output may be huge, and is fetched anyway. Only its start is shown live.
-        let reads: u32 = if self.execution.launch.interpreter.is_some() { 1 << 30 } else { 200 };
-        let seconds = (self.execution.settings.timeout_ms / 1000 + BACKSTOP_SECONDS).min(u32::MAX.into());
+        let reads: u32 = if self.execution.launch.interpreter.is_some() {
+            1 << 30
+        } else {
+            200
+        };
+        let seconds =
+            (self.execution.settings.timeout_ms / 1000 + BACKSTOP_SECONDS).min(u32::MAX.into());
         let script = format!("{}/spool.sh", self.spool);
-        let argv = vec!["sh".into(), script, self.bytes_seen.to_string(), reads.to_string(), seconds.to_string()];
+        let argv = vec![
+            "sh".into(),
+            script,
+            self.bytes_seen.to_string(),
+            reads.to_string(),
+            seconds.to_string(),
+        ];
         Command {
             argv,
             env: Vec::new(),
@@ -127,14 +176,21 @@ impl<H: Host> Follower<'_, H> {
     }
 
     fn stop_if_due(&mut self) -> SpriteResult<()> {
-        if self.watch.must_kill(self.execution)? { self.write("stop", b"") } else { Ok(()) }
+        if self.watch.must_kill(self.execution)? {
+            self.write("stop", b"")
+        } else {
+            Ok(())
+        }
     }
 
     fn read_live(&mut self, bytes: &[u8]) -> SpriteResult<()> {
         self.bytes_seen += bytes.len() as u64;
         self.events.feed(bytes);
         let progress = &mut self.events.reading.progress;
-        let repeated = self.steps_shown.saturating_sub(self.steps_read).min(progress.len());
+        let repeated = self
+            .steps_shown
+            .saturating_sub(self.steps_read)
+            .min(progress.len());
         self.steps_read += progress.len();
         self.steps_shown = self.steps_shown.max(self.steps_read);
         progress.drain(..repeated);
@@ -151,7 +207,10 @@ impl<H: Host> Follower<'_, H> {
     }
 
     fn write(&self, name: &str, contents: &[u8]) -> SpriteResult<()> {
-        self.execution.host.write_files(self.execution.sprite, &[file(format!("{}/{name}", self.spool), contents)])
+        self.execution.host.write_files(
+            self.execution.sprite,
+            &[file(format!("{}/{name}", self.spool), contents)],
+        )
     }
 }
 
@@ -169,9 +228,15 @@ impl Header {
 
     fn parse(line: &[u8]) -> Option<Self> {
         let words: Vec<&str> = str::from_utf8(line).ok()?.split_whitespace().collect();
-        let [code, stdout, stderr, output] = words[..] else { return None };
+        let [code, stdout, stderr, output] = words[..] else {
+            return None;
+        };
         Some(Self {
-            exit_code: if code == "stopped" { None } else { Some(code.parse().ok()?) },
+            exit_code: if code == "stopped" {
+                None
+            } else {
+                Some(code.parse().ok()?)
+            },
             remaining: [stdout.parse().ok()?, stderr.parse().ok()?],
             output_problem: match output {
                 "file" => None,
@@ -183,7 +248,11 @@ impl Header {
     }
 }
 
-fn read_record(execution: &Execution<impl Host>, content: Content, watch: &Watch) -> SpriteResult<Finished> {
+fn read_record(
+    execution: &Execution<impl Host>,
+    content: Content,
+    watch: &Watch,
+) -> SpriteResult<Finished> {
     let damaged = || failed("the record of the command's output is damaged");
     let mut first_line = Vec::new();
     let mut header: Option<Header> = None;
@@ -198,8 +267,12 @@ fn read_record(execution: &Execution<impl Host>, content: Content, watch: &Watch
                 Some(_) => return Err(damaged()),
             }
         }
-        let streams = [OutputStream::Stdout, OutputStream::Stderr].into_iter().zip(&mut hashers);
-        for ((stream, hasher), remaining) in streams.zip(header.iter_mut().flat_map(|header| &mut header.remaining)) {
+        let streams = [OutputStream::Stdout, OutputStream::Stderr]
+            .into_iter()
+            .zip(&mut hashers);
+        for ((stream, hasher), remaining) in
+            streams.zip(header.iter_mut().flat_map(|header| &mut header.remaining))
+        {
             let bytes;
             (bytes, piece) = piece.split_at((*remaining).min(piece.len() as u64) as usize);
             *remaining -= bytes.len() as u64;
@@ -213,12 +286,21 @@ fn read_record(execution: &Execution<impl Host>, content: Content, watch: &Watch
                 services(execution.host).spooled(stream, bytes);
             }
         }
-        if piece.is_empty() { Ok(()) } else { Err(damaged()) }
+        if piece.is_empty() {
+            Ok(())
+        } else {
+            Err(damaged())
+        }
     })?;
-    let header = header.filter(|header| header.remaining == [0, 0]).ok_or_else(damaged)?;
+    let header = header
+        .filter(|header| header.remaining == [0, 0])
+        .ok_or_else(damaged)?;
     let [stdout, stderr] = hashers.map(Hasher::finish);
     Ok(Finished {
-        end: header.exit_code.map_or(End::Stopped(watch.reason().unwrap_or(StopReason::Deadline)), End::Exited),
+        end: header.exit_code.map_or(
+            End::Stopped(watch.reason().unwrap_or(StopReason::Deadline)),
+            End::Exited,
+        ),
         digests: StreamDigests { stdout, stderr },
         reading: events.finish(),
         output_problem: header.output_problem,

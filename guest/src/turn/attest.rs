@@ -26,13 +26,25 @@ pub struct Work {
 impl Work {
     /// Nothing that is not a digest may be attested as one.
     pub fn check_hosts_digests(&self) -> SpriteResult<()> {
-        let streams = [&self.finished.digests].into_iter().chain(self.check.iter().flat_map(|check| &check.output));
+        let streams = [&self.finished.digests]
+            .into_iter()
+            .chain(self.check.iter().flat_map(|check| &check.output));
         check_digests(streams.flat_map(|streams| [&streams.stdout, &streams.stderr]))?;
         check_digests(self.files.iter().map(|file| &file.digest))?;
-        check_digests(self.artifacts_read.iter().map(|version| &version.blob.digest))?;
+        check_digests(
+            self.artifacts_read
+                .iter()
+                .map(|version| &version.blob.digest),
+        )?;
         if let (Some(changes), Some(findings)) = (&self.changes, &self.findings) {
-            check_digests(&[&changes.base_tree, &changes.result_tree].map(|id| digest::from_hex(id)))?;
-            check_digests([&changes.patch, &findings.base.manifest, &findings.result.manifest])?;
+            check_digests(
+                &[&changes.base_tree, &changes.result_tree].map(|id| digest::from_hex(id)),
+            )?;
+            check_digests([
+                &changes.patch,
+                &findings.base.manifest,
+                &findings.result.manifest,
+            ])?;
             check_digests(&findings.left_out)?;
         }
         Ok(())
@@ -41,8 +53,18 @@ impl Work {
 
 impl<H: Host> Transaction<'_, H> {
     pub(super) fn attest(&mut self, work: Work) -> SpriteResult<Outcome> {
-        let Self { host, request, settings, .. } = *self;
-        let Finished { end, digests, reading, .. } = work.finished;
+        let Self {
+            host,
+            request,
+            settings,
+            ..
+        } = *self;
+        let Finished {
+            end,
+            digests,
+            reading,
+            ..
+        } = work.finished;
         let status = work.turn.status;
         let record = Record {
             agent: request.agent.clone(),
@@ -53,7 +75,10 @@ impl<H: Host> Transaction<'_, H> {
             stdout_digest: digests.stdout,
             stderr_digest: digests.stderr,
             artifacts: transcript::sorted_artifacts(&work.files),
-            diff_digest: work.changes.as_ref().map_or_else(|| digest::of(""), |changes| changes.patch.clone()),
+            diff_digest: work
+                .changes
+                .as_ref()
+                .map_or_else(|| digest::of(""), |changes| changes.patch.clone()),
         };
         let transcript = record.to_json();
         let transcript_digest = digest::of(&transcript);
@@ -61,7 +86,11 @@ impl<H: Host> Transaction<'_, H> {
             sprite_id: self.sprite.clone(),
             checkpoint_id: self.checkpoint.clone().unwrap_or_default(),
             turn: work.turn,
-            provenance: result::provenance(request.source_ref.as_deref(), &transcript_digest, &work.files),
+            provenance: result::provenance(
+                request.source_ref.as_deref(),
+                &transcript_digest,
+                &work.files,
+            ),
             files: work.files,
             attestation_ref: result::attestation_ref(&settings.component, &transcript_digest),
         };
@@ -87,13 +116,16 @@ impl<H: Host> Transaction<'_, H> {
         let statement = statement::build(&request.agent, &result, options, evidence)
             .expect("the result has its digest and end time");
         let silent_failure = status == Status::Failed && end.exit_code() == Some(0);
-        let failure =
-            reading.failure.or_else(|| silent_failure.then(|| "it exited 0 without reporting success".into()));
+        let failure = reading
+            .failure
+            .or_else(|| silent_failure.then(|| "it exited 0 without reporting success".into()));
         Ok(Outcome {
             result,
             transcript,
             statement,
-            answer: reading.answer.filter(|answer| !answer.is_empty() && failure.as_ref() != Some(answer)),
+            answer: reading
+                .answer
+                .filter(|answer| !answer.is_empty() && failure.as_ref() != Some(answer)),
             failure: failure.filter(|_| status == Status::Failed),
             stopped: end.stopped(),
             changes: work.changes,

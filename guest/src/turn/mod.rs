@@ -24,14 +24,27 @@ const MOST_PIECES_NAMED: usize = 8;
 
 pub fn run(host: &impl Host, request: &Request, settings: &Settings) -> Result<Outcome, TurnError> {
     let choice = plan::choose(host, request, settings).map_err(TurnError::Invalid)?;
-    let sprite = request.sprite_name.clone().unwrap_or_else(|| names::fresh_sprite(&settings.component, host.random()));
-    let mut transaction = Transaction { host, request, settings, sprite, checkpoint: None, notices: Vec::new() };
+    let sprite = request
+        .sprite_name
+        .clone()
+        .unwrap_or_else(|| names::fresh_sprite(&settings.component, host.random()));
+    let mut transaction = Transaction {
+        host,
+        request,
+        settings,
+        sprite,
+        checkpoint: None,
+        notices: Vec::new(),
+    };
     let project = transaction.begin()?;
     let (turn, finished) = transaction.run_agent(&choice, project.as_ref())?;
-    let work =
-        transaction.collect(turn, finished, project).map_err(|cause| transaction.keep_after(Step::Collect, cause))?;
+    let work = transaction
+        .collect(turn, finished, project)
+        .map_err(|cause| transaction.keep_after(Step::Collect, cause))?;
     let has_other_work = transaction.note_other_work(&work);
-    let outcome = transaction.attest(work).map_err(|cause| transaction.keep_after(Step::Collect, cause))?;
+    let outcome = transaction
+        .attest(work)
+        .map_err(|cause| transaction.keep_after(Step::Collect, cause))?;
     transaction.conclude(outcome, has_other_work)
 }
 
@@ -51,7 +64,12 @@ impl<H: Host> Transaction<'_, H> {
 
     /// Leaves the sprite made, and checkpointed.
     fn begin(&mut self) -> Result<Option<Project>, TurnError> {
-        let Self { host, request, settings, .. } = *self;
+        let Self {
+            host,
+            request,
+            settings,
+            ..
+        } = *self;
         if self.is_fresh() {
             let image = request.base_image.as_deref();
             if image.is_some() && !settings.images {
@@ -71,19 +89,26 @@ impl<H: Host> Transaction<'_, H> {
                 cause => self.undo_after(Step::Create, cause),
             })?;
         }
-        let comment = request.checkpoint_comment.as_deref().unwrap_or(DEFAULT_COMMENT);
-        let checkpoint = host.checkpoint(&self.sprite, comment).map_err(|cause| match cause {
-            SpriteError::NoSuchSprite if !self.is_fresh() => TurnError::Invalid(invalid(
-                "workspace.spriteName",
-                format!("there is no sprite named `{}`", self.sprite),
-            )),
-            cause => self.undo_after(Step::Checkpoint, cause),
-        })?;
+        let comment = request
+            .checkpoint_comment
+            .as_deref()
+            .unwrap_or(DEFAULT_COMMENT);
+        let checkpoint = host
+            .checkpoint(&self.sprite, comment)
+            .map_err(|cause| match cause {
+                SpriteError::NoSuchSprite if !self.is_fresh() => TurnError::Invalid(invalid(
+                    "workspace.spriteName",
+                    format!("there is no sprite named `{}`", self.sprite),
+                )),
+                cause => self.undo_after(Step::Checkpoint, cause),
+            })?;
         self.checkpoint = Some(checkpoint);
         if !settings.project {
             return Ok(None);
         }
-        let project = services(host).open_project(&self.sprite).map_err(|cause| self.undo_after(Step::Stage, cause))?;
+        let project = services(host)
+            .open_project(&self.sprite)
+            .map_err(|cause| self.undo_after(Step::Stage, cause))?;
         if project.is_none() && settings.check.is_some() && !self.is_fresh() {
             return Err(TurnError::Invalid(invalid(
                 "check",
@@ -93,8 +118,17 @@ impl<H: Host> Transaction<'_, H> {
         Ok(project)
     }
 
-    fn run_agent(&self, choice: &Choice, project: Option<&Project>) -> Result<(Turn, Finished), TurnError> {
-        let Self { host, request, settings, .. } = *self;
+    fn run_agent(
+        &self,
+        choice: &Choice,
+        project: Option<&Project>,
+    ) -> Result<(Turn, Finished), TurnError> {
+        let Self {
+            host,
+            request,
+            settings,
+            ..
+        } = *self;
         let staging = |cause| self.undo_after(Step::Stage, cause);
         let tool = settings
             .artifact_tool
@@ -111,8 +145,10 @@ impl<H: Host> Transaction<'_, H> {
             dir: project.map_or(WORK, |project| &project.dir),
             provider_tools: settings.limits.allow_provider_tools,
         };
-        let launch =
-            choice.agent.map_or_else(|| agents::launch_command(&request.agent, &task), |agent| (agent.launch)(&task));
+        let launch = choice.agent.map_or_else(
+            || agents::launch_command(&request.agent, &task),
+            |agent| (agent.launch)(&task),
+        );
         let mut execution = Execution::new(host, settings, &self.sprite, task.dir, launch);
         let mut files = execution.take_files();
         files.push(file(PROMPT, request.prompt.as_str()));
@@ -134,20 +170,50 @@ impl<H: Host> Transaction<'_, H> {
         })?;
         let status = match finished.end {
             End::Stopped(_) => Status::Interrupted,
-            End::Exited(0) if choice.agent.is_none() || finished.reading.succeeded => Status::Completed,
+            End::Exited(0) if choice.agent.is_none() || finished.reading.succeeded => {
+                Status::Completed
+            }
             End::Exited(_) => Status::Failed,
         };
-        Ok((Turn { status, exit_code: finished.end.exit_code(), started_at, ended_at: Some(self.now()) }, finished))
+        Ok((
+            Turn {
+                status,
+                exit_code: finished.end.exit_code(),
+                started_at,
+                ended_at: Some(self.now()),
+            },
+            finished,
+        ))
     }
 
-    fn collect(&mut self, turn: Turn, mut finished: Finished, project: Option<Project>) -> SpriteResult<attest::Work> {
+    fn collect(
+        &mut self,
+        turn: Turn,
+        mut finished: Finished,
+        project: Option<Project>,
+    ) -> SpriteResult<attest::Work> {
         let Self { host, settings, .. } = *self;
-        let ledger = settings.artifact_tool.then(|| services(host).finish_artifact_server()).transpose()?;
-        let mut files: Vec<Artifact> = self.read_output(finished.output_problem.take())?.into_iter().collect();
-        files.extend(ledger.iter().flat_map(|ledger| crate::artifact::as_files(&ledger.published)));
-        let changes =
-            project.as_ref().map(|project| services(host).collect(&self.sprite, &project.tree)).transpose()?;
-        let findings = changes.as_ref().map(|changes| services(host).examine(&self.sprite, changes)).transpose()?;
+        let ledger = settings
+            .artifact_tool
+            .then(|| services(host).finish_artifact_server())
+            .transpose()?;
+        let mut files: Vec<Artifact> = self
+            .read_output(finished.output_problem.take())?
+            .into_iter()
+            .collect();
+        files.extend(
+            ledger
+                .iter()
+                .flat_map(|ledger| crate::artifact::as_files(&ledger.published)),
+        );
+        let changes = project
+            .as_ref()
+            .map(|project| services(host).collect(&self.sprite, &project.tree))
+            .transpose()?;
+        let findings = changes
+            .as_ref()
+            .map(|changes| services(host).examine(&self.sprite, changes))
+            .transpose()?;
         let check = match (&settings.check, &project, &changes) {
             (Some(command), Some(project), Some(changes)) if turn.status != Status::Interrupted => {
                 Some(self.check(command, &project.dir, &changes.result_tree))
@@ -168,9 +234,14 @@ impl<H: Host> Transaction<'_, H> {
         work.check_hosts_digests().map(|()| work)
     }
 
-    fn read_output(&mut self, known_problem: Option<SpriteError>) -> SpriteResult<Option<Artifact>> {
-        let digest = match known_problem.map_or_else(|| self.host.read_file(&self.sprite, OUTPUT, Purpose::Attest), Err)
-        {
+    fn read_output(
+        &mut self,
+        known_problem: Option<SpriteError>,
+    ) -> SpriteResult<Option<Artifact>> {
+        let digest = match known_problem.map_or_else(
+            || self.host.read_file(&self.sprite, OUTPUT, Purpose::Attest),
+            Err,
+        ) {
             Ok(Content::Hashed(digest)) => digest,
             Ok(content) => {
                 let mut hasher = Hasher::default();
@@ -182,22 +253,35 @@ impl<H: Host> Transaction<'_, H> {
             }
             Err(SpriteError::NoSuchFile) => return Ok(None),
             Err(SpriteError::NotAFile) => {
-                self.notice("output.not_a_file", format!("{OUTPUT} is not a regular file, so it was skipped"));
+                self.notice(
+                    "output.not_a_file",
+                    format!("{OUTPUT} is not a regular file, so it was skipped"),
+                );
                 return Ok(None);
             }
             Err(error) => return Err(error),
         };
-        Ok(Some(Artifact { path: OUTPUT.into(), digest }))
+        Ok(Some(Artifact {
+            path: OUTPUT.into(),
+            digest,
+        }))
     }
 
     /// Returns whether the sprite has work that the result does not hold.
     fn note_other_work(&mut self, work: &attest::Work) -> bool {
-        let pieces = work.findings.as_ref().map_or_default(|findings| &findings.other_work[..]);
+        let pieces = work
+            .findings
+            .as_ref()
+            .map_or_default(|findings| &findings.other_work[..]);
         if pieces.is_empty() {
             return false;
         }
         let (named, others) = pieces.split_at(pieces.len().min(MOST_PIECES_NAMED));
-        let more = if others.is_empty() { String::new() } else { format!(", and {} more", others.len()) };
+        let more = if others.is_empty() {
+            String::new()
+        } else {
+            format!(", and {} more", others.len())
+        };
         let message = format!(
             "The sprite `{}` is kept, since it has work that is not in the patch: {}{more}",
             self.sprite,
@@ -208,7 +292,11 @@ impl<H: Host> Transaction<'_, H> {
     }
 
     /// Has the outcome stored, and only then lets go of the sprite.
-    fn conclude(mut self, mut outcome: Outcome, has_other_work: bool) -> Result<Outcome, TurnError> {
+    fn conclude(
+        mut self,
+        mut outcome: Outcome,
+        has_other_work: bool,
+    ) -> Result<Outcome, TurnError> {
         if self.settings.observed {
             services(self.host)
                 .keep(&outcome)
@@ -237,18 +325,29 @@ impl<H: Host> Transaction<'_, H> {
 
     /// Whether the sprite is gone.
     fn destroy_or_say(&mut self, sprite: &str) -> bool {
-        let Err(error) = self.host.destroy(sprite) else { return true };
+        let Err(error) = self.host.destroy(sprite) else {
+            return true;
+        };
         self.notice(
             "sprite.destroy_failed",
-            format!("The sprite `{sprite}` could not be destroyed: {}", describe(&error)),
+            format!(
+                "The sprite `{sprite}` could not be destroyed: {}",
+                describe(&error)
+            ),
         );
         false
     }
 
     fn undo_after(&self, step: Step, cause: SpriteError) -> TurnError {
         let undone = match &self.checkpoint {
-            _ if self.is_fresh() => self.host.destroy(&self.sprite).map(|()| Aftermath::Destroyed),
-            Some(id) => self.host.restore(&self.sprite, &CheckpointRef::Id(id.clone())).map(|_| Aftermath::Restored),
+            _ if self.is_fresh() => self
+                .host
+                .destroy(&self.sprite)
+                .map(|()| Aftermath::Destroyed),
+            Some(id) => self
+                .host
+                .restore(&self.sprite, &CheckpointRef::Id(id.clone()))
+                .map(|_| Aftermath::Restored),
             None => Ok(Aftermath::Untouched),
         };
         self.failure(step, cause, undone.unwrap_or_else(Aftermath::UndoFailed))
@@ -271,7 +370,11 @@ impl<H: Host> Transaction<'_, H> {
     }
 
     fn notice(&mut self, code: &str, message: String) {
-        self.notices.push(Notice { code: code.into(), audience: Audience::User, message });
+        self.notices.push(Notice {
+            code: code.into(),
+            audience: Audience::User,
+            message,
+        });
     }
 
     fn report(&self, progress: &Progress) {

@@ -5,13 +5,19 @@ use crate::samples::sealed;
 #[test]
 fn a_bundle_opens_only_with_the_key_that_signed_it() {
     let ((bundle, key), (_, other)) = (sealed("said", 1), sealed("said", 2));
-    assert_eq!(envelope::open(bundle.as_bytes(), &[other.clone(), key.clone()]).unwrap(), b"said");
+    assert_eq!(
+        envelope::open(bundle.as_bytes(), &[other.clone(), key.clone()]).unwrap(),
+        b"said"
+    );
     assert_eq!(
         envelope::open(bundle.as_bytes(), std::slice::from_ref(&other)).unwrap_err(),
         "its signature is not by a trusted key"
     );
     assert!(envelope::open(bundle.as_bytes(), &[]).is_err());
-    assert_eq!([key, other].map(|key| envelope::names_key(bundle.as_bytes(), &key)), [true, false]);
+    assert_eq!(
+        [key, other].map(|key| envelope::names_key(bundle.as_bytes(), &key)),
+        [true, false]
+    );
 }
 
 #[test]
@@ -25,11 +31,17 @@ fn a_changed_statement_can_be_read_and_not_opened() {
 #[test]
 fn a_bundle_cannot_name_another_key_than_its_signer() {
     let (bundle, key) = sealed("said", 1);
-    for (from, to) in [(r#""hint":""#, r#""hint":"x"#), (r#""keyid":""#, r#""keyid":"x"#)] {
+    for (from, to) in [
+        (r#""hint":""#, r#""hint":"x"#),
+        (r#""keyid":""#, r#""keyid":"x"#),
+    ] {
         assert!(
-            envelope::open(bundle.replace(from, to).as_bytes(), std::slice::from_ref(&key))
-                .unwrap_err()
-                .contains("another key")
+            envelope::open(
+                bundle.replace(from, to).as_bytes(),
+                std::slice::from_ref(&key)
+            )
+            .unwrap_err()
+            .contains("another key")
         );
     }
 }

@@ -4,7 +4,9 @@ use std::time::Duration;
 
 use run_agent_guest::host::{Host, Process, SpriteResult};
 use run_agent_guest::plan::default_settings;
-use run_agent_guest::wit::sprites::{CheckpointRef, Command, Content, Event, Exit, File, Purpose, SpriteError};
+use run_agent_guest::wit::sprites::{
+    CheckpointRef, Command, Content, Event, Exit, File, Purpose, SpriteError,
+};
 use run_agent_guest::wit::turns::Settings;
 use run_agent_guest::wit::types::Request;
 
@@ -24,7 +26,10 @@ pub struct PlainHost {
 }
 
 pub fn exit(code: i32) -> Event {
-    Event::Exited(Exit { code, digests: None })
+    Event::Exited(Exit {
+        code,
+        digests: None,
+    })
 }
 
 pub fn settings() -> Settings {
@@ -47,16 +52,26 @@ pub fn request(agent: &str, sprite: Option<&str>) -> Request {
 
 impl PlainHost {
     pub fn new(streams: impl IntoIterator<Item = Vec<Event>>) -> Self {
-        Self { streams: RefCell::new(streams.into_iter().collect()), ..Self::default() }
+        Self {
+            streams: RefCell::new(streams.into_iter().collect()),
+            ..Self::default()
+        }
     }
 
     pub fn reading(self, reads: &[Option<&[u8]>]) -> Self {
-        Self { reads: RefCell::new(reads.iter().map(|read| read.map(Vec::from)).collect()), ..self }
+        Self {
+            reads: RefCell::new(reads.iter().map(|read| read.map(Vec::from)).collect()),
+            ..self
+        }
     }
 
     fn call(&self, name: &'static str) -> SpriteResult<()> {
         self.calls.borrow_mut().push(name);
-        if self.failing.contains(&name) { Err(SpriteError::Failed(name.into())) } else { Ok(()) }
+        if self.failing.contains(&name) {
+            Err(SpriteError::Failed(name.into()))
+        } else {
+            Ok(())
+        }
     }
 }
 
@@ -68,7 +83,10 @@ impl Process for Stream {
     fn close_stdin(&self) {}
 
     fn next(&self, _: u32) -> SpriteResult<Event> {
-        self.0.borrow_mut().pop_front().ok_or(SpriteError::Failed("dropped".into()))
+        self.0
+            .borrow_mut()
+            .pop_front()
+            .ok_or(SpriteError::Failed("dropped".into()))
     }
 
     fn kill(&self) -> SpriteResult<()> {
@@ -101,7 +119,13 @@ impl Host for PlainHost {
     fn exec(&self, _: &str, command: &Command) -> SpriteResult<Box<dyn Process>> {
         self.call("exec")?;
         self.commands.borrow_mut().push(command.clone());
-        Ok(Box::new(Stream(RefCell::new(self.streams.borrow_mut().pop_front().unwrap_or_default().into()))))
+        Ok(Box::new(Stream(RefCell::new(
+            self.streams
+                .borrow_mut()
+                .pop_front()
+                .unwrap_or_default()
+                .into(),
+        ))))
     }
 
     fn restore(&self, _: &str, _: &CheckpointRef) -> SpriteResult<String> {
@@ -116,12 +140,21 @@ impl Host for PlainHost {
     }
 
     fn write_files(&self, _: &str, files: &[File]) -> SpriteResult<()> {
-        self.written.borrow_mut().extend(files.iter().map(|file| (file.path.clone(), file.contents.clone())));
+        self.written.borrow_mut().extend(
+            files
+                .iter()
+                .map(|file| (file.path.clone(), file.contents.clone())),
+        );
         self.call("write")
     }
 
     fn read_file(&self, _: &str, _: &str, _: Purpose) -> SpriteResult<Content> {
         self.call("read")?;
-        self.reads.borrow_mut().pop_front().flatten().map(Content::Whole).ok_or(SpriteError::NoSuchFile)
+        self.reads
+            .borrow_mut()
+            .pop_front()
+            .flatten()
+            .map(Content::Whole)
+            .ok_or(SpriteError::NoSuchFile)
     }
 }

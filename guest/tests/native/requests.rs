@@ -14,12 +14,21 @@ fn a_refusal_names_its_field() {
         ("\"true\"", "\" \"", "agent"),
         ("}}", "}} x", ""),
     ] {
-        assert_eq!(request::parse(VALID.replace(from, to).as_bytes()).unwrap_err().field, field, "{to}");
+        assert_eq!(
+            request::parse(VALID.replace(from, to).as_bytes())
+                .unwrap_err()
+                .field,
+            field,
+            "{to}"
+        );
     }
 }
 
 #[test]
 fn a_byte_order_mark_and_crlf_change_nothing() {
     let saved = format!("\u{feff}\r\n{}\r\n\r\n", VALID.replace(',', ",\r\n"));
-    assert_eq!(request::parse(saved.as_bytes()).unwrap(), request::parse(VALID.as_bytes()).unwrap());
+    assert_eq!(
+        request::parse(saved.as_bytes()).unwrap(),
+        request::parse(VALID.as_bytes()).unwrap()
+    );
 }

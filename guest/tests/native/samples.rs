@@ -54,25 +54,50 @@ pub const TURNS: [(&str, &str, &str); 5] = [
 ];
 
 pub fn read(agent: &str, prompt: &str, output: &[u8], piece_bytes: usize) -> Reading {
-    let launch = (Agent::named(agent).unwrap().launch)(&Task { prompt, dir: "/work", ..Task::default() });
+    let launch = (Agent::named(agent).unwrap().launch)(&Task {
+        prompt,
+        dir: "/work",
+        ..Task::default()
+    });
     let mut events = Events::new(launch.interpreter.as_ref());
-    output.chunks(piece_bytes).for_each(|piece| events.feed(piece));
+    output
+        .chunks(piece_bytes)
+        .for_each(|piece| events.feed(piece));
     events.finish()
 }
 
-pub const STRICT: Policy = Policy { base_tree: None, required_check: None, allow_failed: false, allow_fake: false };
+pub const STRICT: Policy = Policy {
+    base_tree: None,
+    required_check: None,
+    allow_failed: false,
+    allow_fake: false,
+};
 
 pub fn receipt_of(code: i32) -> Receipt {
     let host = PlainHost::new([vec![exit(code)]]).reading(&[Some(b"done")]);
     let outcome = turn::run(&host, &request("true", None), &settings()).unwrap();
-    let files = vec![ReceiptFile { name: "output".into(), digest: digest::of("done") }];
-    Receipt { statement: outcome.statement.into(), transcript: Some(outcome.transcript.into()), files, tree: None }
+    let files = vec![ReceiptFile {
+        name: "output".into(),
+        digest: digest::of("done"),
+    }];
+    Receipt {
+        statement: outcome.statement.into(),
+        transcript: Some(outcome.transcript.into()),
+        files,
+        tree: None,
+    }
 }
 
 /// A bundle, and the public key that signed it. `seed` chooses the key.
 pub fn sealed(statement: &str, seed: u8) -> (String, String) {
     let key = SigningKey::from_slice(&[seed; 32]).unwrap();
-    let public = key.verifying_key().to_public_key_pem(LineEnding::LF).unwrap();
+    let public = key
+        .verifying_key()
+        .to_public_key_pem(LineEnding::LF)
+        .unwrap();
     let signature: Signature = key.sign(&envelope::message(statement.as_bytes()));
-    (envelope::seal(statement, signature.to_der().as_bytes(), &public).unwrap(), public)
+    (
+        envelope::seal(statement, signature.to_der().as_bytes(), &public).unwrap(),
+        public,
+    )
 }

@@ -5,7 +5,8 @@ use std::ffi::{OsStr, OsString};
 use std::path::PathBuf;
 use std::sync::Arc;
 
-/// The variables from which a runner takes its keys, its providers and the user's toolchains. The default has none.
+/// The variables from which a runner takes its keys, its providers and the user's toolchains. The
+/// default has none.
 #[derive(Clone, Default)]
 pub struct Environment(Arc<BTreeMap<OsString, OsString>>);
 
@@ -36,13 +37,18 @@ impl Environment {
 
     /// The first of these variables that is set and not blank, without the space around it.
     pub fn variable(&self, names: &[&str]) -> Option<String> {
-        let mut values = names.iter().filter_map(|name| self.get(name)?.to_str()).map(str::trim);
+        let mut values = names
+            .iter()
+            .filter_map(|name| self.get(name)?.to_str())
+            .map(str::trim);
         values.find(|value| !value.is_empty()).map(String::from)
     }
 
     /// A variable as a path, unless it is empty.
     pub fn path(&self, name: &str) -> Option<PathBuf> {
-        self.get(name).filter(|value| !value.is_empty()).map(PathBuf::from)
+        self.get(name)
+            .filter(|value| !value.is_empty())
+            .map(PathBuf::from)
     }
 
     /// The user's home folder.
@@ -52,28 +58,41 @@ impl Environment {
 
     /// An XDG base folder, such as `xdg("XDG_CONFIG_HOME", ".config")`.
     pub fn xdg(&self, name: &str, in_home: &str) -> Option<PathBuf> {
-        self.path(name).filter(|folder| folder.is_absolute()).or_else(|| Some(self.home()?.join(in_home)))
+        self.path(name)
+            .filter(|folder| folder.is_absolute())
+            .or_else(|| Some(self.home()?.join(in_home)))
     }
 
     /// The absolute folders on `PATH`, in order.
     pub fn program_folders(&self) -> Vec<PathBuf> {
-        std::env::split_paths(self.get("PATH").unwrap_or_default()).filter(|folder| folder.is_absolute()).collect()
+        std::env::split_paths(self.get("PATH").unwrap_or_default())
+            .filter(|folder| folder.is_absolute())
+            .collect()
     }
 
     /// The first executable file of this name on `PATH`.
     pub fn find_program(&self, name: &str) -> Option<PathBuf> {
-        let mut candidates = self.program_folders().into_iter().map(|folder| folder.join(name));
-        candidates.find(|path| path.is_file() && rustix::fs::access(path, rustix::fs::Access::EXEC_OK).is_ok())
+        let mut candidates = self
+            .program_folders()
+            .into_iter()
+            .map(|folder| folder.join(name));
+        candidates.find(|path| {
+            path.is_file() && rustix::fs::access(path, rustix::fs::Access::EXEC_OK).is_ok()
+        })
     }
 }
 
 pub fn unix_seconds() -> i64 {
-    std::time::UNIX_EPOCH.elapsed().map_or(0, |elapsed| elapsed.as_secs() as i64)
+    std::time::UNIX_EPOCH
+        .elapsed()
+        .map_or(0, |elapsed| elapsed.as_secs() as i64)
 }
 
 /// The process's umask, or the usual one where the system will not say without changing it.
 pub fn umask() -> u32 {
     let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
     let digits = status.lines().find_map(|line| line.strip_prefix("Umask:"));
-    digits.and_then(|digits| u32::from_str_radix(digits.trim(), 8).ok()).unwrap_or(0o022)
+    digits
+        .and_then(|digits| u32::from_str_radix(digits.trim(), 8).ok())
+        .unwrap_or(0o022)
 }

@@ -9,8 +9,8 @@ use rusqlite::ErrorCode::{DatabaseCorrupt, DiskFull, NotADatabase};
 pub const DATABASE_FIX: &str =
     "Put the store back from a backup, or move it aside and copy its signing-key.pem to a new one";
 
-const FULL_DISK_FIX: &str =
-    "Make room on the disk of the project or of RUN_AGENT_HOME; `run-agent gc --older-than 0s` may help";
+const FULL_DISK_FIX: &str = "Make room on the disk of the project or of RUN_AGENT_HOME; \
+                             `run-agent gc --older-than 0s` may help";
 
 /// This crate's result.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -54,7 +54,11 @@ impl From<Error> for BackendError {
             Error::Sprite { cause, .. } => cause,
             // Its hint would stand in the middle of the message that quotes this one.
             error @ (Error::Io { .. } | Error::Database(_)) => Self::failed(error),
-            error => Self::Failed(error.hint().map_or_else(|| error.to_string(), |hint| format!("{error}. {hint}"))),
+            error => Self::Failed(
+                error
+                    .hint()
+                    .map_or_else(|| error.to_string(), |hint| format!("{error}. {hint}")),
+            ),
         }
     }
 }
@@ -124,12 +128,22 @@ pub enum Error {
     #[error("`{program}` is not installed, or is not on PATH")]
     MissingProgram { program: String, install: String },
     #[error("There is no key for the model: set {variables}")]
-    MissingKey { variables: String, subscription: bool },
+    MissingKey {
+        variables: String,
+        subscription: bool,
+    },
     #[error("`{variable}` is not set, and {purpose} needs it")]
-    MissingVariable { variable: &'static str, purpose: &'static str },
+    MissingVariable {
+        variable: &'static str,
+        purpose: &'static str,
+    },
     #[error("The {backend} backend cannot enforce {limit}")]
     Unenforceable { backend: String, limit: String },
-    #[error("`{}` overlaps `{}`, which the sandbox can read or is copied from", protected.display(), root.display())]
+    #[error(
+        "`{}` overlaps `{}`, which the sandbox can read or is copied from",
+        protected.display(),
+        root.display()
+    )]
     Overlap { protected: PathBuf, root: PathBuf },
     #[error("There is no {0}")]
     NoSuchTurn(String),
@@ -142,21 +156,42 @@ pub enum Error {
     #[error("Turn `{0}` had no project")]
     NoProject(String),
     #[error("Cannot {action}: {problem}")]
-    Refused { action: String, problem: String, hint: String },
+    Refused {
+        action: String,
+        problem: String,
+        hint: String,
+    },
     #[error("{what} is half done, and cannot be finished or undone now: {problem}")]
-    Unsettled { what: String, problem: String, hint: String },
+    Unsettled {
+        what: String,
+        problem: String,
+        hint: String,
+    },
     #[error("The signing key `{}` {problem}", path.display())]
-    KeyLost { path: PathBuf, problem: &'static str },
+    KeyLost {
+        path: PathBuf,
+        problem: &'static str,
+    },
     #[error("{what} is past the limit of {limit}")]
     PastLimit { what: String, limit: String },
     #[error("Cannot {action} the sprite `{sprite}`: {cause}")]
-    Sprite { action: &'static str, sprite: String, cause: BackendError },
+    Sprite {
+        action: &'static str,
+        sprite: String,
+        cause: BackendError,
+    },
     #[error(transparent)]
     Broken(Box<BrokenTurn>),
     #[error("Cannot make a sandbox: {problem}")]
-    Sandbox { problem: String, fix: Option<String> },
+    Sandbox {
+        problem: String,
+        fix: Option<String>,
+    },
     #[error("Cannot use {service}: {problem}")]
-    Service { service: &'static str, problem: String },
+    Service {
+        service: &'static str,
+        problem: String,
+    },
     #[error("`git {command}` failed: {problem}")]
     Git { command: String, problem: String },
     #[error("Cannot {action}: {source}")]
@@ -168,7 +203,11 @@ pub enum Error {
     #[error("The store is damaged: {0}")]
     Damaged(String),
     #[error("`{}` has format {found}, and this release reads up to {known}", path.display())]
-    NewerFormat { path: PathBuf, found: u32, known: u32 },
+    NewerFormat {
+        path: PathBuf,
+        found: u32,
+        known: u32,
+    },
     #[error("The component was stopped: {0}")]
     Component(String),
 }
@@ -176,12 +215,19 @@ pub enum Error {
 impl Error {
     /// An [`Error::Invalid`].
     pub fn invalid(field: impl Into<String>, problem: impl Display) -> Self {
-        Self::Invalid { field: field.into(), problem: problem.to_string() }
+        Self::Invalid {
+            field: field.into(),
+            problem: problem.to_string(),
+        }
     }
 
     #[doc(hidden)]
     pub fn sprite(action: &'static str, sprite: &str) -> impl FnOnce(BackendError) -> Self {
-        move |cause| Self::Sprite { action, sprite: sprite.into(), cause }
+        move |cause| Self::Sprite {
+            action,
+            sprite: sprite.into(),
+            cause,
+        }
     }
 
     /// Who is at fault.
@@ -200,7 +246,10 @@ impl Error {
             | Self::AmbiguousTurn(_)
             | Self::NoProject(_)
             | Self::PastLimit { .. }
-            | Self::Sprite { cause: NoSuchSprite | NoSuchCheckpoint | NameTaken | Busy, .. } => ErrorKind::Usage,
+            | Self::Sprite {
+                cause: NoSuchSprite | NoSuchCheckpoint | NameTaken | Busy,
+                ..
+            } => ErrorKind::Usage,
             Self::Refused { .. } | Self::NoReceipt(_) => ErrorKind::Refused,
             _ => ErrorKind::Machine,
         }
@@ -211,47 +260,80 @@ impl Error {
         Some(match self {
             Self::UnknownAgent { suggestion, .. } => format!("Did you mean `{suggestion}`?"),
             Self::MissingProgram { install, .. } => format!("Install it with `{install}`"),
-            Self::MissingKey { subscription: true, .. } => {
-                "With a Claude subscription, run `claude setup-token` and set CLAUDE_CODE_OAUTH_TOKEN".into()
+            Self::MissingKey {
+                subscription: true, ..
+            } => "With a Claude subscription, run `claude setup-token` and set \
+                  CLAUDE_CODE_OAUTH_TOKEN"
+                .into(),
+            Self::Unenforceable { backend, .. } if backend == "local" => {
+                "Leave that option out".into()
             }
-            Self::Unenforceable { backend, .. } if backend == "local" => "Leave that option out".into(),
             Self::Unenforceable { .. } => "Leave that option out, or use `--backend local`".into(),
-            Self::Overlap { .. } => {
-                "Keep RUN_AGENT_HOME and the signing key outside the project and every read root".into()
+            Self::Overlap { .. } => "Keep RUN_AGENT_HOME and the signing key outside the project \
+                                     and every read root"
+                .into(),
+            Self::NoSuchTurn(_) | Self::AmbiguousTurn(_) => {
+                "`run-agent list --all` shows every turn".into()
             }
-            Self::NoSuchTurn(_) | Self::AmbiguousTurn(_) => "`run-agent list --all` shows every turn".into(),
             Self::UnfinishedTurn(id) => {
-                format!("`run-agent gc` collects its work, and `run-agent rollback {id}` throws that away")
+                format!(
+                    "`run-agent gc` collects its work, and `run-agent rollback {id}` throws that \
+                     away"
+                )
             }
             Self::NoReceipt(id) => format!(
-                "`run-agent apply {id} --force` takes its patch, and `run-agent export DIR {id} --unsigned` writes its files"
+                "`run-agent apply {id} --force` takes its patch, and `run-agent export DIR {id} \
+                 --unsigned` writes its files"
             ),
-            Self::Damaged(_) => "`run-agent doctor` repairs what it can, and says what is lost".into(),
-            Self::Database(error) if matches!(error.sqlite_error_code(), Some(DatabaseCorrupt | NotADatabase)) => {
-DATABASE_FIX.into()
+            Self::Damaged(_) => {
+                "`run-agent doctor` repairs what it can, and says what is lost".into()
             }
-            Self::Database(error) if error.sqlite_error_code() == Some(DiskFull) => FULL_DISK_FIX.into(),
-            Self::Io { source, .. } if source.kind() == io::ErrorKind::StorageFull => FULL_DISK_FIX.into(),
+            Self::Database(error)
+                if matches!(
+                    error.sqlite_error_code(),
+                    Some(DatabaseCorrupt | NotADatabase)
+                ) =>
+            {
+                DATABASE_FIX.into()
+            }
+            Self::Database(error) if error.sqlite_error_code() == Some(DiskFull) => {
+                FULL_DISK_FIX.into()
+            }
+            Self::Io { source, .. } if source.kind() == io::ErrorKind::StorageFull => {
+                FULL_DISK_FIX.into()
+            }
             Self::DatabaseLost(_) => DATABASE_FIX.into(),
             Self::Io { source, .. } => source.get_ref()?.downcast_ref::<Self>()?.hint()?,
-            Self::KeyLost { .. } => {
-                "Put it back from a backup. To sign with another key from now on, move signing-key.pub out of the store, and signing-key.pem too unless it is that key. Earlier turns then need the moved public key as --key".into()
-            }
+            Self::KeyLost { .. } => "Put it back from a backup. To sign with another key from now \
+                                     on, move signing-key.pub out of the store, and \
+                                     signing-key.pem too unless it is that key. Earlier turns \
+                                     then need the moved public key as --key"
+                .into(),
             Self::Refused { hint, .. } | Self::Unsettled { hint, .. } => hint.clone(),
-            Self::Sprite { cause: BackendError::NoSuchSprite, .. } => {
-                "`run-agent sprite list` shows the sprites".into()
-            }
-            Self::Sprite { cause: BackendError::Busy, .. } => "Wait for that turn to end".into(),
-            Self::Sprite { action: "checkpoint", cause: BackendError::Failed(_), .. } => {
-                "To roll back without saving the present state, add --no-checkpoint".into()
-            }
+            Self::Sprite {
+                cause: BackendError::NoSuchSprite,
+                ..
+            } => "`run-agent sprite list` shows the sprites".into(),
+            Self::Sprite {
+                cause: BackendError::Busy,
+                ..
+            } => "Wait for that turn to end".into(),
+            Self::Sprite {
+                action: "checkpoint",
+                cause: BackendError::Failed(_),
+                ..
+            } => "To roll back without saving the present state, add --no-checkpoint".into(),
             Self::Sandbox { fix, .. } => fix.clone()?,
             Self::NewerFormat { .. } => "Upgrade run-agent".into(),
             Self::Broken(broken) => match broken.aftermath {
-                Aftermath::Kept => format!("Reach the work with `run-agent sprite exec {} -- ls /work`. `run-agent gc` collects it when it can", broken.sprite),
-                Aftermath::UndoFailed(_) => {
-                    "`run-agent list` shows the unfinished turn, and `run-agent rollback` undoes it".into()
-                }
+                Aftermath::Kept => format!(
+                    "Reach the work with `run-agent sprite exec {} -- ls /work`. `run-agent gc` \
+                     collects it when it can",
+                    broken.sprite
+                ),
+                Aftermath::UndoFailed(_) => "`run-agent list` shows the unfinished turn, and \
+                                             `run-agent rollback` undoes it"
+                    .into(),
                 _ => return None,
             },
             _ => return None,
@@ -267,7 +349,10 @@ pub trait IoContext<T> {
 
 impl<T, E: Into<io::Error>> IoContext<T> for Result<T, E> {
     fn doing(self, action: &str) -> Result<T> {
-        self.map_err(|source| Error::Io { action: action.into(), source: source.into() })
+        self.map_err(|source| Error::Io {
+            action: action.into(),
+            source: source.into(),
+        })
     }
 
     fn at(self, verb: &str, path: impl AsRef<Path>) -> Result<T> {

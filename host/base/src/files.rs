@@ -20,7 +20,11 @@ pub fn as_path(bytes: &[u8]) -> &Path {
 }
 
 pub fn join(parent: &[u8], name: &[u8]) -> Vec<u8> {
-    if parent.is_empty() { name.to_vec() } else { [parent, b"/", name].concat() }
+    if parent.is_empty() {
+        name.to_vec()
+    } else {
+        [parent, b"/", name].concat()
+    }
 }
 
 /// The folder's path, which may be empty, and the last name.
@@ -33,7 +37,11 @@ pub fn mode(bits: u32) -> Mode {
 }
 
 pub fn open_root(path: &Path) -> io::Result<OwnedFd> {
-    Ok(rustix::fs::open(path, OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?)
+    Ok(rustix::fs::open(
+        path,
+        OFlags::DIRECTORY | OFlags::CLOEXEC,
+        Mode::empty(),
+    )?)
 }
 
 /// Opens one name in a folder.
@@ -42,8 +50,16 @@ pub fn open_dir(parent: impl AsFd, name: &[u8]) -> Result<OwnedFd, Errno> {
 }
 
 fn names_in(path: &[u8]) -> impl Iterator<Item = Result<&[u8], Errno>> {
-    let names = path.split(|&byte| byte == b'/').filter(|name| !name.is_empty());
-    names.map(|name| if name == b".." { Err(Errno::XDEV) } else { Ok(name) })
+    let names = path
+        .split(|&byte| byte == b'/')
+        .filter(|name| !name.is_empty());
+    names.map(|name| {
+        if name == b".." {
+            Err(Errno::XDEV)
+        } else {
+            Ok(name)
+        }
+    })
 }
 
 /// Opens a relative path. A link anywhere in it is `ELOOP` or `ENOTDIR`.
@@ -55,8 +71,15 @@ pub fn open_beneath(root: impl AsFd, path: &[u8], flags: OFlags) -> Result<Owned
         return rustix::fs::openat2(root, path, flags | NO_FOLLOW, Mode::empty(), resolve);
     }
     let (folder, name) = split(path);
-    let parent = names_in(folder).try_fold(open_dir(root, b".")?, |parent, name| open_dir(parent, name?))?;
-    openat(parent, names_in(name).next().ok_or(Errno::INVAL)??, flags | NO_FOLLOW, Mode::empty())
+    let parent = names_in(folder).try_fold(open_dir(root, b".")?, |parent, name| {
+        open_dir(parent, name?)
+    })?;
+    openat(
+        parent,
+        names_in(name).next().ok_or(Errno::INVAL)??,
+        flags | NO_FOLLOW,
+        Mode::empty(),
+    )
 }
 
 /// Opens a path as if `root` were `/`, so that links are followed and cannot lead out.
@@ -68,19 +91,31 @@ pub fn open_in_root(
     permissions: u32,
     resolve: rustix::fs::ResolveFlags,
 ) -> Result<OwnedFd, Errno> {
-    let resolve = resolve | rustix::fs::ResolveFlags::IN_ROOT | rustix::fs::ResolveFlags::NO_MAGICLINKS;
+    let resolve =
+        resolve | rustix::fs::ResolveFlags::IN_ROOT | rustix::fs::ResolveFlags::NO_MAGICLINKS;
     // The kernel asks for a retry if anything is renamed while it follows `..`.
     let attempts = std::iter::repeat_with(|| {
-        rustix::fs::openat2(&root, path, flags | OFlags::CLOEXEC, mode(permissions), resolve)
+        rustix::fs::openat2(
+            &root,
+            path,
+            flags | OFlags::CLOEXEC,
+            mode(permissions),
+            resolve,
+        )
     });
-    attempts.take(64).find(|opened| !matches!(opened, Err(Errno::AGAIN))).unwrap_or(Err(Errno::AGAIN))
+    attempts
+        .take(64)
+        .find(|opened| !matches!(opened, Err(Errno::AGAIN)))
+        .unwrap_or(Err(Errno::AGAIN))
 }
 
 /// Opens a relative folder, making what is missing of it.
 pub fn make_dirs(root: impl AsFd, path: &[u8]) -> Result<OwnedFd, Errno> {
-    names_in(path).try_fold(open_dir(root, b".")?, |parent, name| match mkdirat(&parent, name?, mode(0o755)) {
-        Ok(()) | Err(Errno::EXIST) => open_dir(parent, name?),
-        Err(errno) => Err(errno),
+    names_in(path).try_fold(open_dir(root, b".")?, |parent, name| {
+        match mkdirat(&parent, name?, mode(0o755)) {
+            Ok(()) | Err(Errno::EXIST) => open_dir(parent, name?),
+            Err(errno) => Err(errno),
+        }
     })
 }
 
@@ -89,7 +124,9 @@ pub fn open_regular(root: impl AsFd, path: &[u8]) -> Result<Option<(File, u64)>,
     match open_beneath(root, path, OFlags::NONBLOCK | OFlags::NOCTTY) {
         Ok(fd) => {
             let stat = rustix::fs::fstat(&fd)?;
-            Ok(FileType::from_raw_mode(stat.st_mode).is_file().then(|| (fd.into(), stat.st_size as u64)))
+            Ok(FileType::from_raw_mode(stat.st_mode)
+                .is_file()
+                .then(|| (fd.into(), stat.st_size as u64)))
         }
         Err(Errno::LOOP | Errno::NXIO) => Ok(None),
         Err(errno) => Err(errno),
@@ -99,12 +136,23 @@ pub fn open_regular(root: impl AsFd, path: &[u8]) -> Result<Option<(File, u64)>,
 /// The target of the link at a relative path.
 pub fn read_link(root: impl AsFd, path: &[u8]) -> Result<Vec<u8>, Errno> {
     let (folder, name) = split(path);
-    Ok(rustix::fs::readlinkat(open_beneath(root, folder, OFlags::DIRECTORY)?, name, Vec::new())?.into_bytes())
+    Ok(rustix::fs::readlinkat(
+        open_beneath(root, folder, OFlags::DIRECTORY)?,
+        name,
+        Vec::new(),
+    )?
+    .into_bytes())
 }
 
 /// Fails if anything has the name.
 pub fn create_new(dir: impl AsFd, name: &[u8], permissions: u32) -> Result<File, Errno> {
-    openat(dir, name, OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | NO_FOLLOW, mode(permissions)).map(File::from)
+    openat(
+        dir,
+        name,
+        OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | NO_FOLLOW,
+        mode(permissions),
+    )
+    .map(File::from)
 }
 
 pub fn list(dir: BorrowedFd) -> Result<Vec<Vec<u8>>, Errno> {
@@ -183,14 +231,26 @@ pub fn remove_path(path: &Path) -> io::Result<()> {
 pub fn if_there<T>(found: io::Result<T>) -> io::Result<Option<T>> {
     use io::ErrorKind::{IsADirectory, NotADirectory, NotFound, PermissionDenied};
     match found {
-        Err(error) if matches!(error.kind(), NotFound | NotADirectory | IsADirectory | PermissionDenied) => Ok(None),
+        Err(error)
+            if matches!(
+                error.kind(),
+                NotFound | NotADirectory | IsADirectory | PermissionDenied
+            ) =>
+        {
+            Ok(None)
+        }
         found => found.map(Some),
     }
 }
 
 /// The paths in a folder of ours, which may not exist yet.
 pub fn entries(folder: &Path) -> Vec<PathBuf> {
-    fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path()).collect()
+    fs::read_dir(folder)
+        .into_iter()
+        .flatten()
+        .flatten()
+        .map(|entry| entry.path())
+        .collect()
 }
 
 /// Bytes on disk at and below a path, as far as they can be seen.
@@ -200,14 +260,21 @@ pub fn disk_use(path: &Path) -> u64 {
     while let Some(path) = pending.pop() {
         if let Ok(metadata) = path.symlink_metadata() {
             total += metadata.blocks() * 512;
-            pending.extend(if metadata.is_dir() { entries(&path) } else { Vec::new() });
+            pending.extend(if metadata.is_dir() {
+                entries(&path)
+            } else {
+                Vec::new()
+            });
         }
     }
     total
 }
 
 pub fn make_private_dir(path: &Path) -> io::Result<()> {
-    fs::DirBuilder::new().recursive(true).mode(0o700).create(path)
+    fs::DirBuilder::new()
+        .recursive(true)
+        .mode(0o700)
+        .create(path)
 }
 
 pub fn sync_dir(path: &Path) -> io::Result<()> {
@@ -215,7 +282,10 @@ pub fn sync_dir(path: &Path) -> io::Result<()> {
 }
 
 /// Replaces a cache file. Readers see the old one, none, or the new one.
-pub fn replace_cache(path: &Path, write: impl FnOnce(&mut File) -> io::Result<()>) -> io::Result<()> {
+pub fn replace_cache(
+    path: &Path,
+    write: impl FnOnce(&mut File) -> io::Result<()>,
+) -> io::Result<()> {
     let mut temporary = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(path))?;
     write(temporary.as_file_mut())?;
     // Renaming over a file makes ext4 start writing the new one out, which a cache does not need.

@@ -63,7 +63,10 @@ impl FromStr for Id {
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         // With a fixed length there is no room for the `0x` that the decoder would pass over.
         let hex = text.trim_prefix("sha256:").as_bytes();
-        const_hex::decode_to_array(<[u8; 64]>::try_from(hex).map_err(|_| Self::Err::InvalidStringLength)?).map(Self)
+        const_hex::decode_to_array(
+            <[u8; 64]>::try_from(hex).map_err(|_| Self::Err::InvalidStringLength)?,
+        )
+        .map(Self)
     }
 }
 
@@ -89,7 +92,10 @@ pub struct Hashing<T> {
 
 impl<T> Hashing<T> {
     pub fn new(inner: T) -> Self {
-        Self { inner, hasher: Sha256::new() }
+        Self {
+            inner,
+            hasher: Sha256::new(),
+        }
     }
 
     pub fn update(&mut self, bytes: &[u8]) {
@@ -142,8 +148,15 @@ mod tests {
     #[test]
     fn an_id_is_bare_hex_or_a_digest() {
         let id = Id::of("");
-        assert_eq!([id.to_string(), id.digest()].map(|text| text.parse()), [Ok(id), Ok(id)]);
-        for text in [format!("0x{id}"), format!("sha256:0x{id}"), format!("0x{}", &id.to_string()[2..])] {
+        assert_eq!(
+            [id.to_string(), id.digest()].map(|text| text.parse()),
+            [Ok(id), Ok(id)]
+        );
+        for text in [
+            format!("0x{id}"),
+            format!("sha256:0x{id}"),
+            format!("0x{}", &id.to_string()[2..]),
+        ] {
             assert!(text.parse::<Id>().is_err(), "{text}");
         }
     }

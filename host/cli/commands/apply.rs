@@ -58,8 +58,13 @@ pub fn apply(args: Args) -> Result<Exit> {
         runner.refuse_unless_shown(&turn, Path::new("."))?;
     }
     let mut options = ApplyOptions::default();
-    options.keys = args.key.iter().map(|path| PublicKey::read(path)).collect::<Result<_, _>>()?;
-    (options.dir, options.allow_secrets, options.force) = (args.dir, args.allow_secrets, args.force);
+    options.keys = args
+        .key
+        .iter()
+        .map(|path| PublicKey::read(path))
+        .collect::<Result<_, _>>()?;
+    (options.dir, options.allow_secrets, options.force) =
+        (args.dir, args.allow_secrets, args.force);
     (options.commit, options.branch, options.message) = (args.commit, args.branch, args.message);
     (options.dry_run, options.merge, options.reverse) = (args.dry_run, args.merge, args.reverse);
     // An apply is short, and a signal must not leave it for the next command to undo.
@@ -69,34 +74,60 @@ pub fn apply(args: Args) -> Result<Exit> {
     if args.json {
         let mut json = serde_json::to_value(&applied)?;
         json["id"] = turn.id.clone().into();
-        json["branch"] = options.branch.clone().filter(|_| applied.commit.is_some()).into();
+        json["branch"] = options
+            .branch
+            .clone()
+            .filter(|_| applied.commit.is_some())
+            .into();
         terminal::print_json(&json)?;
     } else {
         let merged: HashSet<&String> = applied.merged.iter().collect();
         let line = |path: &String| {
-            format!("{}{}\n", one_line(path, 4096), if merged.contains(path) { " (merged)" } else { "" })
+            format!(
+                "{}{}\n",
+                one_line(path, 4096),
+                if merged.contains(path) {
+                    " (merged)"
+                } else {
+                    ""
+                }
+            )
         };
-        io::stdout().write_all(applied.paths.iter().map(line).collect::<String>().as_bytes())?;
+        io::stdout().write_all(
+            applied
+                .paths
+                .iter()
+                .map(line)
+                .collect::<String>()
+                .as_bytes(),
+        )?;
     }
     if !turn.succeeded() && !options.reverse {
         terminal::warning(&format!("This turn {}", crate::report::verdict(&turn)));
     }
     terminal::say(terminal::plain(&summary(&turn, &options, &applied)));
-    applied.commit.iter().for_each(|commit| terminal::say(format_args!("Committed as {commit}")));
+    applied
+        .commit
+        .iter()
+        .for_each(|commit| terminal::say(format_args!("Committed as {commit}")));
     terminal::notices(&applied.notices);
     Ok(Exit::Done)
 }
 
 fn summary(turn: &Turn, options: &ApplyOptions, applied: &Applied) -> String {
-    let (project, paths) =
-        (applied.project.display(), format!("{} of turn {}", count(applied.paths.len(), "path"), turn.id));
+    let (project, paths) = (
+        applied.project.display(),
+        format!("{} of turn {}", count(applied.paths.len(), "path"), turn.id),
+    );
     match &options.branch {
         Some(_) if applied.paths.is_empty() => {
             "No branch is needed: the turn changes nothing in its base commit".into()
         }
         Some(name) if options.dry_run => format!("Would make the branch `{name}` with {paths}"),
         Some(name) => format!("Made the branch `{name}` with {paths}. Your files are untouched"),
-        None if applied.paths.is_empty() => format!("Nothing to write: `{project}` is already as wanted"),
+        None if applied.paths.is_empty() => {
+            format!("Nothing to write: `{project}` is already as wanted")
+        }
         None if options.dry_run => format!("Would change {paths} in `{project}`"),
         None if options.reverse => format!("Reversed {paths} in `{project}`"),
         None => format!("Applied {paths} in `{project}`"),

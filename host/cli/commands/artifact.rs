@@ -50,13 +50,16 @@ fn is_around(project: &str, dir: &Path) -> bool {
 }
 
 pub fn artifact(args: Args) -> Result<Exit> {
-    let declaration = args
-        .artifact_host
-        .map_or_else(|| TurnFlags::defaults().map(|defaults| defaults.artifact_host), |path| Ok(Some(path)))?;
-    let store = ArtifactStore::declared_in(
-        &declaration
-            .ok_or_else(|| Error::invalid("artifact-host", "give the declaration that the turns were run with"))?,
+    let declaration = args.artifact_host.map_or_else(
+        || TurnFlags::defaults().map(|defaults| defaults.artifact_host),
+        |path| Ok(Some(path)),
     )?;
+    let store = ArtifactStore::declared_in(&declaration.ok_or_else(|| {
+        Error::invalid(
+            "artifact-host",
+            "give the declaration that the turns were run with",
+        )
+    })?)?;
     let mut versions = store.versions()?;
     let is_chosen = |project: &str, component: &str| {
         args.component.as_ref().is_none_or(|name| name == component)
@@ -65,17 +68,26 @@ pub fn artifact(args: Args) -> Result<Exit> {
     versions.retain(|version| is_chosen(&version.owner.project, &version.owner.component));
     match args.action {
         Action::List { json: true } => {
-            let describe = |Version { owner, name, number, blob }: Version| json!({ "name": name, "version": number, "digest": blob.digest, "size": blob.size, "project": owner.project, "component": owner.component });
+            let describe = |version: Version| {
+                json!({
+                    "name": version.name,
+                    "version": version.number,
+                    "digest": version.blob.digest,
+                    "size": version.blob.size,
+                    "project": version.owner.project,
+                    "component": version.owner.component,
+                })
+            };
             terminal::print_json(&versions.into_iter().map(describe).collect::<Value>())?;
         }
         Action::List { json: false } => {
-            let row = |Version { owner, name, number, blob }: Version| {
+            let row = |version: Version| {
                 [
-                    name,
-                    number.to_string(),
-                    blob.size.to_string(),
-                    one_line(&owner.component, 60),
-                    one_line(&owner.project, 200),
+                    version.name,
+                    version.number.to_string(),
+                    version.blob.size.to_string(),
+                    one_line(&version.owner.component, 60),
+                    one_line(&version.owner.project, 200),
                 ]
             };
             terminal::print_table(
@@ -85,11 +97,16 @@ pub fn artifact(args: Args) -> Result<Exit> {
         }
         Action::Get { name, version } => {
             versions.retain(|found| found.name == name);
-            if versions.iter().any(|found| is_around(&found.owner.project, Path::new("."))) && args.dir.is_none() {
+            if versions
+                .iter()
+                .any(|found| is_around(&found.owner.project, Path::new(".")))
+                && args.dir.is_none()
+            {
                 versions.retain(|found| is_around(&found.owner.project, Path::new(".")));
             }
             if versions.windows(2).any(|pair| {
-                (&pair[0].owner.project, &pair[0].owner.component) != (&pair[1].owner.project, &pair[1].owner.component)
+                (&pair[0].owner.project, &pair[0].owner.component)
+                    != (&pair[1].owner.project, &pair[1].owner.component)
             }) {
                 return Err(Error::invalid(
                     "NAME",
@@ -97,11 +114,16 @@ pub fn artifact(args: Args) -> Result<Exit> {
                 )
                 .into());
             }
-            let found = versions.iter().rfind(|found| version.is_none_or(|number| number == found.number));
+            let found = versions
+                .iter()
+                .rfind(|found| version.is_none_or(|number| number == found.number));
             let found = found.ok_or_else(|| {
                 Error::invalid(
                     "NAME",
-                    format!("there is no such artifact or version of `{name}`; `run-agent artifact list` shows them"),
+                    format!(
+                        "there is no such artifact or version of `{name}`; `run-agent artifact \
+                         list` shows them"
+                    ),
                 )
             })?;
             terminal::print_bytes(store.open_blob(&found.blob)?)?;

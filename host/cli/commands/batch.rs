@@ -37,7 +37,8 @@ pub struct Args {
     /// Accepted for likeness with `run`; the results are always JSON
     #[arg(long, hide = true)]
     json: bool,
-    /// Go on from the last run of this file, and print its finished turns without running them again
+    /// Go on from the last run of this file, and print its finished turns without running them
+    /// again
     #[arg(long)]
     resume: bool,
     #[command(flatten)]
@@ -73,24 +74,43 @@ pub fn batch(args: Args) -> Result<Exit> {
     let flags = args.flags.with_defaults(args.dir.as_deref())?;
     let runner = super::open(flags.backend)?;
     let options = flags.into_options(args.dir)?;
-    let Some(mut jobs) = read_jobs(&runner, &options, &args.file)? else { return Ok(Exit::Usage) };
+    let Some(mut jobs) = read_jobs(&runner, &options, &args.file)? else {
+        return Ok(Exit::Usage);
+    };
     let run = run_name(&runner, &options, &args.file, args.resume)?;
-    jobs.iter_mut().for_each(|job| job.key = format!("{run} {}", job.key));
+    jobs.iter_mut()
+        .for_each(|job| job.key = format!("{run} {}", job.key));
 
-    for turn in runner
-        .unfinished()?
-        .iter()
-        .filter(|turn| turn.fresh && turn.resume_key.as_ref().is_some_and(|key| key.starts_with(&run)))
-    {
+    for turn in runner.unfinished()?.iter().filter(|turn| {
+        turn.fresh
+            && turn
+                .resume_key
+                .as_ref()
+                .is_some_and(|key| key.starts_with(&run))
+    }) {
         // Its request is run again, but what it had done is not thrown away.
         if let Err(error) = runner.collect_unfinished(turn) {
-            terminal::warning(&format!("The work of turn {} stays in its sprite. {error}", turn.id));
+            terminal::warning(&format!(
+                "The work of turn {} stays in its sprite. {error}",
+                turn.id
+            ));
         }
     }
 
     super::allow_many_turns();
-    let tally = Mutex::new(Tally { total: jobs.len(), running: 0, done: 0, unsuccessful: 0, exit: Exit::Done });
-    let batch = Batch { runner, options, control: crate::signals::cancel_on_signals()?, tally };
+    let tally = Mutex::new(Tally {
+        total: jobs.len(),
+        running: 0,
+        done: 0,
+        unsuccessful: 0,
+        exit: Exit::Done,
+    });
+    let batch = Batch {
+        runner,
+        options,
+        control: crate::signals::cancel_on_signals()?,
+        tally,
+    };
     let queues = by_sprite(jobs);
     let workers = args.jobs.get().min(queues.len());
     let queues = Mutex::new(queues.into_iter());
@@ -107,8 +127,17 @@ pub fn batch(args: Args) -> Result<Exit> {
     });
 
     super::tidy(&batch.runner);
-    let Tally { total, done, unsuccessful, exit, .. } = *batch.tally();
-    terminal::say(format_args!("{}{done} of {total} done, {unsuccessful} without success", clear_status()));
+    let Tally {
+        total,
+        done,
+        unsuccessful,
+        exit,
+        ..
+    } = *batch.tally();
+    terminal::say(format_args!(
+        "{}{done} of {total} done, {unsuccessful} without success",
+        clear_status()
+    ));
     if batch.control.is_cancelled() {
         terminal::hint("Add --resume to the same command to go on");
         return Ok(Exit::Signal);
@@ -119,7 +148,13 @@ pub fn batch(args: Args) -> Result<Exit> {
 /// `None` if any line is bad, once all of those have been reported.
 fn read_jobs(runner: &Runner, options: &Options, path: &Path) -> Result<Option<Vec<Job>>> {
     // What is wrong with the options is not any line's fault.
-    runner.validate(&Request { sprite_name: Some("any".into()), ..Request::new("true", "") }, options)?;
+    runner.validate(
+        &Request {
+            sprite_name: Some("any".into()),
+            ..Request::new("true", "")
+        },
+        options,
+    )?;
     let text = read_text("FILE", path, MAX_BATCH_BYTES)?;
     if text.trim_start().starts_with('[') {
         return Err(Error::invalid(
@@ -128,37 +163,68 @@ fn read_jobs(runner: &Runner, options: &Options, path: &Path) -> Result<Option<V
         )
         .into());
     }
-    if text.lines().filter(|json| !json.trim().is_empty()).nth(MAX_REQUESTS).is_some() {
-        return Err(Error::PastLimit { what: "The number of requests".into(), limit: MAX_REQUESTS.to_string() }.into());
+    if text
+        .lines()
+        .filter(|json| !json.trim().is_empty())
+        .nth(MAX_REQUESTS)
+        .is_some()
+    {
+        return Err(Error::PastLimit {
+            what: "The number of requests".into(),
+            limit: MAX_REQUESTS.to_string(),
+        }
+        .into());
     }
     let component = runner.component()?;
     let sprites = std::cell::LazyCell::new(|| runner.backend().list());
     let (mut jobs, mut errors, mut repeats) = (Vec::new(), 0, HashMap::new());
-    for (line, json) in (1..).zip(text.lines()).filter(|(_, json)| !json.trim().is_empty()) {
-        let checked = component.parse_request(json.as_bytes()).and_then(|request| {
-            runner.validate(&request, options)?;
-            match request.sprite_name.as_ref().filter(|name| sprites.as_ref().is_ok_and(|names| !names.contains(name)))
-            {
-                Some(name) => {
-                    Err(Error::invalid("workspace.spriteName", format!("`{name}`: {}", BackendError::NoSuchSprite)))
+    for (line, json) in (1..)
+        .zip(text.lines())
+        .filter(|(_, json)| !json.trim().is_empty())
+    {
+        let checked = component
+            .parse_request(json.as_bytes())
+            .and_then(|request| {
+                runner.validate(&request, options)?;
+                match request
+                    .sprite_name
+                    .as_ref()
+                    .filter(|name| sprites.as_ref().is_ok_and(|names| !names.contains(name)))
+                {
+                    Some(name) => Err(Error::invalid(
+                        "workspace.spriteName",
+                        format!("`{name}`: {}", BackendError::NoSuchSprite),
+                    )),
+                    None => Ok(request),
                 }
-                None => Ok(request),
-            }
-        });
+            });
         match checked {
             Ok(request) => {
                 let id = Id::of(json.trim());
                 jobs.push(Job {
                     line,
                     request,
-                    key: format!("{id} {}", repeats.entry(id).and_modify(|count| *count += 1).or_insert(0)),
+                    key: format!(
+                        "{id} {}",
+                        repeats
+                            .entry(id)
+                            .and_modify(|count| *count += 1)
+                            .or_insert(0)
+                    ),
                 });
             }
             Err(error) => {
                 errors += 1;
                 if errors <= MOST_ERRORS_SHOWN {
-                    let advice = error.hint().map(|hint| format!(". {hint}")).unwrap_or_default();
-                    terminal::labelled(terminal::Style::Red, "error:", &format!("line {line}: {error}{advice}"));
+                    let advice = error
+                        .hint()
+                        .map(|hint| format!(". {hint}"))
+                        .unwrap_or_default();
+                    terminal::labelled(
+                        terminal::Style::Red,
+                        "error:",
+                        &format!("line {line}: {error}{advice}"),
+                    );
                 }
             }
         }
@@ -184,10 +250,18 @@ fn run_name(runner: &Runner, options: &Options, file: &Path, resume: bool) -> Re
     .to_string();
     let folder = runner.home().join("batches");
     let path = folder.join(Id::of(&what).to_string());
-    if let Some(name) = std::fs::read_to_string(&path).ok().filter(|name| resume && !name.is_empty()) {
+    if let Some(name) = std::fs::read_to_string(&path)
+        .ok()
+        .filter(|name| resume && !name.is_empty())
+    {
         return Ok(name);
     }
-    let name = Id::of(format!("{what} {:?} {}", std::time::SystemTime::now(), std::process::id())).to_string();
+    let name = Id::of(format!(
+        "{what} {:?} {}",
+        std::time::SystemTime::now(),
+        std::process::id()
+    ))
+    .to_string();
     std::fs::create_dir_all(&folder)
         .and_then(|()| std::fs::write(&path, &name))
         .context("Cannot note the batch in the store")?;
@@ -213,19 +287,32 @@ fn by_sprite(jobs: Vec<Job>) -> Vec<Vec<Job>> {
 }
 
 fn clear_status() -> &'static str {
-    if io::stderr().is_terminal() { "\r\x1b[K" } else { "" }
+    if io::stderr().is_terminal() {
+        "\r\x1b[K"
+    } else {
+        ""
+    }
 }
 
 impl Batch {
     fn tally(&self) -> std::sync::MutexGuard<'_, Tally> {
-        self.tally.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+        self.tally
+            .lock()
+            .unwrap_or_else(std::sync::PoisonError::into_inner)
     }
 
     fn turn(&self, job: &Job) -> Result<(Turn, Value)> {
         let was_cancelled = |turn: &Turn| {
-            [turn.stopped, turn.check.as_ref().and_then(|check| check.stopped)].contains(&Some(Stop::Cancelled))
+            [
+                turn.stopped,
+                turn.check.as_ref().and_then(|check| check.stopped),
+            ]
+            .contains(&Some(Stop::Cancelled))
         };
-        let earlier = self.runner.resumable(&job.key)?.filter(|turn| turn.has_receipt() && !was_cancelled(turn));
+        let earlier = self
+            .runner
+            .resumable(&job.key)?
+            .filter(|turn| turn.has_receipt() && !was_cancelled(turn));
         let resumed = earlier.is_some();
         let turn = match earlier {
             Some(turn) => turn,
@@ -236,7 +323,8 @@ impl Batch {
                 }
                 let mut options = self.options.clone();
                 options.resume_key = Some(job.key.clone());
-                self.runner.run_with(&job.request, &options, Arc::new(()), &self.control)?
+                self.runner
+                    .run_with(&job.request, &options, Arc::new(()), &self.control)?
             }
         };
         let mut result = json!({ "line": job.line, "resumed": resumed });
@@ -251,23 +339,37 @@ impl Batch {
     fn perform(&self, job: &Job) {
         self.update(None, |tally| tally.running += 1);
         let (exit, words, result) = match crate::signals::uncut(|| self.turn(job)) {
-            Ok((turn, result)) => {
-                (Exit::of_turn(&turn), format!("turn {} {}", turn.id, report::verdict(&turn)), result)
-            }
+            Ok((turn, result)) => (
+                Exit::of_turn(&turn),
+                format!("turn {} {}", turn.id, report::verdict(&turn)),
+                result,
+            ),
             Err(error) => {
                 let (message, _) = terminal::describe(&error);
                 // Exit code 2 would say that nothing was started.
-                (Exit::Machine, message, json!({ "line": job.line, "error": terminal::error_json(&error) }))
+                (
+                    Exit::Machine,
+                    message,
+                    json!({ "line": job.line, "error": terminal::error_json(&error) }),
+                )
             }
         };
         if terminal::print_json(&result).is_err() {
             // Nobody would see the results of more turns.
             self.control.cancel();
         }
-        let done = self.update(Some(format!("line {}: {}", job.line, terminal::one_line(&words, 300))), |tally| {
-            (tally.running, tally.done, tally.exit) = (tally.running - 1, tally.done + 1, tally.exit.max(exit));
-            tally.unsuccessful += usize::from(exit != Exit::Done);
-        });
+        let done = self.update(
+            Some(format!(
+                "line {}: {}",
+                job.line,
+                terminal::one_line(&words, 300)
+            )),
+            |tally| {
+                (tally.running, tally.done, tally.exit) =
+                    (tally.running - 1, tally.done + 1, tally.exit.max(exit));
+                tally.unsuccessful += usize::from(exit != Exit::Done);
+            },
+        );
         if done.is_multiple_of(TIDY_EVERY) {
             super::tidy(&self.runner);
         }
@@ -277,11 +379,21 @@ impl Batch {
     fn update(&self, finished: Option<String>, change: impl FnOnce(&mut Tally)) -> usize {
         let mut tally = self.tally();
         change(&mut tally);
-        let Tally { total, running, done, unsuccessful, .. } = *tally;
-        let mut text =
-            clear_status().to_owned() + &finished.map(|line| format!("[{done}/{total}] {line}\n")).unwrap_or_default();
+        let Tally {
+            total,
+            running,
+            done,
+            unsuccessful,
+            ..
+        } = *tally;
+        let mut text = clear_status().to_owned()
+            + &finished
+                .map(|line| format!("[{done}/{total}] {line}\n"))
+                .unwrap_or_default();
         if io::stderr().is_terminal() && !io::stdout().is_terminal() {
-            text += &format!("{done} of {total} done, {running} running, {unsuccessful} without success");
+            text += &format!(
+                "{done} of {total} done, {running} running, {unsuccessful} without success"
+            );
         }
         let _ = io::stderr().write_all(text.as_bytes());
         done

@@ -40,19 +40,33 @@ pub struct GcArgs {
 
 pub fn doctor(args: &DoctorArgs) -> Result<Exit> {
     let defaults = TurnFlags::defaults();
-    let backend = args.backend.or(defaults.as_ref().ok().and_then(|defaults| defaults.backend)).unwrap_or_default();
-    let config = config::path().filter(|path| path.exists()).map_or("none".into(), |path| path.display().to_string());
-    let mut findings = vec![Finding::new("config", defaults.map(|_| config), "Correct the file, or remove it")];
-    match Runner::default_home().and_then(|home| Runner::open(&home)).map(|runner| runner.with_kind(backend)) {
+    let backend = args
+        .backend
+        .or(defaults.as_ref().ok().and_then(|defaults| defaults.backend))
+        .unwrap_or_default();
+    let config = config::path()
+        .filter(|path| path.exists())
+        .map_or("none".into(), |path| path.display().to_string());
+    let mut findings = vec![Finding::new(
+        "config",
+        defaults.map(|_| config),
+        "Correct the file, or remove it",
+    )];
+    match Runner::default_home()
+        .and_then(|home| Runner::open(&home))
+        .map(|runner| runner.with_kind(backend))
+    {
         Ok(Ok(runner)) => findings.extend(runner.doctor()),
         Ok(Err(error)) => findings.push(Finding::new(
             "backend",
             Err(error),
             "Set SPRITES_API_TOKEN to a token from Fly, and SPRITES_BASE_URL for another server",
         )),
-        Err(error) => {
-            findings.push(Finding::new("store", Err(error), "Set RUN_AGENT_HOME to a folder that you can write to"))
-        }
+        Err(error) => findings.push(Finding::new(
+            "store",
+            Err(error),
+            "Set RUN_AGENT_HOME to a folder that you can write to",
+        )),
     }
     let mut stdout = io::stdout();
     if args.json {
@@ -64,10 +78,28 @@ pub fn doctor(args: &DoctorArgs) -> Result<Exit> {
             Health::Absent => (Style::Yellow, "absent"),
             Health::Broken => (Style::Red, "broken"),
         };
-        writeln!(stdout, "{} {:14} {}", paint(&stdout, style, word), finding.subject, one_line(&finding.detail, 1000))?;
-        finding.fix.iter().try_for_each(|fix| writeln!(stdout, "{:21} {}", "", terminal::plain(fix)))?;
+        writeln!(
+            stdout,
+            "{} {:14} {}",
+            paint(&stdout, style, word),
+            finding.subject,
+            one_line(&finding.detail, 1000)
+        )?;
+        finding
+            .fix
+            .iter()
+            .try_for_each(|fix| writeln!(stdout, "{:21} {}", "", terminal::plain(fix)))?;
     }
-    Ok(if findings.iter().any(|finding| finding.health == Health::Broken) { Exit::Machine } else { Exit::Done })
+    Ok(
+        if findings
+            .iter()
+            .any(|finding| finding.health == Health::Broken)
+        {
+            Exit::Machine
+        } else {
+            Exit::Done
+        },
+    )
 }
 
 pub fn gc(args: &GcArgs) -> Result<Exit> {
@@ -85,7 +117,10 @@ pub fn gc(args: &GcArgs) -> Result<Exit> {
     if args.json {
         terminal::print_json(&collected)?;
     } else {
-        let (sprites, turns) = (count(collected.sprites.len(), "sprite"), count(collected.turns, "turn"));
+        let (sprites, turns) = (
+            count(collected.sprites.len(), "sprite"),
+            count(collected.turns, "turn"),
+        );
         writeln!(
             io::stdout(),
             "Freed {:.1} MB ({} bytes): destroyed {sprites} and forgot {turns}",
@@ -108,8 +143,13 @@ pub fn gc(args: &GcArgs) -> Result<Exit> {
 
 pub fn component(dir: &Path) -> Result<Exit> {
     let wit = WIT.map(|(name, text)| (dir.join("wit").join(name), text.as_bytes()));
-    for (path, bytes) in COMPONENTS.map(|(name, bytes)| (dir.join(name), bytes)).into_iter().chain(wit) {
-        let written = std::fs::create_dir_all(path.parent().unwrap_or(dir)).and_then(|()| std::fs::write(&path, bytes));
+    for (path, bytes) in COMPONENTS
+        .map(|(name, bytes)| (dir.join(name), bytes))
+        .into_iter()
+        .chain(wit)
+    {
+        let written = std::fs::create_dir_all(path.parent().unwrap_or(dir))
+            .and_then(|()| std::fs::write(&path, bytes));
         written.with_context(|| format!("Cannot write `{}`", path.display()))?;
     }
     terminal::say(format_args!(
@@ -121,7 +161,12 @@ pub fn component(dir: &Path) -> Result<Exit> {
 
 pub fn completions(shell: clap_complete::Shell) -> Result<Exit> {
     let mut script = Vec::new();
-    clap_complete::generate(shell, &mut crate::args::Cli::command(), "run-agent", &mut script);
+    clap_complete::generate(
+        shell,
+        &mut crate::args::Cli::command(),
+        "run-agent",
+        &mut script,
+    );
     io::stdout().write_all(&script)?;
     Ok(Exit::Done)
 }

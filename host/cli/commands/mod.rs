@@ -21,40 +21,54 @@ use crate::terminal;
 /// Opens the store, and deals with what a killed command left there.
 fn open(backend: Option<BackendKind>) -> Result<Runner> {
     let runner = Runner::open(&Runner::default_home()?)?;
-    runner.recover()?.iter().for_each(|notice| terminal::warning(&notice.message));
+    runner
+        .recover()?
+        .iter()
+        .for_each(|notice| terminal::warning(&notice.message));
     for turn in runner.newly_unfinished()? {
         let id = &turn.id;
         terminal::warning(&format!(
-            "Turn {id} is unfinished: its runner was cut short. Your files are untouched. `run-agent gc` collects its work, and `run-agent rollback {id}` throws that away"
+            "Turn {id} is unfinished: its runner was cut short. Your files are untouched. \
+             `run-agent gc` collects its work, and `run-agent rollback {id}` throws that away"
         ));
     }
     Ok(backend.map_or(Ok(runner.clone()), |kind| runner.with_kind(kind))?)
 }
 
 /// The unfinished turn that is this project's latest, if one is.
-fn latest_if_unfinished(runner: &Runner, finished: Option<&Turn>) -> Result<Option<Unfinished>, Error> {
+fn latest_if_unfinished(
+    runner: &Runner,
+    finished: Option<&Turn>,
+) -> Result<Option<Unfinished>, Error> {
     let here = std::env::current_dir().unwrap_or_default();
     Ok(runner.unfinished()?.into_iter().rfind(|turn| {
-        turn.project.as_ref().is_none_or(|project| here.starts_with(project))
+        turn.project
+            .as_ref()
+            .is_none_or(|project| here.starts_with(project))
             && finished.is_none_or(|latest| latest.started_at() < turn.started_at.as_str())
     }))
 }
 
-/// The turn that was named, or else this project's latest. An earlier one is never taken for one that was cut short.
+/// The turn that was named, or else this project's latest. An earlier one is never taken for one
+/// that was cut short.
 fn find_turn(runner: &Runner, id: Option<&str>) -> Result<Turn, Error> {
     if let Some(id) = id {
         return runner.turn(id);
     }
     let finished = runner.latest_turn_here(Path::new("."))?;
     match latest_if_unfinished(runner, finished.as_ref())? {
-        Some(turn) if turn.checkpoint.is_some() && turn.project.is_some() => Err(Error::UnfinishedTurn(turn.id)),
+        Some(turn) if turn.checkpoint.is_some() && turn.project.is_some() => {
+            Err(Error::UnfinishedTurn(turn.id))
+        }
         _ => finished.ok_or_else(|| Error::NoSuchTurn("turn in this project yet".into())),
     }
 }
 
 fn warn_of_damage(runner: &Runner) {
     if runner.has_met_damage() {
-        terminal::warning("The store is damaged. `run-agent doctor` repairs what it can, and says what is lost");
+        terminal::warning(
+            "The store is damaged. `run-agent doctor` repairs what it can, and says what is lost",
+        );
     }
 }
 
@@ -72,8 +86,18 @@ fn find_turn_with_patch(runner: &Runner, id: Option<&str>) -> Result<Turn, Error
 fn allow_many_turns() {
     use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
     let limit = getrlimit(Resource::Nofile);
-    let wanted = limit.maximum.unwrap_or(u64::MAX).min(65_536).max(limit.current.unwrap_or(0));
-    let _ = setrlimit(Resource::Nofile, Rlimit { current: Some(wanted), ..limit });
+    let wanted = limit
+        .maximum
+        .unwrap_or(u64::MAX)
+        .min(65_536)
+        .max(limit.current.unwrap_or(0));
+    let _ = setrlimit(
+        Resource::Nofile,
+        Rlimit {
+            current: Some(wanted),
+            ..limit
+        },
+    );
 }
 
 fn tidy(runner: &Runner) {

@@ -4,7 +4,9 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use run_agent::receipt::{ExportOptions, PublicKey, Verdict, Verification, VerifyOptions, verify_folder};
+use run_agent::receipt::{
+    ExportOptions, PublicKey, Verdict, Verification, VerifyOptions, verify_folder,
+};
 use run_agent::{Error, Runner};
 
 use super::history::TurnArg;
@@ -65,7 +67,8 @@ pub fn export(args: ExportArgs) -> Result<Exit> {
     let runner = super::open(None)?;
     let turn = super::find_turn(&runner, args.turn.turn.as_deref())?;
     let mut options = ExportOptions::default();
-    (options.allow_secrets, options.cosign) = (args.allow_secrets, args.cosign.then_some(args.cosign_args));
+    (options.allow_secrets, options.cosign) =
+        (args.allow_secrets, args.cosign.then_some(args.cosign_args));
     options.unsigned = args.unsigned;
     runner.export(&turn, &args.dir, &options)?;
     terminal::say(format_args!(
@@ -84,12 +87,19 @@ pub fn key() -> Result<Exit> {
 
 pub fn verify(args: VerifyArgs) -> Result<Exit> {
     let mut options = VerifyOptions::default();
-    options.keys = args.key.iter().map(|path| PublicKey::read(path)).collect::<Result<_, _>>()?;
-    (options.tree, options.base, options.require_check) = (args.tree, args.base, args.require_check);
+    options.keys = args
+        .key
+        .iter()
+        .map(|path| PublicKey::read(path))
+        .collect::<Result<_, _>>()?;
+    (options.tree, options.base, options.require_check) =
+        (args.tree, args.base, args.require_check);
     (options.allow_failed, options.allow_fake) = (args.allow_failed, args.allow_fake);
 
     let is_id = |path: &Path| {
-        path.to_str().is_some_and(|text| text.bytes().all(|byte| byte.is_ascii_hexdigit())) && !path.exists()
+        path.to_str()
+            .is_some_and(|text| text.bytes().all(|byte| byte.is_ascii_hexdigit()))
+            && !path.exists()
     };
     let verification = match args.receipt.as_deref() {
         Some(dir) if !is_id(dir) => {
@@ -97,10 +107,16 @@ pub fn verify(args: VerifyArgs) -> Result<Exit> {
                 options.keys = PublicKey::own(&Runner::default_home()?)?;
             }
             let within = |key: &&PathBuf| {
-                key.canonicalize().ok().zip(dir.canonicalize().ok()).is_some_and(|(key, dir)| key.starts_with(dir))
+                key.canonicalize()
+                    .ok()
+                    .zip(dir.canonicalize().ok())
+                    .is_some_and(|(key, dir)| key.starts_with(dir))
             };
             if let Some(key) = args.key.iter().find(within) {
-                let problem = format!("the key `{}` came with it, so it proves nothing", key.display());
+                let problem = format!(
+                    "the key `{}` came with it, so it proves nothing",
+                    key.display()
+                );
                 return Err(Error::Refused {
                     action: "verify the receipt".into(),
                     problem,
@@ -112,18 +128,35 @@ pub fn verify(args: VerifyArgs) -> Result<Exit> {
         }
         id => {
             let runner = super::open(None)?;
-            let verification = runner.verify(&super::find_turn(&runner, id.and_then(Path::to_str))?, &options)?;
+            let verification = runner.verify(
+                &super::find_turn(&runner, id.and_then(Path::to_str))?,
+                &options,
+            )?;
             super::warn_of_damage(&runner);
             verification
         }
     };
     // The exit code is the verdict, whether or not anybody reads this.
-    let _ = if args.json { terminal::print_json(&verification) } else { print(&verification).map_err(Into::into) };
-    let is_signature = verification.problems.iter().any(|problem| problem.subject.ends_with(".sigstore.json"));
+    let _ = if args.json {
+        terminal::print_json(&verification)
+    } else {
+        print(&verification).map_err(Into::into)
+    };
+    let is_signature = verification
+        .problems
+        .iter()
+        .any(|problem| problem.subject.ends_with(".sigstore.json"));
     if verification.verdict == Verdict::Forged && is_signature && args.key.is_empty() {
-        terminal::hint("Only your own key is trusted. For another signer's receipt, give their public key with --key");
+        terminal::hint(
+            "Only your own key is trusted. For another signer's receipt, give their public key \
+             with --key",
+        );
     }
-    Ok(if verification.verdict == Verdict::Passed { Exit::Done } else { Exit::Failed })
+    Ok(if verification.verdict == Verdict::Passed {
+        Exit::Done
+    } else {
+        Exit::Failed
+    })
 }
 
 fn print(verification: &Verification) -> io::Result<()> {
@@ -133,11 +166,23 @@ fn print(verification: &Verification) -> io::Result<()> {
         Verdict::Rejected => (Style::Red, "Authentic, but failed:"),
         Verdict::Forged => (Style::Red, "Forged or damaged:"),
     };
-    let subject =
-        verification.attestation_ref.as_deref().unwrap_or("these are not the files that a trusted key signed");
-    writeln!(stdout, "{} {}", paint(&stdout, style, words), one_line(subject, 1200))?;
+    let subject = verification
+        .attestation_ref
+        .as_deref()
+        .unwrap_or("these are not the files that a trusted key signed");
+    writeln!(
+        stdout,
+        "{} {}",
+        paint(&stdout, style, words),
+        one_line(subject, 1200)
+    )?;
     for problem in verification.problems.iter().take(MOST_PROBLEMS_SHOWN) {
-        writeln!(stdout, "  {}: {}", one_line(&problem.subject, 500), one_line(&problem.message, 500))?;
+        writeln!(
+            stdout,
+            "  {}: {}",
+            one_line(&problem.subject, 500),
+            one_line(&problem.message, 500)
+        )?;
     }
     if !verification.overlooked.is_empty() {
         writeln!(
@@ -146,7 +191,11 @@ fn print(verification: &Verification) -> io::Result<()> {
             one_line(&verification.overlooked.join(", "), 2000)
         )?;
     }
-    match verification.problems.len().saturating_sub(MOST_PROBLEMS_SHOWN) {
+    match verification
+        .problems
+        .len()
+        .saturating_sub(MOST_PROBLEMS_SHOWN)
+    {
         0 => Ok(()),
         more => writeln!(stdout, "  and {more} more, which --json lists"),
     }

@@ -40,25 +40,39 @@ pub fn rollback(args: Args) -> Result<Exit> {
     let runner = super::open(None)?;
     let backend = std::cell::Cell::new(BackendKind::Local);
     let on = |ran_on: Option<&str>| -> Result<Runner, Error> {
-        let kind = args.backend.or(ran_on.and_then(|name| BackendKind::from_str(name, false).ok()));
-        backend
-            .set(kind.map_or_else(|| TurnFlags::defaults().map(|defaults| defaults.backend.unwrap_or_default()), Ok)?);
+        let kind = args
+            .backend
+            .or(ran_on.and_then(|name| BackendKind::from_str(name, false).ok()));
+        backend.set(kind.map_or_else(
+            || TurnFlags::defaults().map(|defaults| defaults.backend.unwrap_or_default()),
+            Ok,
+        )?);
         runner.clone().with_kind(backend.get())
     };
     let (mut involved, mut is_told) = (Vec::new(), false);
     let done = if let Some(path) = &args.result {
         let json = read_input("result", path, super::run::MAX_REQUEST_BYTES)?;
         let saved = runner.component()?.parse_result(&json)?;
-        let ours: Value = serde_json::from_slice(json.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&json))?;
+        let ours: Value =
+            serde_json::from_slice(json.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&json))?;
         involved.extend(ours["id"].as_str().map(String::from));
-        on(ours["backend"].as_str())?.rollback(Rollback::Result(saved.into()), !args.no_checkpoint)?
+        on(ours["backend"].as_str())?
+            .rollback(Rollback::Result(saved.into()), !args.no_checkpoint)?
     } else if let Some(name) = args.sprite {
-        on(None)?.rollback(Rollback::Sprite { name, comment: args.checkpoint_comment }, !args.no_checkpoint)?
+        on(None)?.rollback(
+            Rollback::Sprite {
+                name,
+                comment: args.checkpoint_comment,
+            },
+            !args.no_checkpoint,
+        )?
     } else {
         let id = args.turn.turn.as_deref();
         let finished = super::find_turn(&runner, id);
         let unfinished = match (id, &finished) {
-            (_, Err(Error::UnfinishedTurn(id))) => runner.unfinished()?.into_iter().find(|turn| turn.id == *id),
+            (_, Err(Error::UnfinishedTurn(id))) => {
+                runner.unfinished()?.into_iter().find(|turn| turn.id == *id)
+            }
             (None, _) => super::latest_if_unfinished(&runner, finished.as_ref().ok())?,
             (Some(_), _) => None,
         };
@@ -94,9 +108,10 @@ pub fn rollback(args: Args) -> Result<Exit> {
 fn tell(runner: &Runner, done: &RolledBack, mut involved: Vec<String>, backend: BackendKind) {
     let sprite = &done.sprite;
     match &done.restored {
-        Some(checkpoint) => {
-            terminal::say(format_args!("Restored `{sprite}` to checkpoint {}", terminal::plain(checkpoint)))
-        }
+        Some(checkpoint) => terminal::say(format_args!(
+            "Restored `{sprite}` to checkpoint {}",
+            terminal::plain(checkpoint)
+        )),
         None => terminal::say("Nothing to restore: the turn's sprite is gone"),
     }
     if !done.undone.is_empty() {
@@ -108,14 +123,25 @@ fn tell(runner: &Runner, done: &RolledBack, mut involved: Vec<String>, backend: 
     }
     if let Some(comment) = done.saved_as.as_ref().filter(|_| done.restored.is_some()) {
         terminal::hint(&format!(
-            "To undo the rollback: `run-agent rollback --sprite {sprite} --checkpoint-comment {comment}{}`",
-            if backend == BackendKind::Fly { " --backend fly" } else { "" }
+            "To undo the rollback: `run-agent rollback --sprite {sprite} --checkpoint-comment \
+             {comment}{}`",
+            if backend == BackendKind::Fly {
+                " --backend fly"
+            } else {
+                ""
+            }
         ));
     }
     involved.retain(|id| !done.undone.contains(id));
-    for id in done.undone.iter().chain(&involved).filter(|id| runner.turn(id).is_ok_and(|turn| turn.applied)) {
+    for id in done
+        .undone
+        .iter()
+        .chain(&involved)
+        .filter(|id| runner.turn(id).is_ok_and(|turn| turn.applied))
+    {
         terminal::warning(&format!(
-            "Your own files still hold the change of turn {id}. `run-agent apply {id} --reverse` takes it out"
+            "Your own files still hold the change of turn {id}. `run-agent apply {id} --reverse` \
+             takes it out"
         ));
     }
 }

@@ -74,7 +74,9 @@ pub fn looks_like_flag(word: &str) -> bool {
     name.starts_with('-')
         && name.len() < 40
         && !is_number
-        && name.chars().all(|c| c.is_ascii_alphanumeric() || "-_".contains(c))
+        && name
+            .chars()
+            .all(|c| c.is_ascii_alphanumeric() || "-_".contains(c))
 }
 
 /// A prompt may start with `-`, but a mistyped flag must not become one.
@@ -91,7 +93,10 @@ fn prompt_text(text: &str) -> Result<String, String> {
 pub fn run(mut args: Args) -> Result<Exit> {
     // It loads while the store opens.
     std::thread::spawn(Component::embedded);
-    let dir = args.dir.take().or((!args.no_dir && args.input.is_none()).then(|| ".".into()));
+    let dir = args
+        .dir
+        .take()
+        .or((!args.no_dir && args.input.is_none()).then(|| ".".into()));
     let (json, events, dry_run) = (args.json, args.events, args.dry_run);
     let flags = std::mem::take(&mut args.flags);
     let mut request = request(args)?;
@@ -105,10 +110,18 @@ pub fn run(mut args: Args) -> Result<Exit> {
 
     let control = crate::signals::cancel_on_signals()?;
     // If stdout is closed, printing the result says so.
-    let live = Arc::new(Live::start(if events { |event| drop(event.print()) } else { Event::show }));
+    let live = Arc::new(Live::start(if events {
+        |event| drop(event.print())
+    } else {
+        Event::show
+    }));
     let ran = crate::signals::uncut(|| runner.run_with(&request, &options, live.clone(), &control));
     // A program may read the result before it reads stderr.
-    live.catch_up(if ran.is_ok() && !events { STDERR_PATIENCE } else { Duration::MAX });
+    live.catch_up(if ran.is_ok() && !events {
+        STDERR_PATIENCE
+    } else {
+        Duration::MAX
+    });
     let turn = ran?;
     let printed = if events {
         Event::Result(runner.result_json(&turn)?).print()
@@ -136,16 +149,25 @@ fn print_preview(exposures: &[Exposure], json: bool) -> Result<()> {
             terminal::one_line(&exposure.reason, 4096),
         ]
     };
-    Ok(terminal::print_table(["ACCESS", "WHAT", "WHY"], exposures.iter().map(row).collect())?)
+    Ok(terminal::print_table(
+        ["ACCESS", "WHAT", "WHY"],
+        exposures.iter().map(row).collect(),
+    )?)
 }
 
 fn request(args: Args) -> Result<Request> {
     let mut request = match (&args.input, &args.prompt_file) {
-        (Some(path), _) => Component::embedded()?.parse_request(&read_input("input", path, MAX_REQUEST_BYTES)?)?,
-        (None, Some(path)) => {
-            Request::new(args.agent.unwrap_or_default(), read_text("prompt-file", path, MAX_PROMPT_BYTES)?)
+        (Some(path), _) => {
+            Component::embedded()?.parse_request(&read_input("input", path, MAX_REQUEST_BYTES)?)?
         }
-        (None, None) => Request::new(args.agent.unwrap_or_default(), args.prompt.unwrap_or_default()),
+        (None, Some(path)) => Request::new(
+            args.agent.unwrap_or_default(),
+            read_text("prompt-file", path, MAX_PROMPT_BYTES)?,
+        ),
+        (None, None) => Request::new(
+            args.agent.unwrap_or_default(),
+            args.prompt.unwrap_or_default(),
+        ),
     };
     request.images.extend(images(&args.image)?);
     request.sprite_name = args.sprite.or(request.sprite_name);
@@ -156,7 +178,10 @@ fn request(args: Args) -> Result<Request> {
 
 fn images(paths: &[PathBuf]) -> Result<Vec<Image>, Error> {
     if paths.len() > MAX_IMAGES {
-        return Err(Error::invalid("image", format!("there are more than {MAX_IMAGES}")));
+        return Err(Error::invalid(
+            "image",
+            format!("there are more than {MAX_IMAGES}"),
+        ));
     }
     let (mut images, mut total) = (Vec::new(), 0);
     for path in paths {
@@ -165,7 +190,10 @@ fn images(paths: &[PathBuf]) -> Result<Vec<Image>, Error> {
         if total > MAX_ALL_IMAGES_BYTES {
             return Err(Error::invalid(
                 "image",
-                format!("together they are larger than the limit of {} MiB", MAX_ALL_IMAGES_BYTES >> 20),
+                format!(
+                    "together they are larger than the limit of {} MiB",
+                    MAX_ALL_IMAGES_BYTES >> 20
+                ),
             ));
         }
         images.push(image(path, bytes)?);
@@ -178,10 +206,30 @@ fn image(path: &Path, bytes: Vec<u8>) -> Result<Image, Error> {
         [0x89, b'P', b'N', b'G', ..] => "png",
         [0xff, 0xd8, 0xff, ..] => "jpeg",
         [b'G', b'I', b'F', b'8', ..] => "gif",
-        [b'R', b'I', b'F', b'F', _, _, _, _, b'W', b'E', b'B', b'P', ..] => "webp",
+        [
+            b'R',
+            b'I',
+            b'F',
+            b'F',
+            _,
+            _,
+            _,
+            _,
+            b'W',
+            b'E',
+            b'B',
+            b'P',
+            ..,
+        ] => "webp",
         _ => {
-            return Err(Error::invalid("image", format!("`{}` is not a PNG, JPEG, GIF or WebP image", path.display())));
+            return Err(Error::invalid(
+                "image",
+                format!("`{}` is not a PNG, JPEG, GIF or WebP image", path.display()),
+            ));
         }
     };
-    Ok(Image { data: BASE64_STANDARD.encode(bytes), media_type: format!("image/{kind}") })
+    Ok(Image {
+        data: BASE64_STANDARD.encode(bytes),
+        media_type: format!("image/{kind}"),
+    })
 }

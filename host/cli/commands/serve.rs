@@ -44,7 +44,10 @@ pub struct WorkerArgs {
 pub fn emulate(args: &EmulateArgs) -> Result<Exit> {
     let token = run_agent::Environment::of_process()
         .variable(&["SPRITES_API_TOKEN"])
-        .ok_or(Error::MissingVariable { variable: "SPRITES_API_TOKEN", purpose: "the emulator, for its own token," })?;
+        .ok_or(Error::MissingVariable {
+            variable: "SPRITES_API_TOKEN",
+            purpose: "the emulator, for its own token,",
+        })?;
     let address = args
         .listen
         .trim_start_matches(':')
@@ -73,12 +76,17 @@ pub fn worker(args: WorkerArgs) -> Result<Exit> {
     };
     let control = crate::signals::cancel_on_signals()?;
     let say = |line: &str| crate::terminal::say(line);
-    crate::signals::uncut(|| run_agent_temporal::work(runner.context().clone(), options, &settings, &control, &say))?;
+    crate::signals::uncut(|| {
+        run_agent_temporal::work(runner.context().clone(), options, &settings, &control, &say)
+    })?;
     Ok(Exit::Done)
 }
 
 #[cfg(not(feature = "temporal"))]
 pub fn worker(_: WorkerArgs) -> Result<Exit> {
-    Err(Error::invalid("worker", "this build has no Temporal support; install run-agent with `--features temporal`")
-        .into())
+    Err(Error::invalid(
+        "worker",
+        "this build has no Temporal support; install run-agent with `--features temporal`",
+    )
+    .into())
 }

@@ -59,7 +59,12 @@ enum Action {
 pub fn sprite(args: Args) -> Result<Exit> {
     let runner = super::open(args.backend.or(TurnFlags::defaults()?.backend))?;
     match args.action {
-        Action::Create { name, dir, no_dir, lend } => {
+        Action::Create {
+            name,
+            dir,
+            no_dir,
+            lend,
+        } => {
             let dir = dir.or((!no_dir).then(|| ".".into()));
             terminal::notices(&runner.create_sprite(&name, dir.as_deref(), &lend)?);
             terminal::say(format_args!(
@@ -69,30 +74,55 @@ pub fn sprite(args: Args) -> Result<Exit> {
         Action::List { json: true } => terminal::print_json(&runner.sprites()?)?,
         Action::List { json: false } => {
             let rows = runner.sprites()?.into_iter().map(|sprite| {
-                let project = sprite.project.map_or("-".into(), |path| one_line(&path.to_string_lossy(), 200));
-                [one_line(&sprite.name, 80), sprite.purpose, sprite.turn.unwrap_or_else(|| "-".into()), project]
+                let project = sprite
+                    .project
+                    .map_or("-".into(), |path| one_line(&path.to_string_lossy(), 200));
+                [
+                    one_line(&sprite.name, 80),
+                    sprite.purpose,
+                    sprite.turn.unwrap_or_else(|| "-".into()),
+                    project,
+                ]
             });
-            terminal::print_table(["SPRITE", "PURPOSE", "LAST TURN", "PROJECT"], rows.collect())?;
+            terminal::print_table(
+                ["SPRITE", "PURPOSE", "LAST TURN", "PROJECT"],
+                rows.collect(),
+            )?;
             super::warn_of_damage(&runner);
         }
-        Action::Exec { name, stdin, command } => {
+        Action::Exec {
+            name,
+            stdin,
+            command,
+        } => {
             let lossy = runner.backend().capabilities().lossy;
             let input: Box<dyn Read + Send> = if stdin || !(lossy || io::stdin().is_terminal()) {
                 Box::new(io::stdin())
             } else {
                 Box::new(io::empty())
             };
-            let control = if lossy { run_agent::Control::default() } else { crate::signals::cancel_on_signals()? };
+            let control = if lossy {
+                run_agent::Control::default()
+            } else {
+                crate::signals::cancel_on_signals()?
+            };
             let code = runner.exec(
                 &name,
                 &command,
                 input,
-                [&mut Guarded::new(io::stdout()), &mut Guarded::new(io::stderr())],
+                [
+                    &mut Guarded::new(io::stdout()),
+                    &mut Guarded::new(io::stderr()),
+                ],
                 &control,
             )?;
             drop(runner);
             io::Write::flush(&mut io::stdout())?;
-            std::process::exit(if control.is_cancelled() { Exit::Signal as i32 } else { code });
+            std::process::exit(if control.is_cancelled() {
+                Exit::Signal as i32
+            } else {
+                code
+            });
         }
         Action::Destroy { names } => {
             for name in names {

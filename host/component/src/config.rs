@@ -3,7 +3,11 @@
 /// Small reservations, so that a turn runs under a cap on address space.
 pub fn engine_config() -> wasmtime::Config {
     let mut config = wasmtime::Config::new();
-    config.epoch_interruption(true).memory_init_cow(false).generate_address_map(false).native_unwind_info(false);
+    config
+        .epoch_interruption(true)
+        .memory_init_cow(false)
+        .generate_address_map(false)
+        .native_unwind_info(false);
     config
         .memory_reservation(16 << 20)
         .memory_reservation_for_growth(32 << 20)

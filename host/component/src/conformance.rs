@@ -15,7 +15,8 @@ use crate::Component;
 use crate::wit::turns::{RollbackRequest, Settings};
 use crate::wit::types::{Outcome, Request, Status};
 
-const BOTH_STREAMS: &str = r"printf 'out\377\n'; printf err >&2; printf 'made\000' >/work/output; exit 7";
+const BOTH_STREAMS: &str =
+    r"printf 'out\377\n'; printf err >&2; printf 'made\000' >/work/output; exit 7";
 const ECHO: &str = "cat";
 const FLOOD: &str = "head -c 3000000 /dev/zero";
 const HANG: &str = "printf half >/work/output; sleep 300";
@@ -25,13 +26,31 @@ type Case = fn(&Subject) -> Result<()>;
 
 const CASES: [(&str, Case); 9] = [
     ("files are exact", files_are_exact),
-    ("a missing file is not a missing sprite", missing_things_are_told_apart),
-    ("a name is taken until its sprite is destroyed", names_are_unique),
-    ("a restore is exact, by id and by comment", restores_are_exact),
-    ("streams, exit code and artifact are exact", outcomes_are_exact),
-    ("a large input and output are whole", large_streams_are_whole),
+    (
+        "a missing file is not a missing sprite",
+        missing_things_are_told_apart,
+    ),
+    (
+        "a name is taken until its sprite is destroyed",
+        names_are_unique,
+    ),
+    (
+        "a restore is exact, by id and by comment",
+        restores_are_exact,
+    ),
+    (
+        "streams, exit code and artifact are exact",
+        outcomes_are_exact,
+    ),
+    (
+        "a large input and output are whole",
+        large_streams_are_whole,
+    ),
     ("a command runs once", commands_run_once),
-    ("a deadline kills, and keeps the partial work", deadlines_kill),
+    (
+        "a deadline kills, and keeps the partial work",
+        deadlines_kill,
+    ),
     ("a turn is rolled back from its result", turns_roll_back),
 ];
 
@@ -48,7 +67,11 @@ pub fn run(backend: Arc<dyn Backend>) -> Vec<String> {
     };
     CASES
         .into_iter()
-        .filter_map(|(name, case)| run_case(case).err().map(|error| format!("{name}: {error:#}")))
+        .filter_map(|(name, case)| {
+            run_case(case)
+                .err()
+                .map(|error| format!("{name}: {error:#}"))
+        })
         .collect()
 }
 
@@ -65,11 +88,27 @@ pub fn scripted_fake() -> Fake {
                 writes: writes("/work/output", b"made\0"),
                 ..nothing
             },
-            ECHO => Behaviour { echoes: true, ..nothing },
-            FLOOD => Behaviour { stdout: vec![0; 3_000_000], ..nothing },
-            HANG => Behaviour { hangs: true, writes: writes("/work/output", b"half"), ..nothing },
-            ONCE => Behaviour { writes: writes("/work/count", b"x"), ..nothing },
-            _ => Behaviour { exit_code: 127, ..nothing },
+            ECHO => Behaviour {
+                echoes: true,
+                ..nothing
+            },
+            FLOOD => Behaviour {
+                stdout: vec![0; 3_000_000],
+                ..nothing
+            },
+            HANG => Behaviour {
+                hangs: true,
+                writes: writes("/work/output", b"half"),
+                ..nothing
+            },
+            ONCE => Behaviour {
+                writes: writes("/work/count", b"x"),
+                ..nothing
+            },
+            _ => Behaviour {
+                exit_code: 127,
+                ..nothing
+            },
         }
     })
 }
@@ -82,12 +121,16 @@ struct Subject {
 
 impl Subject {
     fn write(&self, files: &[File]) -> Result<()> {
-        self.backend.write_files(&self.sprite, files).context("write")
+        self.backend
+            .write_files(&self.sprite, files)
+            .context("write")
     }
 
     fn read(&self, path: &str) -> Result<Vec<u8>, BackendError> {
         let mut bytes = Vec::new();
-        self.backend.read_file(&self.sprite, path)?.read_to_end(&mut bytes)?;
+        self.backend
+            .read_file(&self.sprite, path)?
+            .read_to_end(&mut bytes)?;
         Ok(bytes)
     }
 
@@ -108,10 +151,17 @@ impl Subject {
         let settings = Settings {
             lossy: capabilities.lossy,
             timeout_ms,
-            ..self.component.default_settings("conformance", &capabilities.builder_id)?
+            ..self
+                .component
+                .default_settings("conformance", &capabilities.builder_id)?
         };
-        let request = Request { sprite_name: Some(self.sprite.clone()), ..Request::new(command, prompt) };
-        let outcome = self.component.run(self.backend.clone(), &request, &settings)?;
+        let request = Request {
+            sprite_name: Some(self.sprite.clone()),
+            ..Request::new(command, prompt)
+        };
+        let outcome = self
+            .component
+            .run(self.backend.clone(), &request, &settings)?;
         let transcript = serde_json::from_str(&outcome.transcript)?;
         Ok((outcome, transcript))
     }
@@ -119,7 +169,8 @@ impl Subject {
     fn expect_stdout(&self, command: &str, prompt: &str, stdout: &[u8]) -> Result<()> {
         let (outcome, transcript) = self.turn(command, prompt, PATIENCE_MS)?;
         ensure!(
-            outcome.result.turn.status == Status::Completed && transcript["stdoutDigest"] == Id::of(stdout).digest(),
+            outcome.result.turn.status == Status::Completed
+                && transcript["stdoutDigest"] == Id::of(stdout).digest(),
             "`{command}` gave {transcript}"
         );
         Ok(())
@@ -141,7 +192,10 @@ fn files_are_exact(subject: &Subject) -> Result<()> {
     subject.expect_file("/work/empty", Ok(b""))?;
     subject.expect_file("/work/twice", Ok(b"short"))?;
     subject.expect_file("/work/new folder", Err(BackendError::NotAFile))?;
-    subject.write(&[File::absent("/work/new folder"), File::absent("/work/never/there")])?;
+    subject.write(&[
+        File::absent("/work/new folder"),
+        File::absent("/work/never/there"),
+    ])?;
     subject.expect_file(odd, Err(BackendError::NoSuchFile))
 }
 
@@ -153,19 +207,35 @@ fn missing_things_are_told_apart(subject: &Subject) -> Result<()> {
         backend.checkpoint(&absent, "c").err(),
         backend.restore(&absent, &Checkpoint::Id("v1".into())).err(),
     ];
-    ensure!(errors.iter().all(|error| *error == Some(BackendError::NoSuchSprite)), "a missing sprite gave {errors:?}");
-    backend.destroy(&absent).context("destroying a missing sprite")
+    ensure!(
+        errors
+            .iter()
+            .all(|error| *error == Some(BackendError::NoSuchSprite)),
+        "a missing sprite gave {errors:?}"
+    );
+    backend
+        .destroy(&absent)
+        .context("destroying a missing sprite")
 }
 
 fn names_are_unique(subject: &Subject) -> Result<()> {
     let (backend, name) = (&subject.backend, format!("{}-named", subject.sprite));
     // Whether a lost reply's sprite is ours cannot be known from a name that anybody could choose.
-    ensure!(matches!(backend.create(&name, None), Ok(()) | Err(BackendError::NameTaken)), "create failed");
+    ensure!(
+        matches!(
+            backend.create(&name, None),
+            Ok(()) | Err(BackendError::NameTaken)
+        ),
+        "create failed"
+    );
     backend.write_files(&name, &[File::new("/work/kept", "yes")])?;
     let again = backend.create(&name, None);
     let kept = backend.read_file(&name, "/work/kept").is_ok();
     backend.destroy(&name)?;
-    ensure!(again == Err(BackendError::NameTaken) && kept, "a second create gave {again:?}");
+    ensure!(
+        again == Err(BackendError::NameTaken) && kept,
+        "a second create gave {again:?}"
+    );
     ensure!(
         backend.read_file(&name, "/work/kept").err() == Some(BackendError::NoSuchSprite),
         "the sprite outlived its destroy"
@@ -177,34 +247,57 @@ fn restores_are_exact(subject: &Subject) -> Result<()> {
     let (backend, sprite) = (&subject.backend, &subject.sprite);
     subject.write(&[File::new("/work/a", "one"), File::new("/work/gone", "here")])?;
     let first = backend.checkpoint(sprite, "same")?;
-    subject.write(&[File::new("/work/a", "two"), File::absent("/work/gone"), File::new("/work/d/new", "new")])?;
+    subject.write(&[
+        File::new("/work/a", "two"),
+        File::absent("/work/gone"),
+        File::new("/work/d/new", "new"),
+    ])?;
     let second = backend.checkpoint(sprite, "same")?;
     ensure!(first != second, "two checkpoints are both {first}");
 
-    ensure!(backend.restore(sprite, &Checkpoint::Id(first.clone()))? == first, "another checkpoint was restored");
+    ensure!(
+        backend.restore(sprite, &Checkpoint::Id(first.clone()))? == first,
+        "another checkpoint was restored"
+    );
     subject.expect_file("/work/a", Ok(b"one"))?;
     subject.expect_file("/work/gone", Ok(b"here"))?;
     subject.expect_file("/work/d/new", Err(BackendError::NoSuchFile))?;
     backend.restore(sprite, &Checkpoint::Comment("same".into()))?;
     subject.expect_file("/work/a", Ok(b"two"))?;
-    for unknown in [Checkpoint::Id("v999".into()), Checkpoint::Comment("never".into())] {
+    for unknown in [
+        Checkpoint::Id("v999".into()),
+        Checkpoint::Comment("never".into()),
+    ] {
         let restored = backend.restore(sprite, &unknown);
-        ensure!(restored == Err(BackendError::NoSuchCheckpoint), "{unknown:?} gave {restored:?}");
+        ensure!(
+            restored == Err(BackendError::NoSuchCheckpoint),
+            "{unknown:?} gave {restored:?}"
+        );
     }
     subject.expect_file("/work/a", Ok(b"two"))
 }
 
 fn outcomes_are_exact(subject: &Subject) -> Result<()> {
     let (outcome, transcript) = subject.turn(BOTH_STREAMS, "", PATIENCE_MS)?;
-    let digests = [&transcript["stdoutDigest"], &transcript["stderrDigest"], &transcript["artifacts"][0]["digest"]];
+    let digests = [
+        &transcript["stdoutDigest"],
+        &transcript["stderrDigest"],
+        &transcript["artifacts"][0]["digest"],
+    ];
     let expected = [&b"out\xff\n"[..], b"err", b"made\0"].map(|bytes| Id::of(bytes).digest());
     ensure!(
         outcome.result.turn.exit_code == Some(7)
-            && digests.iter().zip(&expected).all(|(found, expected)| *found == expected),
+            && digests
+                .iter()
+                .zip(&expected)
+                .all(|(found, expected)| *found == expected),
         "it gave {transcript}"
     );
     let (next, _) = subject.turn(ECHO, "", PATIENCE_MS)?;
-    ensure!(next.result.files.is_empty(), "the next turn took this one's artifact for its own");
+    ensure!(
+        next.result.files.is_empty(),
+        "the next turn took this one's artifact for its own"
+    );
     Ok(())
 }
 
@@ -235,7 +328,11 @@ fn turns_roll_back(subject: &Subject) -> Result<()> {
     let (outcome, _) = subject.turn(BOTH_STREAMS, "p", PATIENCE_MS)?;
     subject.component.rollback(
         subject.backend.clone(),
-        &RollbackRequest { saved: Some(outcome.result), sprite_name: None, checkpoint_comment: None },
+        &RollbackRequest {
+            saved: Some(outcome.result),
+            sprite_name: None,
+            checkpoint_comment: None,
+        },
     )?;
     subject.expect_file("/work/output", Ok(b"earlier"))?;
     subject.expect_file("/work/prompt", Err(BackendError::NoSuchFile))

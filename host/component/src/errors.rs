@@ -37,7 +37,14 @@ impl From<Error> for SpriteError {
 
 impl From<Invalid> for Error {
     fn from(Invalid { field, problem }: Invalid) -> Self {
-        Self::Invalid { field: if field.is_empty() { "input".into() } else { field }, problem }
+        Self::Invalid {
+            field: if field.is_empty() {
+                "input".into()
+            } else {
+                field
+            },
+            problem,
+        }
     }
 }
 
@@ -45,7 +52,12 @@ impl From<TurnError> for Error {
     fn from(error: TurnError) -> Self {
         let failure = match error {
             TurnError::Invalid(invalid) => return invalid.into(),
-            TurnError::LookupFailed(problem) => return Self::Service { service: "fountain", problem },
+            TurnError::LookupFailed(problem) => {
+                return Self::Service {
+                    service: "fountain",
+                    problem,
+                };
+            }
             TurnError::Failed(failure) => failure,
         };
         let step = match failure.step {
@@ -86,7 +98,10 @@ impl<T> OrTrap<T> for wasmtime::Result<T> {
 
 impl From<Overlap> for Error {
     fn from(overlap: Overlap) -> Self {
-        Self::Overlap { protected: overlap.protected.into(), root: overlap.root.into() }
+        Self::Overlap {
+            protected: overlap.protected.into(),
+            root: overlap.root.into(),
+        }
     }
 }
 

@@ -44,7 +44,10 @@ pub struct State<I> {
 
 impl<I: Send> WasiView for State<I> {
     fn ctx(&mut self) -> WasiCtxView<'_> {
-        WasiCtxView { ctx: &mut self.wasi, table: &mut self.table }
+        WasiCtxView {
+            ctx: &mut self.wasi,
+            table: &mut self.table,
+        }
     }
 }
 
@@ -55,14 +58,33 @@ struct MemoryCap {
 }
 
 impl ResourceLimiter for MemoryCap {
-    fn memory_growing(&mut self, current: usize, desired: usize, _: Option<usize>) -> wasmtime::Result<bool> {
-        let over = || wasmtime::Error::msg(format!("it wanted more than its {} MiB of memory", self.limit >> 20));
+    fn memory_growing(
+        &mut self,
+        current: usize,
+        desired: usize,
+        _: Option<usize>,
+    ) -> wasmtime::Result<bool> {
+        let over = || {
+            wasmtime::Error::msg(format!(
+                "it wanted more than its {} MiB of memory",
+                self.limit >> 20
+            ))
+        };
         self.left = self.left.checked_sub(desired - current).ok_or_else(over)?;
         Ok(true)
     }
 
-    fn table_growing(&mut self, _: usize, desired: usize, _: Option<usize>) -> wasmtime::Result<bool> {
-        if desired > MAX_TABLE_ELEMENTS { Err(wasmtime::Error::msg("it wanted too large a table")) } else { Ok(true) }
+    fn table_growing(
+        &mut self,
+        _: usize,
+        desired: usize,
+        _: Option<usize>,
+    ) -> wasmtime::Result<bool> {
+        if desired > MAX_TABLE_ELEMENTS {
+            Err(wasmtime::Error::msg("it wanted too large a table"))
+        } else {
+            Ok(true)
+        }
     }
 
     fn tables(&self) -> usize {
@@ -70,7 +92,8 @@ impl ResourceLimiter for MemoryCap {
     }
 }
 
-/// Runs only while the component's own code does, so the hours that it may wait for an agent cost it nothing.
+/// Runs only while the component's own code does, so the hours that it may wait for an agent cost
+/// it nothing.
 #[derive(Default)]
 struct Stopwatch {
     earlier: Duration,
@@ -115,7 +138,10 @@ impl Component {
         if let Some(clock) = &self.clock {
             wasi.wall_clock(InjectedClock(clock.clone()));
         }
-        let memory = MemoryCap { left: self.limits.memory_bytes, limit: self.limits.memory_bytes };
+        let memory = MemoryCap {
+            left: self.limits.memory_bytes,
+            limit: self.limits.memory_bytes,
+        };
         let mut store = Store::new(
             linked.engine(),
             State {
@@ -150,8 +176,9 @@ impl Component {
 
     fn linked<I: Imports>(&self) -> wasmtime::Result<LinkedExports<State<I>>> {
         let mut known = lock(&self.compiled.linked);
-        if let Some(linked) =
-            known.get(&TypeId::of::<I>()).and_then(|linked| linked.downcast_ref::<LinkedExports<State<I>>>())
+        if let Some(linked) = known
+            .get(&TypeId::of::<I>())
+            .and_then(|linked| linked.downcast_ref::<LinkedExports<State<I>>>())
         {
             return Ok(linked.clone());
         }
@@ -159,7 +186,9 @@ impl Component {
         let mut linker = Linker::<State<I>>::new(component.engine());
         stub_optional_imports(linker.allow_shadowing(true), component)?;
         clocks::wall_clock::add_to_linker::<_, WasiClocks>(&mut linker, |state| state.clocks())?;
-        clocks::monotonic_clock::add_to_linker::<_, WasiClocks>(&mut linker, |state| state.clocks())?;
+        clocks::monotonic_clock::add_to_linker::<_, WasiClocks>(&mut linker, |state| {
+            state.clocks()
+        })?;
         random::random::add_to_linker::<_, WasiRandom>(&mut linker, |state| state.random())?;
         wit::sprites::add_to_linker::<_, HasSelf<_>>(&mut linker, |state| &mut state.sprites)?;
         I::link(&mut linker)?;
@@ -175,16 +204,23 @@ fn stub_optional_imports<T: 'static>(
     component: &wasmtime::component::Component,
 ) -> wasmtime::Result<()> {
     let (engine, signature) = (component.engine(), component.component_type());
-    for (name, import) in
-        signature.imports(engine).filter(|(name, _)| name.starts_with("run-agent:") && !name.contains("/sprites@"))
+    for (name, import) in signature
+        .imports(engine)
+        .filter(|(name, _)| name.starts_with("run-agent:") && !name.contains("/sprites@"))
     {
-        let ComponentItem::ComponentInstance(interface) = import.ty else { continue };
+        let ComponentItem::ComponentInstance(interface) = import.ty else {
+            continue;
+        };
         let mut stubs = linker.instance(name)?;
-        for (function, _) in
-            interface.exports(engine).filter(|(_, export)| matches!(export.ty, ComponentItem::ComponentFunc(_)))
+        for (function, _) in interface
+            .exports(engine)
+            .filter(|(_, export)| matches!(export.ty, ComponentItem::ComponentFunc(_)))
         {
-            let message = format!("it called `{name}#{function}`, which this call does not provide");
-            stubs.func_new(function, move |_, _, _, _| Err(wasmtime::Error::msg(message.clone())))?;
+            let message =
+                format!("it called `{name}#{function}`, which this call does not provide");
+            stubs.func_new(function, move |_, _, _, _| {
+                Err(wasmtime::Error::msg(message.clone()))
+            })?;
         }
     }
     Ok(())

@@ -1,5 +1,6 @@
-//! Loading the WASI component that makes every decision, its limits, and typed calls of its exports. It supplies the
-//! `sprites` import over any backend, and knows nothing of what the other imports do.
+//! Loading the WASI component that makes every decision, its limits, and typed calls of its
+//! exports. It supplies the `sprites` import over any backend, and knows nothing of what the other
+//! imports do.
 
 mod config;
 pub mod conformance;
@@ -34,8 +35,14 @@ pub const WASM: &[u8] = include_bytes!("../run-agent.wasm");
 /// Each world's component, by its file's name. The first is [`WASM`].
 pub const COMPONENTS: [(&str, &[u8]); 3] = [
     ("run-agent.wasm", WASM),
-    ("run-agent-plain-turn.wasm", include_bytes!("../run-agent-plain-turn.wasm")),
-    ("run-agent-verifier.wasm", include_bytes!("../run-agent-verifier.wasm")),
+    (
+        "run-agent-plain-turn.wasm",
+        include_bytes!("../run-agent-plain-turn.wasm"),
+    ),
+    (
+        "run-agent-verifier.wasm",
+        include_bytes!("../run-agent-verifier.wasm"),
+    ),
 ];
 
 /// The WIT package, as paths and texts.
@@ -54,9 +61,21 @@ pub const WIT: [(&str, &str); 10] = [
 
 /// How often a running instance is checked against its CPU time.
 const TICK: Duration = Duration::from_millis(50);
-const WASI_IMPORTS: [&str; 3] = ["wasi:clocks/wall-clock", "wasi:clocks/monotonic-clock", "wasi:random/random"];
-const OWN_IMPORTS: [&str; 8] =
-    ["types", "sprites", "observer", "projects", "fountain", "artifact-types", "artifact-server", "artifact-store"];
+const WASI_IMPORTS: [&str; 3] = [
+    "wasi:clocks/wall-clock",
+    "wasi:clocks/monotonic-clock",
+    "wasi:random/random",
+];
+const OWN_IMPORTS: [&str; 8] = [
+    "types",
+    "sprites",
+    "observer",
+    "projects",
+    "fountain",
+    "artifact-types",
+    "artifact-server",
+    "artifact-store",
+];
 
 /// What one instance may use.
 #[derive(Clone, Copy, Debug)]
@@ -69,7 +88,10 @@ pub struct Limits {
 
 impl Default for Limits {
     fn default() -> Self {
-        Self { memory_bytes: 512 << 20, cpu_time: Duration::from_secs(300) }
+        Self {
+            memory_bytes: 512 << 20,
+            cpu_time: Duration::from_secs(300),
+        }
     }
 }
 
@@ -96,7 +118,10 @@ impl Component {
         if let Some(component) = &*embedded {
             return Ok(component.clone());
         }
-        let component = Self::new(precompiled::load().or_trap()?, concat!("sha256:", env!("COMPONENT_SHA256")).into())?;
+        let component = Self::new(
+            precompiled::load().or_trap()?,
+            concat!("sha256:", env!("COMPONENT_SHA256")).into(),
+        )?;
         Ok(embedded.insert(component).clone())
     }
 
@@ -123,13 +148,19 @@ impl Component {
     }
 
     fn compile_with(config: &wasmtime::Config, wasm: &[u8]) -> Result<Self> {
-        let component = wasmtime::component::Component::from_binary(&Engine::new(config).or_trap()?, wasm).or_trap()?;
+        let component =
+            wasmtime::component::Component::from_binary(&Engine::new(config).or_trap()?, wasm)
+                .or_trap()?;
         for (name, _) in component.component_type().imports(component.engine()) {
             let unversioned = name.split('@').next().unwrap_or(name);
             if !WASI_IMPORTS.contains(&unversioned)
-                && !unversioned.strip_prefix("run-agent:turn/").is_some_and(|own| OWN_IMPORTS.contains(&own))
+                && !unversioned
+                    .strip_prefix("run-agent:turn/")
+                    .is_some_and(|own| OWN_IMPORTS.contains(&own))
             {
-                return Err(Error::Component(format!("it imports `{name}`, which the world does not allow")));
+                return Err(Error::Component(format!(
+                    "it imports `{name}`, which the world does not allow"
+                )));
             }
         }
         Self::new(component, Id::of(wasm).digest())
@@ -138,13 +169,24 @@ impl Component {
     fn new(component: wasmtime::component::Component, digest: String) -> Result<Self> {
         let engine = component.engine().weak();
         let tick = move || {
-            while engine.upgrade().map(|engine| engine.increment_epoch()).is_some() {
+            while engine
+                .upgrade()
+                .map(|engine| engine.increment_epoch())
+                .is_some()
+            {
                 std::thread::sleep(TICK);
             }
         };
-        std::thread::Builder::new().stack_size(64 << 10).spawn(tick).doing("start the component's clock")?;
+        std::thread::Builder::new()
+            .stack_size(64 << 10)
+            .spawn(tick)
+            .doing("start the component's clock")?;
         Ok(Self {
-            compiled: Arc::new(Compiled { component, digest, linked: Mutex::default() }),
+            compiled: Arc::new(Compiled {
+                component,
+                digest,
+                linked: Mutex::default(),
+            }),
             limits: Limits::default(),
             clock: None,
         })
@@ -157,7 +199,10 @@ impl Component {
 
     /// Replaces the wall clock, from which a turn's times come.
     pub fn with_clock(self, clock: impl Fn() -> SystemTime + Send + Sync + 'static) -> Self {
-        Self { clock: Some(Arc::new(clock)), ..self }
+        Self {
+            clock: Some(Arc::new(clock)),
+            ..self
+        }
     }
 
     /// The digest of the component's file.
@@ -173,81 +218,141 @@ impl Component {
     /// The step's kind and rollback policy.
     pub fn describe(&self) -> Result<StepInfo> {
         let Instance { store, exports } = self.pure()?;
-        Ok(exports.run_agent_turn_turns().call_describe(store).or_trap()?)
+        Ok(exports
+            .run_agent_turn_turns()
+            .call_describe(store)
+            .or_trap()?)
     }
 
     /// Settings for a plain turn on an exact backend.
     pub fn default_settings(&self, component: &str, builder_id: &str) -> Result<Settings> {
         let Instance { store, exports } = self.pure()?;
-        Ok(exports.run_agent_turn_turns().call_default_settings(store, component, builder_id).or_trap()?)
+        Ok(exports
+            .run_agent_turn_turns()
+            .call_default_settings(store, component, builder_id)
+            .or_trap()?)
     }
 
-    /// Runs a plain turn: the settings must not ask for an observer, a project or the Artifact tool.
-    pub fn run(&self, backend: Arc<dyn Backend>, request: &Request, settings: &Settings) -> Result<Outcome> {
+    /// Runs a plain turn: the settings must not ask for an observer, a project or the Artifact
+    /// tool.
+    pub fn run(
+        &self,
+        backend: Arc<dyn Backend>,
+        request: &Request,
+        settings: &Settings,
+    ) -> Result<Outcome> {
         let Instance { store, exports } = self.instantiate(Sprites::new(Some(backend)), ())?;
-        Ok(exports.run_agent_turn_turns().call_run(store, request, settings).or_trap()??)
+        Ok(exports
+            .run_agent_turn_turns()
+            .call_run(store, request, settings)
+            .or_trap()??)
     }
 
     /// Restores a sprite to a turn's checkpoint, and does nothing else.
-    pub fn rollback(&self, backend: Arc<dyn Backend>, request: &RollbackRequest) -> Result<RolledBack> {
+    pub fn rollback(
+        &self,
+        backend: Arc<dyn Backend>,
+        request: &RollbackRequest,
+    ) -> Result<RolledBack> {
         let Instance { store, exports } = self.instantiate(Sprites::new(Some(backend)), ())?;
-        let sprite = request.saved.as_ref().map(|saved| &saved.sprite_id).or(request.sprite_name.as_ref());
-        let rolled_back = exports.run_agent_turn_turns().call_rollback(store, request).or_trap()?;
-        rolled_back.map_err(|cause| Error::sprite("restore", sprite.map_or_default(String::as_str))(cause.into()))
+        let sprite = request
+            .saved
+            .as_ref()
+            .map(|saved| &saved.sprite_id)
+            .or(request.sprite_name.as_ref());
+        let rolled_back = exports
+            .run_agent_turn_turns()
+            .call_rollback(store, request)
+            .or_trap()?;
+        rolled_back.map_err(|cause| {
+            Error::sprite("restore", sprite.map_or_default(String::as_str))(cause.into())
+        })
     }
 
     /// Reads and checks chant's request JSON.
     pub fn parse_request(&self, json: &[u8]) -> Result<Request> {
         let Instance { store, exports } = self.pure()?;
-        Ok(exports.run_agent_turn_records().call_parse_request(store, json).or_trap()??)
+        Ok(exports
+            .run_agent_turn_records()
+            .call_parse_request(store, json)
+            .or_trap()??)
     }
 
     /// Reads a saved result.
     pub fn parse_result(&self, json: &[u8]) -> Result<TurnResult> {
         let Instance { store, exports } = self.pure()?;
-        Ok(exports.run_agent_turn_records().call_parse_result(store, json).or_trap()??)
+        Ok(exports
+            .run_agent_turn_records()
+            .call_parse_result(store, json)
+            .or_trap()??)
     }
 
     /// chant's result JSON.
     pub fn result_json(&self, result: &TurnResult) -> Result<String> {
         let Instance { store, exports } = self.pure()?;
-        Ok(exports.run_agent_turn_records().call_result_json(store, result).or_trap()?)
+        Ok(exports
+            .run_agent_turn_records()
+            .call_result_json(store, result)
+            .or_trap()?)
     }
 
     /// chant's transcript digest.
     pub fn transcript_digest(&self, transcript: &Transcript) -> Result<String> {
         let Instance { store, exports } = self.pure()?;
-        Ok(exports.run_agent_turn_records().call_transcript_digest(store, transcript).or_trap()?)
+        Ok(exports
+            .run_agent_turn_records()
+            .call_transcript_digest(store, transcript)
+            .or_trap()?)
     }
 
     /// The digest that ends a source ref or an attestation ref.
     pub fn extract_digest(&self, reference: &str) -> Result<Option<String>> {
         let Instance { store, exports } = self.pure()?;
-        Ok(exports.run_agent_turn_records().call_extract_digest(store, reference).or_trap()?)
+        Ok(exports
+            .run_agent_turn_records()
+            .call_extract_digest(store, reference)
+            .or_trap()?)
     }
 
     /// chant's statement, with no evidence added.
-    pub fn statement(&self, agent: &str, result: &TurnResult, options: &StatementOptions) -> Result<String> {
+    pub fn statement(
+        &self,
+        agent: &str,
+        result: &TurnResult,
+        options: &StatementOptions,
+    ) -> Result<String> {
         let Instance { store, exports } = self.pure()?;
-        Ok(exports.run_agent_turn_records().call_statement(store, agent, result, options).or_trap()??)
+        Ok(exports
+            .run_agent_turn_records()
+            .call_statement(store, agent, result, options)
+            .or_trap()??)
     }
 
     /// A turn's entry in a chant build archive.
     pub fn archive_entry(&self, component: &str, result: &TurnResult) -> Result<Entry> {
         let Instance { store, exports } = self.pure()?;
-        Ok(exports.run_agent_turn_records().call_archive_entry(store, component, result).or_trap()??)
+        Ok(exports
+            .run_agent_turn_records()
+            .call_archive_entry(store, component, result)
+            .or_trap()??)
     }
 
     /// Checks a statement against a receipt's files. It does not check a signature.
     pub fn check_receipt(&self, receipt: &Receipt, policy: &Policy) -> Result<Verdict> {
         let Instance { store, exports } = self.pure()?;
-        Ok(exports.run_agent_turn_receipts().call_check(store, receipt, policy).or_trap()?)
+        Ok(exports
+            .run_agent_turn_receipts()
+            .call_check(store, receipt, policy)
+            .or_trap()?)
     }
 
     #[doc(hidden)]
     pub fn check_sprite_name(&self, name: &str) -> Result<()> {
         let Instance { store, exports } = self.pure()?;
-        Ok(exports.run_agent_turn_records().call_check_sprite_name(store, name).or_trap()??)
+        Ok(exports
+            .run_agent_turn_records()
+            .call_check_sprite_name(store, name)
+            .or_trap()??)
     }
 }
 
@@ -258,9 +363,16 @@ impl<I> Instance<I> {
             let admitted = self
                 .exports
                 .run_agent_turn_artifact_tool()
-                .call_admit_root(&mut self.store, &path.to_string_lossy(), &root.to_string_lossy())
+                .call_admit_root(
+                    &mut self.store,
+                    &path.to_string_lossy(),
+                    &root.to_string_lossy(),
+                )
                 .or_trap()?;
-            admitted.map_err(|_| Error::Overlap { protected: path.into(), root: root.into() })?;
+            admitted.map_err(|_| Error::Overlap {
+                protected: path.into(),
+                root: root.into(),
+            })?;
         }
         Ok(())
     }

@@ -7,7 +7,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use run_agent_base::id::{Hashing, Id};
-use run_agent_sprite::{Backend, BackendResult, Checkpoint, Command, Contents, Event, File, Process};
+use run_agent_sprite::{
+    Backend, BackendResult, Checkpoint, Command, Contents, Event, File, Process,
+};
 use wasmtime::component::{Resource, ResourceTable};
 
 use super::wit::sprites::{self, CheckpointRef, Content, Exit, Purpose, SpriteError};
@@ -41,16 +43,25 @@ pub struct OpenFile(Box<dyn Read + Send>);
 impl Sprites {
     /// Artifacts are only hashed.
     pub fn new(backend: Option<Arc<dyn Backend>>) -> Self {
-        Self { backend, keep: Box::new(|reader| Ok(Id::of_reader(reader)?)), table: ResourceTable::new() }
+        Self {
+            backend,
+            keep: Box::new(|reader| Ok(Id::of_reader(reader)?)),
+            table: ResourceTable::new(),
+        }
     }
 
     pub fn keeping(backend: Arc<dyn Backend>, keep: Keeper) -> Self {
-        Self { keep, ..Self::new(Some(backend)) }
+        Self {
+            keep,
+            ..Self::new(Some(backend))
+        }
     }
 
     fn call<T>(&self, act: impl FnOnce(&dyn Backend) -> BackendResult<T>) -> Answer<T> {
-        let backend =
-            self.backend.as_deref().ok_or_else(|| wasmtime::Error::msg("a pure export called a sprite operation"))?;
+        let backend = self
+            .backend
+            .as_deref()
+            .ok_or_else(|| wasmtime::Error::msg("a pure export called a sprite operation"))?;
         Ok(without_panic(|| act(backend)))
     }
 }
@@ -73,22 +84,29 @@ impl sprites::Host for Sprites {
     }
 
     fn exec(&mut self, sprite: String, asked: sprites::Command) -> Answer<Resource<HashedProcess>> {
-        let env = asked.env.into_iter().map(|variable| (variable.name, variable.value)).collect();
+        let env = asked
+            .env
+            .into_iter()
+            .map(|variable| (variable.name, variable.value))
+            .collect();
         let mut command = Command::new(asked.argv, &asked.dir);
         (command.env, command.repeatable) = (env, asked.repeatable);
-        Ok(match self.call(|backend| backend.exec(&sprite, &command))? {
-            Ok(process) => {
-                let hashes = [(); 2].map(|()| Hashing::new(io::sink()));
-                // On a lossy backend the component counts what it has seen, to go on from there.
-                Ok(self.table.push(HashedProcess {
-                    process,
-                    reads_stdout: asked.reads_stdout || asked.repeatable,
-                    stdin_failure: None,
-                    hashes,
-                })?)
-            }
-            Err(error) => Err(error),
-        })
+        Ok(
+            match self.call(|backend| backend.exec(&sprite, &command))? {
+                Ok(process) => {
+                    let hashes = [(); 2].map(|()| Hashing::new(io::sink()));
+                    // On a lossy backend the component counts what it has seen, to go on from
+                    // there.
+                    Ok(self.table.push(HashedProcess {
+                        process,
+                        reads_stdout: asked.reads_stdout || asked.repeatable,
+                        stdin_failure: None,
+                        hashes,
+                    })?)
+                }
+                Err(error) => Err(error),
+            },
+        )
     }
 
     fn restore(&mut self, sprite: String, checkpoint: CheckpointRef) -> Answer<String> {
@@ -106,19 +124,29 @@ impl sprites::Host for Sprites {
     fn write_files(&mut self, sprite: String, files: Vec<sprites::File>) -> Answer<()> {
         let files: Vec<File> = files
             .into_iter()
-            .map(|file| File { path: file.path, contents: file.contents.map_or(Contents::Absent, Contents::Bytes) })
+            .map(|file| File {
+                path: file.path,
+                contents: file.contents.map_or(Contents::Absent, Contents::Bytes),
+            })
             .collect();
         self.call(|backend| backend.write_files(&sprite, &files))
     }
 
     fn read_file(&mut self, sprite: String, path: String, purpose: Purpose) -> Answer<Content> {
-        Ok(match (self.call(|backend| backend.read_file(&sprite, &path))?, purpose) {
-            (Ok(reader), Purpose::Parse) => Ok(Content::Pieces(self.table.push(OpenFile(reader))?)),
-            (Ok(reader), Purpose::Attest) => {
-                without_panic(|| (self.keep)(reader)).map(|id| Content::Hashed(id.digest()))
-            }
-            (Err(error), _) => Err(error),
-        })
+        Ok(
+            match (
+                self.call(|backend| backend.read_file(&sprite, &path))?,
+                purpose,
+            ) {
+                (Ok(reader), Purpose::Parse) => {
+                    Ok(Content::Pieces(self.table.push(OpenFile(reader))?))
+                }
+                (Ok(reader), Purpose::Attest) => {
+                    without_panic(|| (self.keep)(reader)).map(|id| Content::Hashed(id.digest()))
+                }
+                (Err(error), _) => Err(error),
+            },
+        )
     }
 }
 
@@ -148,7 +176,11 @@ impl HashedProcess {
         Ok(match self.process.next(wait)? {
             Event::Stdout(bytes) => {
                 stdout.update(bytes);
-                if self.reads_stdout { sprites::Event::Stdout(bytes.into()) } else { sprites::Event::Idle }
+                if self.reads_stdout {
+                    sprites::Event::Stdout(bytes.into())
+                } else {
+                    sprites::Event::Idle
+                }
             }
             Event::Stderr(bytes) => {
                 stderr.update(bytes);
@@ -157,7 +189,10 @@ impl HashedProcess {
             Event::Idle => sprites::Event::Idle,
             Event::Exited(code) => sprites::Event::Exited(Exit {
                 code,
-                digests: Some(StreamDigests { stdout: stdout.id().digest(), stderr: stderr.id().digest() }),
+                digests: Some(StreamDigests {
+                    stdout: stdout.id().digest(),
+                    stderr: stderr.id().digest(),
+                }),
             }),
         })
     }
@@ -165,21 +200,25 @@ impl HashedProcess {
 
 impl sprites::HostProcess for Sprites {
     fn write(&mut self, process: Resource<HashedProcess>, bytes: Vec<u8>) -> wasmtime::Result<()> {
-        self.table.get_mut(&process)?.use_stdin(|process| process.write(&bytes));
+        self.table
+            .get_mut(&process)?
+            .use_stdin(|process| process.write(&bytes));
         Ok(())
     }
 
     fn close_stdin(&mut self, process: Resource<HashedProcess>) -> wasmtime::Result<()> {
-        self.table.get_mut(&process)?.use_stdin(|process| process.close_stdin());
+        self.table
+            .get_mut(&process)?
+            .use_stdin(|process| process.close_stdin());
         Ok(())
     }
 
     fn next(&mut self, process: Resource<HashedProcess>, wait_ms: u32) -> Answer<sprites::Event> {
         let process = self.table.get_mut(&process)?;
-        Ok(process
-            .stdin_failure
-            .take()
-            .map_or_else(|| without_panic(|| process.next(Duration::from_millis(wait_ms.into()))), Err))
+        Ok(process.stdin_failure.take().map_or_else(
+            || without_panic(|| process.next(Duration::from_millis(wait_ms.into()))),
+            Err,
+        ))
     }
 
     fn kill(&mut self, process: Resource<HashedProcess>) -> Answer<()> {

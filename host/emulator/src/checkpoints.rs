@@ -20,16 +20,27 @@ fn line(kind: &str, data: impl ToString) -> Value {
 
 /// Newest first, after the live disk.
 fn listed(emulator: &Emulator, name: &str) -> Reply<Vec<Value>> {
-    let entry = |id: &str, time: i64| json!({ "id": id, "create_time": timestamp_of(time), "is_auto": false });
+    let entry = |id: &str, time: i64| {
+        json!({
+            "id": id,
+            "create_time": timestamp_of(time),
+            "is_auto": false,
+        })
+    };
     let created = emulator.record(name)?.used;
-    let saved = checkpoints::of(&emulator.store, name)?.into_iter().map(|saved| {
-        let mut entry = entry(&saved.id, saved.time);
-        if !saved.comment.is_empty() {
-            entry["comment"] = saved.comment.into();
-        }
-        entry
-    });
-    Ok([entry("Current", created)].into_iter().chain(saved).collect())
+    let saved = checkpoints::of(&emulator.store, name)?
+        .into_iter()
+        .map(|saved| {
+            let mut entry = entry(&saved.id, saved.time);
+            if !saved.comment.is_empty() {
+                entry["comment"] = saved.comment.into();
+            }
+            entry
+        });
+    Ok([entry("Current", created)]
+        .into_iter()
+        .chain(saved)
+        .collect())
 }
 
 pub async fn list(State(emulator): Shared, Path(name): Path<String>) -> Reply<Json<Vec<Value>>> {
@@ -37,7 +48,9 @@ pub async fn list(State(emulator): Shared, Path(name): Path<String>) -> Reply<Js
 }
 
 pub async fn get(State(emulator): Shared, Path((name, id)): Path<(String, String)>) -> Reply {
-    let found = listed(&emulator, &name)?.into_iter().find(|entry| entry["id"] == id);
+    let found = listed(&emulator, &name)?
+        .into_iter()
+        .find(|entry| entry["id"] == id);
     Ok(found.map_or_else(
         || (StatusCode::INTERNAL_SERVER_ERROR, "checkpoint not found").into_response(),
         |entry| Json(entry).into_response(),
@@ -48,7 +61,11 @@ pub async fn create(State(emulator): Shared, Path(name): Path<String>, body: Byt
     emulator.record(&name)?;
     let comment = super::text_field(&body, "comment");
     let mut lines = vec![line("info", "Creating checkpoint...")];
-    match blocking(&emulator, move |emulator| Ok(emulator.local.checkpoint(&name, &comment))).await? {
+    match blocking(&emulator, move |emulator| {
+        Ok(emulator.local.checkpoint(&name, &comment))
+    })
+    .await?
+    {
         Ok(id) => lines.extend([
             line("info", "Checkpoint created successfully"),
             line("info", "\nCheckpoint Details:"),
@@ -56,7 +73,10 @@ pub async fn create(State(emulator): Shared, Path(name): Path<String>, body: Byt
             line("info", format!("  Path: checkpoints/{id}")),
             line("complete", format!("Checkpoint {id} created successfully")),
         ]),
-        Err(error) => lines.push(line("error", format!("Failed to create checkpoint: {error}"))),
+        Err(error) => lines.push(line(
+            "error",
+            format!("Failed to create checkpoint: {error}"),
+        )),
     }
     Ok(events(stream::iter(lines)))
 }
@@ -70,14 +90,21 @@ pub async fn restore(State(emulator): Shared, Path((name, id)): Path<(String, St
         line("complete", format!("Restore from {id} complete")),
     ];
     let failed = |why: &str| {
-        Ok(events(stream::iter([begun.clone(), line("error", format!("Failed to restore checkpoint: {why}"))])))
+        Ok(events(stream::iter([
+            begun.clone(),
+            line("error", format!("Failed to restore checkpoint: {why}")),
+        ])))
     };
     let misbehaviours = &emulator.misbehaviours;
     if misbehaviours.strikes(Misbehaviour::F5, 2) {
         return failed("failed to start overlay service tree");
     }
-    let is_known = listed(&emulator, &name)?[1..].iter().any(|entry| entry["id"] == id);
-    let restore = move |emulator: &Emulator| Ok::<_, Refusal>(emulator.local.restore(&name, &Checkpoint::Id(id)));
+    let is_known = listed(&emulator, &name)?[1..]
+        .iter()
+        .any(|entry| entry["id"] == id);
+    let restore = move |emulator: &Emulator| {
+        Ok::<_, Refusal>(emulator.local.restore(&name, &Checkpoint::Id(id)))
+    };
     if is_known && misbehaviours.has(Misbehaviour::F4) {
         let emulator = emulator.clone();
         tokio::spawn(async move {

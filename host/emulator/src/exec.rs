@@ -32,7 +32,10 @@ async fn start(emulator: &Arc<Emulator>, name: String, query: Option<String>) ->
     }
     let asked = Asked::parse(&query);
     if asked.tty {
-        return Err(Refusal::new(StatusCode::BAD_REQUEST, "the emulator has no TTY mode"));
+        return Err(Refusal::new(
+            StatusCode::BAD_REQUEST,
+            "the emulator has no TTY mode",
+        ));
     }
     let shared = emulator.clone();
     blocking(emulator, move |_| Session::start(&shared, &name, asked)).await
@@ -40,7 +43,10 @@ async fn start(emulator: &Arc<Emulator>, name: String, query: Option<String>) ->
 
 fn find(emulator: &Emulator, name: &str, id: &str) -> Reply<Arc<Session>> {
     emulator.record(name)?;
-    let found = lock(&emulator.sessions).iter().find(|session| session.sprite == name && session.id == id).cloned();
+    let found = lock(&emulator.sessions)
+        .iter()
+        .find(|session| session.sprite == name && session.id == id)
+        .cloned();
     found.ok_or_else(|| Refusal::new(StatusCode::GONE, "session has exited"))
 }
 
@@ -59,12 +65,21 @@ pub async fn start_or_list(
     let describe = |session: &Arc<Session>| {
         let time = timestamp_of(session.created);
         json!({
-            "id": session.id, "command": session.command, "workdir": session.dir, "created": time, "last_activity": time,
-            "bytes_per_second": 0, "is_active": session.is_attached(), "tty": false,
+            "id": session.id,
+            "command": session.command,
+            "workdir": session.dir,
+            "created": time,
+            "last_activity": time,
+            "bytes_per_second": 0,
+            "is_active": session.is_attached(),
+            "tty": false,
         })
     };
-    let sessions: Value =
-        lock(&emulator.sessions).iter().filter(|session| session.sprite == name).map(describe).collect();
+    let sessions: Value = lock(&emulator.sessions)
+        .iter()
+        .filter(|session| session.sprite == name)
+        .map(describe)
+        .collect();
     Ok(Json(json!({ "sessions": sessions })).into_response())
 }
 
@@ -79,22 +94,42 @@ pub async fn attach(
 }
 
 fn connect(emulator: Arc<Emulator>, upgrade: WebSocketUpgrade, started: Started) -> Response {
-    let response = upgrade.on_upgrade(async move |socket| drop(converse(&emulator, socket, started).await));
+    let response =
+        upgrade.on_upgrade(async move |socket| drop(converse(&emulator, socket, started).await));
     ([("x-sprite-capabilities", "signal")], response).into_response()
 }
 
-async fn converse(emulator: &Emulator, socket: WebSocket, (session, mut frames): Started) -> Result<(), axum::Error> {
+async fn converse(
+    emulator: &Emulator,
+    socket: WebSocket,
+    (session, mut frames): Started,
+) -> Result<(), axum::Error> {
     let misbehaviours = &emulator.misbehaviours;
-    let close = Message::Close(Some(CloseFrame { code: 1000, reason: "".into() }));
+    let close = Message::Close(Some(CloseFrame {
+        code: 1000,
+        reason: "".into(),
+    }));
     let (mut outgoing, mut incoming) = socket.split();
     if misbehaviours.strikes(F11, 3)
-        && tokio::time::timeout(Duration::from_secs(1), session.exit_code.clone().wait_for(Option::is_some))
-            .await
-            .is_ok()
+        && tokio::time::timeout(
+            Duration::from_secs(1),
+            session.exit_code.clone().wait_for(Option::is_some),
+        )
+        .await
+        .is_ok()
     {
         return outgoing.send(close).await;
     }
-    let info = json!({ "type": "session_info", "session_id": session.id, "command": session.command, "created": session.created, "cols": 80, "rows": 24, "is_owner": true, "tty": false });
+    let info = json!({
+        "type": "session_info",
+        "session_id": session.id,
+        "command": session.command,
+        "created": session.created,
+        "cols": 80,
+        "rows": 24,
+        "is_owner": true,
+        "tty": false,
+    });
     outgoing.send(Message::text(info.to_string())).await?;
 
     let silence = Duration::from_secs(if misbehaviours.has(Idle) { 30 } else { 1 << 30 });
@@ -102,15 +137,19 @@ async fn converse(emulator: &Emulator, socket: WebSocket, (session, mut frames):
         while let Ok(Some(Ok(message))) = tokio::time::timeout(silence, incoming.next()).await {
             match message {
                 Message::Binary(bytes) => match &bytes[..] {
-                    [0, input @ ..] if !input.is_empty() => drop(session.input.send(input.into()).await),
+                    [0, input @ ..] if !input.is_empty() => {
+                        drop(session.input.send(input.into()).await)
+                    }
                     [4] => drop(session.input.send(Vec::new()).await),
                     _ => {}
                 },
-                Message::Text(text) => serde_json::from_str::<Value>(&text).unwrap_or_default()["signal"]
-                    .as_str()
-                    .and_then(signal_number)
-                    .into_iter()
-                    .for_each(|signal| session.signal(signal)),
+                Message::Text(text) => {
+                    serde_json::from_str::<Value>(&text).unwrap_or_default()["signal"]
+                        .as_str()
+                        .and_then(signal_number)
+                        .into_iter()
+                        .for_each(|signal| session.signal(signal))
+                }
                 _ => {}
             }
         }
@@ -125,10 +164,19 @@ async fn converse(emulator: &Emulator, socket: WebSocket, (session, mut frames):
                 if !misbehaviours.strikes(F2, 2) {
                     outgoing.send(Message::binary(frame)).await?;
                     if !misbehaviours.has(F1) {
-                        outgoing.send(Message::text(json!({ "type": "exit", "exit_code": code }).to_string())).await?;
+                        outgoing
+                            .send(Message::text(
+                                json!({ "type": "exit", "exit_code": code }).to_string(),
+                            ))
+                            .await?;
                     }
                 }
-                tokio::time::sleep(Duration::from_secs(if misbehaviours.has(F3) { 5 } else { 0 })).await;
+                tokio::time::sleep(Duration::from_secs(if misbehaviours.has(F3) {
+                    5
+                } else {
+                    0
+                }))
+                .await;
                 outgoing.send(close).await?;
                 // Hanging up with the peer's close unread would reset the connection.
                 tokio::time::sleep(Duration::from_secs(1)).await;
@@ -138,7 +186,8 @@ async fn converse(emulator: &Emulator, socket: WebSocket, (session, mut frames):
             if misbehaviours.has(Lossy) {
                 frame[0] = STDOUT;
             }
-            if !(misbehaviours.strikes(Lossy, 3) || sent > 512_000 && misbehaviours.strikes(F6, 2)) {
+            if !(misbehaviours.strikes(Lossy, 3) || sent > 512_000 && misbehaviours.strikes(F6, 2))
+            {
                 outgoing.send(Message::binary(frame)).await?;
             }
         }
@@ -157,7 +206,10 @@ fn signal_number(name: &str) -> Option<i32> {
         ("USR2", libc::SIGUSR2),
         ("TERM", libc::SIGTERM),
     ];
-    signals.into_iter().find(|(known, _)| name.trim_start_matches("SIG") == *known).map(|(_, number)| number)
+    signals
+        .into_iter()
+        .find(|(known, _)| name.trim_start_matches("SIG") == *known)
+        .map(|(_, number)| number)
 }
 
 /// The reply's frames have no lengths: each is one chunk.
@@ -171,7 +223,12 @@ pub async fn over_http(
     for bytes in [input.to_vec(), Vec::new()] {
         let _ = session.input.send(bytes).await;
     }
-    Ok(Body::from_stream(stream::poll_fn(move |context| frames.poll_recv(context)).map(Ok::<_, !>)).into_response())
+    Ok(
+        Body::from_stream(
+            stream::poll_fn(move |context| frames.poll_recv(context)).map(Ok::<_, !>),
+        )
+        .into_response(),
+    )
 }
 
 pub async fn kill(
@@ -182,25 +239,40 @@ pub async fn kill(
 ) -> Reply {
     let session = find(&emulator, &name, &id)?;
     let body: Value = serde_json::from_slice(&body).unwrap_or_default();
-    let name = query.get("signal").map(String::as_str).or(body["signal"].as_str()).unwrap_or("SIGTERM");
+    let name = query
+        .get("signal")
+        .map(String::as_str)
+        .or(body["signal"].as_str())
+        .unwrap_or("SIGTERM");
     let grace = query
         .get("timeout")
         .and_then(|text| humantime::parse_duration(text).ok())
         .or(body["timeout"].as_u64().map(Duration::from_secs));
-    session.signal(signal_number(name).ok_or_else(|| Refusal::new(StatusCode::BAD_REQUEST, "unknown signal"))?);
+    session.signal(
+        signal_number(name)
+            .ok_or_else(|| Refusal::new(StatusCode::BAD_REQUEST, "unknown signal"))?,
+    );
 
-    let mut lines = vec![json!({ "type": "signal", "signal": name, "message": format!("Signaling {name}") })];
+    let mut lines =
+        vec![json!({ "type": "signal", "signal": name, "message": format!("Signaling {name}") })];
     let mut exit_code = session.exit_code.clone();
-    if tokio::time::timeout(grace.unwrap_or(Duration::from_secs(10)), exit_code.wait_for(Option::is_some))
-        .await
-        .is_err()
+    if tokio::time::timeout(
+        grace.unwrap_or(Duration::from_secs(10)),
+        exit_code.wait_for(Option::is_some),
+    )
+    .await
+    .is_err()
     {
         session.signal(libc::SIGKILL);
         lines.extend([json!({ "type": "timeout" }), json!({ "type": "killed" })]);
     } else {
         lines.push(json!({ "type": "exited" }));
     }
-    let code = exit_code.wait_for(Option::is_some).await.ok().and_then(|code| *code);
+    let code = exit_code
+        .wait_for(Option::is_some)
+        .await
+        .ok()
+        .and_then(|code| *code);
     lines.push(json!({ "type": "complete", "exit_code": code }));
     Ok(events(stream::iter(lines)))
 }

@@ -37,11 +37,19 @@ pub struct Asked {
 
 impl Asked {
     fn absolute(&self, path: &str) -> String {
-        std::path::Path::new("/").join(&self.working_dir).join(path).to_string_lossy().into()
+        std::path::Path::new("/")
+            .join(&self.working_dir)
+            .join(path)
+            .to_string_lossy()
+            .into()
     }
 
     fn permissions(&self) -> u32 {
-        self.mode.as_ref().and_then(|mode| u32::from_str_radix(mode, 8).ok()).unwrap_or(0o644) & 0o777
+        self.mode
+            .as_ref()
+            .and_then(|mode| u32::from_str_radix(mode, 8).ok())
+            .unwrap_or(0o644)
+            & 0o777
     }
 
     fn from_body(body: &[u8]) -> Reply<Self> {
@@ -57,7 +65,12 @@ fn open_file(root: &OwnedFd, path: &str, flags: OFlags, permissions: u32) -> io:
     let file = File::from(open(root, path, flags | OFlags::NONBLOCK, permissions)?);
     match file.metadata()? {
         metadata if metadata.is_file() => Ok(file),
-        metadata => Err(if metadata.is_dir() { Errno::ISDIR } else { Errno::INVAL }.into()),
+        metadata => Err(if metadata.is_dir() {
+            Errno::ISDIR
+        } else {
+            Errno::INVAL
+        }
+        .into()),
     }
 }
 
@@ -68,15 +81,28 @@ fn parent<'a>(root: &OwnedFd, path: &'a str) -> io::Result<(OwnedFd, &'a str)> {
         .rsplit_once('/')
         .filter(|(_, name)| !["", ".", ".."].contains(name))
         .ok_or(Errno::INVAL)?;
-    Ok((open(root, &format!("{folder}/"), OFlags::DIRECTORY, 0)?, name))
+    Ok((
+        open(root, &format!("{folder}/"), OFlags::DIRECTORY, 0)?,
+        name,
+    ))
 }
 
 fn make_folder(root: &OwnedFd, path: &str) -> io::Result<()> {
-    for end in path.match_indices('/').map(|(index, _)| index).chain([path.len()]).filter(|end| *end > 0) {
+    for end in path
+        .match_indices('/')
+        .map(|(index, _)| index)
+        .chain([path.len()])
+        .filter(|end| *end > 0)
+    {
         if let Err(Errno::NOENT) = open(root, &path[..end], OFlags::PATH, 0) {
             let (folder, name) = parent(root, &path[..end])?;
-            fs::mkdirat(folder, name, files::mode(0o755))
-                .or_else(|errno| if errno == Errno::EXIST { Ok(()) } else { Err(errno) })?;
+            fs::mkdirat(folder, name, files::mode(0o755)).or_else(|errno| {
+                if errno == Errno::EXIST {
+                    Ok(())
+                } else {
+                    Err(errno)
+                }
+            })?;
         }
     }
     Ok(())
@@ -84,7 +110,12 @@ fn make_folder(root: &OwnedFd, path: &str) -> io::Result<()> {
 
 fn create(root: &OwnedFd, path: &str, permissions: u32) -> io::Result<File> {
     make_folder(root, path.rsplit_once('/').map_or("", |(folder, _)| folder))?;
-    let file = open_file(root, path, OFlags::WRONLY | OFlags::CREATE | OFlags::TRUNC, permissions)?;
+    let file = open_file(
+        root,
+        path,
+        OFlags::WRONLY | OFlags::CREATE | OFlags::TRUNC,
+        permissions,
+    )?;
     fs::fchmod(&file, files::mode(permissions))?;
     Ok(file)
 }
@@ -101,7 +132,11 @@ fn descend(
     names.sort();
     for name in names {
         let stat = fs::statat(&folder, &name[..], AtFlags::SYMLINK_NOFOLLOW)?;
-        let child = format!("{}/{}", path.trim_end_matches('/'), String::from_utf8_lossy(&name));
+        let child = format!(
+            "{}/{}",
+            path.trim_end_matches('/'),
+            String::from_utf8_lossy(&name)
+        );
         visit(&child, &stat)?;
         if FileType::from_raw_mode(stat.st_mode).is_dir() && depth > 1 {
             descend(root, &child, depth - 1, visit)?;
@@ -125,12 +160,20 @@ async fn operate<T: Send + 'static>(
         emulator.local.root(&name)?;
         done.map_err(|error| {
             let (status, words, code) = match Errno::from_io_error(&error) {
-                Some(Errno::NOENT | Errno::NOTDIR) => {
-                    (StatusCode::NOT_FOUND, "no such file or directory".into(), "ENOENT")
-                }
+                Some(Errno::NOENT | Errno::NOTDIR) => (
+                    StatusCode::NOT_FOUND,
+                    "no such file or directory".into(),
+                    "ENOENT",
+                ),
                 Some(Errno::ISDIR) => (StatusCode::BAD_REQUEST, "is a directory".into(), "EISDIR"),
-                Some(Errno::NOTEMPTY) => (StatusCode::BAD_REQUEST, "directory not empty".into(), "ENOTEMPTY"),
-                Some(Errno::ACCESS) => (StatusCode::FORBIDDEN, "permission denied".into(), "EACCES"),
+                Some(Errno::NOTEMPTY) => (
+                    StatusCode::BAD_REQUEST,
+                    "directory not empty".into(),
+                    "ENOTEMPTY",
+                ),
+                Some(Errno::ACCESS) => {
+                    (StatusCode::FORBIDDEN, "permission denied".into(), "EACCES")
+                }
                 _ => (StatusCode::BAD_REQUEST, error.to_string(), "EINVAL"),
             };
             let mut body = json!({ "error": format!("open {path}: {words}"), "path": path });
@@ -143,9 +186,19 @@ async fn operate<T: Send + 'static>(
     .await
 }
 
-pub async fn read(State(emulator): Shared, Path(name): Path<String>, Query(asked): Query<Asked>) -> Reply {
-    let file = operate(&emulator, name, asked, |root, path, _| open_file(root, path, OFlags::RDONLY, 0)).await?;
-    let body = Body::from_stream(ReaderStream::with_capacity(tokio::fs::File::from(file), 256 << 10));
+pub async fn read(
+    State(emulator): Shared,
+    Path(name): Path<String>,
+    Query(asked): Query<Asked>,
+) -> Reply {
+    let file = operate(&emulator, name, asked, |root, path, _| {
+        open_file(root, path, OFlags::RDONLY, 0)
+    })
+    .await?;
+    let body = Body::from_stream(ReaderStream::with_capacity(
+        tokio::fs::File::from(file),
+        256 << 10,
+    ));
     Ok(([("content-type", "application/octet-stream")], body).into_response())
 }
 
@@ -155,7 +208,9 @@ pub async fn write(
     Query(asked): Query<Asked>,
     body: Body,
 ) -> Reply<Json<Value>> {
-    let mut body = SyncIoBridge::new(StreamReader::new(body.into_data_stream().map_err(io::Error::other)));
+    let mut body = SyncIoBridge::new(StreamReader::new(
+        body.into_data_stream().map_err(io::Error::other),
+    ));
     let folder = emulator.store.path("cache");
     operate(&emulator, name, asked, move |root, path, asked| {
         // An upload that was cut must not go on writing after its retry has ended.
@@ -165,20 +220,30 @@ pub async fn write(
         let mut file = create(root, path, asked.permissions())?;
         io::copy(&mut whole, &mut file)?;
         file.flush()?;
-        Ok(Json(json!({ "path": path, "size": size, "mode": format!("{:04o}", asked.permissions()) })))
+        Ok(Json(
+            json!({ "path": path, "size": size, "mode": format!("{:04o}", asked.permissions()) }),
+        ))
     })
     .await
 }
 
-pub async fn list(State(emulator): Shared, Path(name): Path<String>, Query(asked): Query<Asked>) -> Reply<Json<Value>> {
+pub async fn list(
+    State(emulator): Shared,
+    Path(name): Path<String>,
+    Query(asked): Query<Asked>,
+) -> Reply<Json<Value>> {
     operate(&emulator, name, asked, |root, path, asked| {
         let mut entries = Vec::new();
         let mut add = |path: &str, stat: &Stat| {
             let kind = FileType::from_raw_mode(stat.st_mode);
             entries.push(json!({
-                "name": path.rsplit('/').next(), "path": path, "size": stat.st_size, "isDir": kind.is_dir(),
+                "name": path.rsplit('/').next(),
+                "path": path,
+                "size": stat.st_size,
+                "isDir": kind.is_dir(),
                 "type": if kind.is_dir() { "directory" } else if kind.is_symlink() { "symlink" } else { "file" },
-                "mode": format!("{:04o}", stat.st_mode & 0o777), "modTime": timestamp_of(stat.st_mtime),
+                "mode": format!("{:04o}", stat.st_mode & 0o777),
+                "modTime": timestamp_of(stat.st_mtime),
             }));
             Ok(())
         };
@@ -199,7 +264,11 @@ pub async fn delete(
     Query(asked): Query<Asked>,
     body: Bytes,
 ) -> Reply<Json<Value>> {
-    let asked = if asked.path.is_empty() { Asked::from_body(&body)? } else { asked };
+    let asked = if asked.path.is_empty() {
+        Asked::from_body(&body)?
+    } else {
+        asked
+    };
     operate(&emulator, name, asked, |root, path, asked| {
         let (folder, name) = parent(root, path)?;
         match fs::unlinkat(&folder, name, AtFlags::empty()) {
@@ -212,13 +281,22 @@ pub async fn delete(
     .await
 }
 
-pub async fn rename(State(emulator): Shared, Path(name): Path<String>, body: Bytes) -> Reply<Json<Value>> {
-    operate(&emulator, name, Asked::from_body(&body)?, |root, source, asked| {
-        let dest = asked.absolute(&asked.dest);
-        let ((from, from_name), (to, to_name)) = (parent(root, source)?, parent(root, &dest)?);
-        fs::renameat(from, from_name, to, to_name)?;
-        Ok(Json(json!({ "source": source, "dest": dest })))
-    })
+pub async fn rename(
+    State(emulator): Shared,
+    Path(name): Path<String>,
+    body: Bytes,
+) -> Reply<Json<Value>> {
+    operate(
+        &emulator,
+        name,
+        Asked::from_body(&body)?,
+        |root, source, asked| {
+            let dest = asked.absolute(&asked.dest);
+            let ((from, from_name), (to, to_name)) = (parent(root, source)?, parent(root, &dest)?);
+            fs::renameat(from, from_name, to, to_name)?;
+            Ok(Json(json!({ "source": source, "dest": dest })))
+        },
+    )
     .await
 }
 
@@ -240,31 +318,52 @@ fn each(
     found.iter().try_for_each(|(path, stat)| visit(path, stat))
 }
 
-pub async fn copy(State(emulator): Shared, Path(name): Path<String>, body: Bytes) -> Reply<Json<Value>> {
-    operate(&emulator, name, Asked::from_body(&body)?, |root, source, asked| {
-        let (source, dest) = (source.trim_end_matches('/'), asked.absolute(&asked.dest));
-        each(root, source, asked.recursive, |path, stat| {
-            let target = format!("{dest}{}", &path[source.len()..]);
-            if FileType::from_raw_mode(stat.st_mode).is_dir() && asked.recursive {
-                return make_folder(root, &target);
-            }
-            io::copy(&mut open_file(root, path, OFlags::RDONLY, 0)?, &mut create(root, &target, stat.st_mode & 0o777)?)
+pub async fn copy(
+    State(emulator): Shared,
+    Path(name): Path<String>,
+    body: Bytes,
+) -> Reply<Json<Value>> {
+    operate(
+        &emulator,
+        name,
+        Asked::from_body(&body)?,
+        |root, source, asked| {
+            let (source, dest) = (source.trim_end_matches('/'), asked.absolute(&asked.dest));
+            each(root, source, asked.recursive, |path, stat| {
+                let target = format!("{dest}{}", &path[source.len()..]);
+                if FileType::from_raw_mode(stat.st_mode).is_dir() && asked.recursive {
+                    return make_folder(root, &target);
+                }
+                io::copy(
+                    &mut open_file(root, path, OFlags::RDONLY, 0)?,
+                    &mut create(root, &target, stat.st_mode & 0o777)?,
+                )
                 .map(drop)
-        })?;
-        Ok(Json(json!({ "source": source, "dest": dest })))
-    })
+            })?;
+            Ok(Json(json!({ "source": source, "dest": dest })))
+        },
+    )
     .await
 }
 
-pub async fn chmod(State(emulator): Shared, Path(name): Path<String>, body: Bytes) -> Reply<Json<Value>> {
-    operate(&emulator, name, Asked::from_body(&body)?, |root, path, asked| {
-        each(root, path, asked.recursive, |path, _| {
-            Ok(fs::chmod(
-                files::descriptor_path(&open(root, path, OFlags::PATH, 0)?),
-                files::mode(asked.permissions()),
-            )?)
-        })?;
-        Ok(Json(json!({ "path": path, "mode": asked.mode })))
-    })
+pub async fn chmod(
+    State(emulator): Shared,
+    Path(name): Path<String>,
+    body: Bytes,
+) -> Reply<Json<Value>> {
+    operate(
+        &emulator,
+        name,
+        Asked::from_body(&body)?,
+        |root, path, asked| {
+            each(root, path, asked.recursive, |path, _| {
+                Ok(fs::chmod(
+                    files::descriptor_path(&open(root, path, OFlags::PATH, 0)?),
+                    files::mode(asked.permissions()),
+                )?)
+            })?;
+            Ok(Json(json!({ "path": path, "mode": asked.mode })))
+        },
+    )
     .await
 }

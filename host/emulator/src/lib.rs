@@ -97,11 +97,24 @@ async fn blocking<T: Send + 'static>(
 }
 
 /// Serves for ever. The sprites are kept in a store of their own, inside the runner's.
-pub fn serve(runner: &Context, listener: TcpListener, token: &str, misbehaviours: &[Misbehaviour]) -> Result<()> {
-    let runner = runner.clone().with_backend(Arc::new(Local::new(runner.store.clone())), None);
+pub fn serve(
+    runner: &Context,
+    listener: TcpListener,
+    token: &str,
+    misbehaviours: &[Misbehaviour],
+) -> Result<()> {
+    let runner = runner
+        .clone()
+        .with_backend(Arc::new(Local::new(runner.store.clone())), None);
     let mut homes = (1..).map(|number| format!("emulator-{number}"));
     let (name, _lock) = homes
-        .find_map(|name| runner.store.try_lock(&name).map(|lock| lock.map(|lock| (name, lock))).transpose())
+        .find_map(|name| {
+            runner
+                .store
+                .try_lock(&name)
+                .map(|lock| lock.map(|lock| (name, lock)))
+                .transpose()
+        })
         .expect("the names never end")?;
     let store = Arc::new(Store::open(&runner.store.path(name))?);
     gc::collect_content(&store, environment::unix_seconds(), Duration::ZERO)?;
@@ -122,7 +135,10 @@ pub fn serve(runner: &Context, listener: TcpListener, token: &str, misbehaviours
     });
     let of_sprite = Router::new()
         .route("/", get(sprites::get).delete(sprites::destroy))
-        .route("/policy/network", get(sprites::policy).post(sprites::set_policy))
+        .route(
+            "/policy/network",
+            get(sprites::policy).post(sprites::set_policy),
+        )
         .route("/checkpoint", post(checkpoints::create))
         .route("/checkpoints", get(checkpoints::list))
         .route("/checkpoints/{id}", get(checkpoints::get))
@@ -146,7 +162,8 @@ pub fn serve(runner: &Context, listener: TcpListener, token: &str, misbehaviours
     let serving = async {
         listener.set_nonblocking(true)?;
         axum::serve(
-            tokio::net::TcpListener::from_std(listener)?.tap_io(|stream| drop(stream.set_nodelay(true))),
+            tokio::net::TcpListener::from_std(listener)?
+                .tap_io(|stream| drop(stream.set_nodelay(true))),
             router,
         )
         .await
@@ -157,17 +174,26 @@ pub fn serve(runner: &Context, listener: TcpListener, token: &str, misbehaviours
 async fn admit(State(emulator): Shared, request: Request, next: Next) -> Reply {
     // Hashes are compared, so that the time taken tells nothing of the token.
     if request.headers().get("authorization").map(Id::of) != Some(emulator.token) {
-        return Err(Refusal::new(StatusCode::UNAUTHORIZED, "authentication failed"));
+        return Err(Refusal::new(
+            StatusCode::UNAUTHORIZED,
+            "authentication failed",
+        ));
     }
     emulator.misbehaviours.admit(request.uri().path())?;
     let mut response = next.run(request).await;
-    response.headers_mut().insert("sprite-version", "v0.0.1-rc30".parse().expect("a valid header"));
+    response.headers_mut().insert(
+        "sprite-version",
+        "v0.0.1-rc30".parse().expect("a valid header"),
+    );
     Ok(response)
 }
 
 /// Empty if the body is not JSON, or has no such text.
 fn text_field(body: &[u8], name: &str) -> String {
-    serde_json::from_slice::<Value>(body).unwrap_or_default()[name].as_str().unwrap_or_default().to_owned()
+    serde_json::from_slice::<Value>(body).unwrap_or_default()[name]
+        .as_str()
+        .unwrap_or_default()
+        .to_owned()
 }
 
 fn timestamp(time: std::time::SystemTime) -> String {
@@ -184,5 +210,9 @@ fn events(lines: impl futures_util::Stream<Item = Value> + Send + 'static) -> Re
         line["time"] = timestamp(std::time::SystemTime::now()).into();
         Ok::<_, !>(format!("{line}\n"))
     });
-    ([("content-type", "application/x-ndjson")], axum::body::Body::from_stream(stamped)).into_response()
+    (
+        [("content-type", "application/x-ndjson")],
+        axum::body::Body::from_stream(stamped),
+    )
+        .into_response()
 }

@@ -1,4 +1,5 @@
-//! The service's recorded misbehaviours, which tests switch on. They strike by count, not by chance.
+//! The service's recorded misbehaviours, which tests switch on. They strike by count, not by
+//! chance.
 
 use std::collections::HashMap;
 use std::sync::Mutex;
@@ -19,7 +20,8 @@ pub enum Misbehaviour {
     F3,
     /// A restore reports success before it has happened
     F4,
-    /// Every second restore fails with status 200; the others hang open, with the sprite down for a while
+    /// Every second restore fails with status 200; the others hang open, with the sprite down for a
+    /// while
     F5,
     /// Output past 512 KB loses bytes
     F6,
@@ -67,7 +69,8 @@ impl Misbehaviours {
 
     /// True the first time, and then once in every `period`.
     pub fn strikes(&self, misbehaviour: Misbehaviour, period: u64) -> bool {
-        self.next_count(misbehaviour).is_some_and(|count| count % period == 0)
+        self.next_count(misbehaviour)
+            .is_some_and(|count| count % period == 0)
     }
 
     pub fn go_down(&self, time: Duration) {

@@ -33,16 +33,31 @@ pub struct Asked {
 
 impl Asked {
     pub fn parse(query: &str) -> Self {
-        let pairs: Vec<(String, String)> = url::form_urlencoded::parse(query.as_bytes()).into_owned().collect();
-        let all = |name: &'static str| pairs.iter().filter(move |(key, _)| key == name).map(|(_, value)| value.clone());
+        let pairs: Vec<(String, String)> = url::form_urlencoded::parse(query.as_bytes())
+            .into_owned()
+            .collect();
+        let all = |name: &'static str| {
+            pairs
+                .iter()
+                .filter(move |(key, _)| key == name)
+                .map(|(_, value)| value.clone())
+        };
         let is = |name| all(name).any(|value| value == "true");
         let mut argv: Vec<String> = all("cmd").collect();
-        argv.splice(..argv.len().min(1), all("path").chain(all("cmd")).chain(["bash".into()]).take(1));
+        argv.splice(
+            ..argv.len().min(1),
+            all("path").chain(all("cmd")).chain(["bash".into()]).take(1),
+        );
         let grace = all("max_run_after_disconnect")
             .next()
-            .map_or(Some(Duration::from_secs(10)), |text| humantime::parse_duration(&text).ok());
+            .map_or(Some(Duration::from_secs(10)), |text| {
+                humantime::parse_duration(&text).ok()
+            });
         let env = all("env")
-            .filter_map(|pair| pair.split_once('=').map(|(name, value)| (name.into(), value.into())))
+            .filter_map(|pair| {
+                pair.split_once('=')
+                    .map(|(name, value)| (name.into(), value.into()))
+            })
             .collect();
         Self {
             argv,
@@ -85,11 +100,16 @@ impl Session {
         let gate = emulator.gate(sprite)?;
         let root = emulator.local.root(sprite)?;
         // The service silently ignores a folder that does not exist.
-        let exists = |dir: &String| super::fs::open(&root, dir, rustix::fs::OFlags::DIRECTORY, 0).is_ok();
+        let exists =
+            |dir: &String| super::fs::open(&root, dir, rustix::fs::OFlags::DIRECTORY, 0).is_ok();
         let dir = asked.dir.filter(exists).unwrap_or_else(|| HOME.into());
         drop(files::make_dirs(&root, &HOME.as_bytes()[1..]));
         let dies = emulator.misbehaviours.strikes(Misbehaviour::F7, 3);
-        let argv = if dies { ["sh", "-c", "kill -KILL $$"].map(String::from).into() } else { asked.argv };
+        let argv = if dies {
+            ["sh", "-c", "kill -KILL $$"].map(String::from).into()
+        } else {
+            asked.argv
+        };
         let mut command = Command::new(argv, &dir);
         command.env = [gate.env(), asked.env].concat();
         emulator.confinement.apply(&mut command);
@@ -97,7 +117,9 @@ impl Session {
         if !asked.stdin {
             process.close_stdin();
         }
-        let serving = process.take_network().map(|network| gate.serve(network.listener, network.new_socket, None));
+        let serving = process
+            .take_network()
+            .map(|network| gate.serve(network.listener, network.new_socket, None));
 
         let ((input, inputs), (exited, exit_code), (attached, frames)) =
             (mpsc::channel(16), watch::channel(None), mpsc::channel(16));
@@ -107,14 +129,20 @@ impl Session {
             command: command.argv.join(" "),
             created: unix_seconds(),
             running: process.running.clone(),
-            outlet: Mutex::new(Outlet { attached: Some(attached), recent: VecDeque::new() }),
+            outlet: Mutex::new(Outlet {
+                attached: Some(attached),
+                recent: VecDeque::new(),
+            }),
             dir,
             input,
             exit_code,
         });
         lock(&emulator.sessions).push(session.clone());
         let (emulator, running) = (emulator.clone(), session.clone());
-        let lifetime = emulator.misbehaviours.has(Misbehaviour::F7).then_some(Duration::from_secs(8));
+        let lifetime = emulator
+            .misbehaviours
+            .has(Misbehaviour::F7)
+            .then_some(Duration::from_secs(8));
         let pump = move || {
             let code = running.pump(process, inputs, asked.grace, lifetime);
             drop(serving);
@@ -123,7 +151,9 @@ impl Session {
             running.emit(vec![EXIT, code as u8]);
             lock(&running.outlet).attached = None;
         };
-        std::thread::Builder::new().spawn(pump).map_err(BackendError::from)?;
+        std::thread::Builder::new()
+            .spawn(pump)
+            .map_err(BackendError::from)?;
         Ok((session, frames))
     }
 
@@ -136,8 +166,15 @@ impl Session {
     ) -> i32 {
         let (started, mut attended) = (Instant::now(), Instant::now());
         loop {
-            while let Some(bytes) = (process.queued_input() < 1 << 20).then(|| inputs.try_recv().ok()).flatten() {
-                if bytes.is_empty() { process.close_stdin() } else { process.write(&bytes) }
+            while let Some(bytes) = (process.queued_input() < 1 << 20)
+                .then(|| inputs.try_recv().ok())
+                .flatten()
+            {
+                if bytes.is_empty() {
+                    process.close_stdin()
+                } else {
+                    process.write(&bytes)
+                }
             }
             match process.next(Duration::from_millis(5)) {
                 Ok(Event::Stdout(bytes)) => self.emit([&[STDOUT], bytes].concat()),
@@ -160,9 +197,20 @@ impl Session {
     fn emit(&self, frame: Vec<u8>) {
         let attached = {
             let outlet = &mut *lock(&self.outlet);
-            outlet.recent.push_back([&frame[..1], &frame[frame.len().saturating_sub(REPLAY_BYTES).max(1)..]].concat());
+            outlet.recent.push_back(
+                [
+                    &frame[..1],
+                    &frame[frame.len().saturating_sub(REPLAY_BYTES).max(1)..],
+                ]
+                .concat(),
+            );
             while outlet.recent.len() > 64
-                || outlet.recent.iter().map(|frame| frame.len() - 1).sum::<usize>() > REPLAY_BYTES
+                || outlet
+                    .recent
+                    .iter()
+                    .map(|frame| frame.len() - 1)
+                    .sum::<usize>()
+                    > REPLAY_BYTES
             {
                 outlet.recent.pop_front();
             }
@@ -172,14 +220,20 @@ impl Session {
     }
 
     pub fn is_attached(&self) -> bool {
-        lock(&self.outlet).attached.as_ref().is_some_and(|attached| !attached.is_closed())
+        lock(&self.outlet)
+            .attached
+            .as_ref()
+            .is_some_and(|attached| !attached.is_closed())
     }
 
     /// Takes the place of any other connection. The frames start with a replay of the last few.
     pub fn attach(&self) -> mpsc::Receiver<Vec<u8>> {
         let outlet = &mut *lock(&self.outlet);
         let (attached, frames) = mpsc::channel(outlet.recent.len() + 16);
-        outlet.recent.iter().for_each(|frame| drop(attached.try_send(frame.clone())));
+        outlet
+            .recent
+            .iter()
+            .for_each(|frame| drop(attached.try_send(frame.clone())));
         outlet.attached = Some(attached);
         frames
     }

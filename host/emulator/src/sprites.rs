@@ -24,7 +24,10 @@ const LARGEST_PAGE: usize = 50;
 
 impl Emulator {
     pub(super) fn record(&self, name: &str) -> Reply<SpriteRecord> {
-        Ok(self.history().sprite(SCOPE, name)?.ok_or(BackendError::NoSuchSprite)?)
+        Ok(self
+            .history()
+            .sprite(SCOPE, name)?
+            .ok_or(BackendError::NoSuchSprite)?)
     }
 
     pub(super) fn gate(&self, name: &str) -> Reply<Gate> {
@@ -67,17 +70,28 @@ pub async fn create(State(emulator): Shared, body: Bytes) -> Reply<(StatusCode, 
     let name = super::text_field(&body, "name");
     if name.len() > LONGEST_NAME
         || !name.starts_with(|c: char| c.is_ascii_alphanumeric())
-        || !name.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
+        || !name
+            .chars()
+            .all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
     {
-        return Err(Refusal(StatusCode::BAD_REQUEST, json!({ "errors": ["invalid sprite name format"] })));
+        return Err(Refusal(
+            StatusCode::BAD_REQUEST,
+            json!({ "errors": ["invalid sprite name format"] }),
+        ));
     }
     blocking(&emulator, move |emulator| {
         // The lock makes a second create wait until the first has its record.
         let _lock = emulator.store.lock(&name)?;
         if emulator.record(&name).is_ok() {
-            return Err(Refusal::new(StatusCode::CONFLICT, format!("A sprite named '{name}' already exists.")));
+            return Err(Refusal::new(
+                StatusCode::CONFLICT,
+                format!("A sprite named '{name}' already exists."),
+            ));
         }
-        emulator.local.destroy(&name).and_then(|()| emulator.local.create(&name, None))?;
+        emulator
+            .local
+            .destroy(&name)
+            .and_then(|()| emulator.local.create(&name, None))?;
         let sprite = SpriteRecord::new(SCOPE, &name, Purpose::Named, None);
         emulator.history().save_sprite(&sprite)?;
         Ok((StatusCode::CREATED, Json(describe(&sprite))))
@@ -86,20 +100,31 @@ pub async fn create(State(emulator): Shared, body: Bytes) -> Reply<(StatusCode, 
 }
 
 pub async fn get(State(emulator): Shared, Path(name): Path<String>) -> Reply<Json<Value>> {
-    Ok(Json(describe(&emulator.record_or(&name, "failed to retrieve sprite")?)))
+    Ok(Json(describe(
+        &emulator.record_or(&name, "failed to retrieve sprite")?,
+    )))
 }
 
-pub async fn list(State(emulator): Shared, Query(query): Query<HashMap<String, String>>) -> Reply<Json<Value>> {
+pub async fn list(
+    State(emulator): Shared,
+    Query(query): Query<HashMap<String, String>>,
+) -> Reply<Json<Value>> {
     let text = |name: &str| query.get(name).map_or_default(String::as_str);
-    let size = text("max_results").parse().unwrap_or(LARGEST_PAGE).clamp(1, LARGEST_PAGE);
+    let size = text("max_results")
+        .parse()
+        .unwrap_or(LARGEST_PAGE)
+        .clamp(1, LARGEST_PAGE);
     let mut sprites = emulator.history().sprites()?;
-    sprites
-        .retain(|sprite| sprite.name.starts_with(text("prefix")) && sprite.name.as_str() > text("continuation_token"));
+    sprites.retain(|sprite| {
+        sprite.name.starts_with(text("prefix")) && sprite.name.as_str() > text("continuation_token")
+    });
     let token = (sprites.len() > size).then(|| sprites[size - 1].name.clone());
     let has_more = token.is_some() || emulator.misbehaviours.has(Misbehaviour::F9);
-    Ok(Json(
-        json!({ "sprites": sprites.iter().take(size).map(describe).collect::<Value>(), "has_more": has_more, "next_continuation_token": token }),
-    ))
+    Ok(Json(json!({
+        "sprites": sprites.iter().take(size).map(describe).collect::<Value>(),
+        "has_more": has_more,
+        "next_continuation_token": token,
+    })))
 }
 
 pub async fn destroy(State(emulator): Shared, Path(name): Path<String>) -> Reply<StatusCode> {
@@ -115,36 +140,61 @@ pub async fn destroy(State(emulator): Shared, Path(name): Path<String>) -> Reply
 }
 
 pub async fn policy(State(emulator): Shared, Path(name): Path<String>) -> Reply<Json<Value>> {
-    Ok(Json(json!({ "rules": emulator.record(&name)?.own_policy.unwrap_or_default() })))
+    Ok(Json(
+        json!({ "rules": emulator.record(&name)?.own_policy.unwrap_or_default() }),
+    ))
 }
 
-pub async fn set_policy(State(emulator): Shared, Path(name): Path<String>, body: Bytes) -> Reply<StatusCode> {
+pub async fn set_policy(
+    State(emulator): Shared,
+    Path(name): Path<String>,
+    body: Bytes,
+) -> Reply<StatusCode> {
     #[derive(Deserialize)]
     struct Asked {
         rules: Vec<NetworkRule>,
     }
     let invalid = || Refusal::new(StatusCode::BAD_REQUEST, "invalid network policy");
     let Asked { rules } = serde_json::from_slice(&body).map_err(|_| invalid())?;
-    emulator.gate(&name)?.set_policy(policy_of(&rules).ok_or_else(invalid)?);
-    emulator.history().save_sprite(&SpriteRecord { own_policy: Some(rules), ..emulator.record(&name)? })?;
+    emulator
+        .gate(&name)?
+        .set_policy(policy_of(&rules).ok_or_else(invalid)?);
+    emulator.history().save_sprite(&SpriteRecord {
+        own_policy: Some(rules),
+        ..emulator.record(&name)?
+    })?;
     Ok(StatusCode::NO_CONTENT)
 }
 
 /// Unlike the service, an address that a rule names is let through, so that mocks can be reached.
 fn policy_of(rules: &[NetworkRule]) -> Option<Policy> {
-    let everything = Rule { host: "*".into(), ports: Ports::Any };
-    let mut policy =
-        Policy { allowed: rules.is_empty().then_some(everything).into_iter().collect(), denied: Vec::new() };
+    let everything = Rule {
+        host: "*".into(),
+        ports: Ports::Any,
+    };
+    let mut policy = Policy {
+        allowed: rules.is_empty().then_some(everything).into_iter().collect(),
+        denied: Vec::new(),
+    };
     for rule in rules {
         let host = rule.domain.as_deref().and_then(|domain| {
-            if domain.starts_with('*') { Some(domain.to_lowercase()) } else { egress::normalize(domain) }
+            if domain.starts_with('*') {
+                Some(domain.to_lowercase())
+            } else {
+                egress::normalize(domain)
+            }
         });
         match (host, rule.action.as_deref(), rule.include.as_deref()) {
-            (Some(host), Some("allow"), None) => policy.allowed.push(Rule { host, ports: Ports::Any }),
+            (Some(host), Some("allow"), None) => policy.allowed.push(Rule {
+                host,
+                ports: Ports::Any,
+            }),
             (Some(host), Some("deny"), None) => policy.denied.push(host),
-            (None, None, Some("defaults")) => policy
-                .allowed
-                .extend(Policy::parse(&["github", "npm", "pypi", "crates"].map(String::from)).ok()?.allowed),
+            (None, None, Some("defaults")) => policy.allowed.extend(
+                Policy::parse(&["github", "npm", "pypi", "crates"].map(String::from))
+                    .ok()?
+                    .allowed,
+            ),
             _ => return None,
         }
     }

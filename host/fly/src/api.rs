@@ -46,9 +46,10 @@ impl Failure {
     pub fn into_error(self) -> BackendError {
         match self {
             Self::Transport(problem) => BackendError::Failed(problem),
-            Self::Status { status: StatusCode::UNAUTHORIZED, .. } => {
-                BackendError::failed("Sprites refused the token; check SPRITES_API_TOKEN")
-            }
+            Self::Status {
+                status: StatusCode::UNAUTHORIZED,
+                ..
+            } => BackendError::failed("Sprites refused the token; check SPRITES_API_TOKEN"),
             Self::Status { status, text, .. } => BackendError::failed(format!(
                 "Sprites answered {status}: {}",
                 text.chars().take(300).collect::<String>().trim()
@@ -90,22 +91,37 @@ impl Api {
     }
 
     /// One attempt. `limit` is for the reply's headers.
-    pub async fn send(&self, request: RequestBuilder, limit: Duration) -> Result<Response, Failure> {
+    pub async fn send(
+        &self,
+        request: RequestBuilder,
+        limit: Duration,
+    ) -> Result<Response, Failure> {
         let response = tokio::time::timeout(limit, request.send())
             .await
             .map_err(|_| Failure::Transport("Sprites did not answer in time".into()))?;
         let response = response.map_err(|error| {
-            Failure::Transport(format!("Sprites cannot be reached: {}", run_agent_gate::describe(error)))
+            Failure::Transport(format!(
+                "Sprites cannot be reached: {}",
+                run_agent_gate::describe(error)
+            ))
         })?;
         let status = response.status();
         if status.is_success() || status == StatusCode::SWITCHING_PROTOCOLS {
             self.token_worked.store(true, Ordering::Relaxed);
             return Ok(response);
         }
-        let header = response.headers().get("retry-after").and_then(|value| value.to_str().ok()?.parse().ok());
-        let bytes = run_agent_gate::body(response, MAX_REPLY_BYTES, SHORT).await.map_err(Failure::Transport)?;
+        let header = response
+            .headers()
+            .get("retry-after")
+            .and_then(|value| value.to_str().ok()?.parse().ok());
+        let bytes = run_agent_gate::body(response, MAX_REPLY_BYTES, SHORT)
+            .await
+            .map_err(Failure::Transport)?;
         let body: Value = serde_json::from_slice(&bytes).unwrap_or_default();
-        let retry_after = body["retry_after_seconds"].as_u64().or(header).map(Duration::from_secs);
+        let retry_after = body["retry_after_seconds"]
+            .as_u64()
+            .or(header)
+            .map(Duration::from_secs);
         Err(Failure::Status {
             status,
             body,
@@ -130,14 +146,30 @@ impl Api {
                 Err(failure) => failure,
             };
             attempt += 1;
-            let wait = self.judge(sprite, &failure, attempt).await?.filter(|_| attempt < ATTEMPTS);
+            let wait = self
+                .judge(sprite, &failure, attempt)
+                .await?
+                .filter(|_| attempt < ATTEMPTS);
             tokio::time::sleep(wait.ok_or_else(|| failure.into_error())?).await;
         }
     }
 
     /// How long to wait before another attempt; `None` if none would help.
-    async fn judge(&self, sprite: Option<&str>, failure: &Failure, attempt: u32) -> BackendResult<Option<Duration>> {
-        let Failure::Status { status, body, retry_after, .. } = failure else { return Ok(Some(backoff(attempt))) };
+    async fn judge(
+        &self,
+        sprite: Option<&str>,
+        failure: &Failure,
+        attempt: u32,
+    ) -> BackendResult<Option<Duration>> {
+        let Failure::Status {
+            status,
+            body,
+            retry_after,
+            ..
+        } = failure
+        else {
+            return Ok(Some(backoff(attempt)));
+        };
         let about_a_file = body["path"].is_string();
         let again = match (status.as_u16(), sprite) {
             _ if body["code"] == "EISDIR" => return Err(BackendError::NotAFile),
@@ -146,7 +178,10 @@ impl Api {
             (404 | 500, Some(name)) if !about_a_file => {
                 let has_worked = lock(&self.seen_alive).contains(name);
                 if (!has_worked || attempt >= 4)
-                    && !Box::pin(self.list(name)).await?.iter().any(|listed| listed == name)
+                    && !Box::pin(self.list(name))
+                        .await?
+                        .iter()
+                        .any(|listed| listed == name)
                 {
                     return Err(BackendError::NoSuchSprite);
                 }
@@ -156,20 +191,31 @@ impl Api {
             (404, None) => attempt < 4,
             (status, _) => status == 429 || status == 408 || status >= 500,
         };
-        Ok(again.then(|| retry_after.unwrap_or_else(|| backoff(attempt))).filter(|wait| *wait <= LONGEST_WAIT))
+        Ok(again
+            .then(|| retry_after.unwrap_or_else(|| backoff(attempt)))
+            .filter(|wait| *wait <= LONGEST_WAIT))
     }
 
     pub fn forget(&self, sprite: &str) {
         lock(&self.seen_alive).remove(sprite);
     }
 
-    pub async fn get<T: DeserializeOwned>(&self, parts: &[&str], query: &[(&str, &str)]) -> BackendResult<T> {
+    pub async fn get<T: DeserializeOwned>(
+        &self,
+        parts: &[&str],
+        query: &[(&str, &str)],
+    ) -> BackendResult<T> {
         let bytes = self.retry(parts.first().copied(), async || {
-            let response = self.send(self.request(Method::GET, parts).query(query), SHORT).await?;
-            run_agent_gate::body(response, MAX_REPLY_BYTES, SHORT).await.map_err(Failure::Transport)
+            let response = self
+                .send(self.request(Method::GET, parts).query(query), SHORT)
+                .await?;
+            run_agent_gate::body(response, MAX_REPLY_BYTES, SHORT)
+                .await
+                .map_err(Failure::Transport)
         });
-        serde_json::from_slice(&bytes.await?)
-            .map_err(|error| BackendError::failed(format!("a reply from Sprites makes no sense: {error}")))
+        serde_json::from_slice(&bytes.await?).map_err(|error| {
+            BackendError::failed(format!("a reply from Sprites makes no sense: {error}"))
+        })
     }
 
     pub async fn list(&self, prefix: &str) -> BackendResult<Vec<String>> {
@@ -188,16 +234,21 @@ impl Api {
             let query = [
                 ("max_results", "50"),
                 ("prefix", prefix),
-                ("continuation_token", tokens.last().map_or_default(String::as_str)),
+                (
+                    "continuation_token",
+                    tokens.last().map_or_default(String::as_str),
+                ),
             ];
-            let query: Vec<_> = query.into_iter().filter(|(_, value)| !value.is_empty()).collect();
+            let query: Vec<_> = query
+                .into_iter()
+                .filter(|(_, value)| !value.is_empty())
+                .collect();
             let page: Page = self.get(&[], &query).await?;
             names.extend(page.sprites.into_iter().flatten().map(|sprite| sprite.name));
             // `has_more` has come with no token, and a token has come twice.
-            match page
-                .next_continuation_token
-                .filter(|token| page.has_more != Some(false) && !token.is_empty() && !tokens.contains(token))
-            {
+            match page.next_continuation_token.filter(|token| {
+                page.has_more != Some(false) && !token.is_empty() && !tokens.contains(token)
+            }) {
                 Some(_) if tokens.len() == MAX_PAGES => {
                     return Err(BackendError::failed("the list of sprites does not end"));
                 }

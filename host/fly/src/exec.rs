@@ -43,9 +43,10 @@ impl Frame {
     pub fn text(text: &str) -> Self {
         let message: Value = serde_json::from_str(text).unwrap_or_default();
         match (message["type"].as_str(), &message["session_id"]) {
-            (Some("exit"), _) => {
-                message["exit_code"].as_i64().and_then(|code| code.try_into().ok()).map_or(Self::Other, Self::Exit)
-            }
+            (Some("exit"), _) => message["exit_code"]
+                .as_i64()
+                .and_then(|code| code.try_into().ok())
+                .map_or(Self::Other, Self::Exit),
             (Some("session_info"), Value::String(id)) => Self::Session(id.clone()),
             (Some("session_info"), Value::Number(id)) => Self::Session(id.to_string()),
             _ => Self::Other,
@@ -69,14 +70,31 @@ pub struct RemoteProcess {
 impl RemoteProcess {
     pub async fn start(api: Arc<Api>, sprite: &str, command: &Command) -> BackendResult<Self> {
         if !command.env.is_empty() {
-            return Err(BackendError::failed("variables would travel in a URL; put them in a file in the sprite"));
+            return Err(BackendError::failed(
+                "variables would travel in a URL; put them in a file in the sprite",
+            ));
         }
-        let mut query: Vec<(&str, &str)> = command.argv.iter().map(|argument| ("cmd", argument.as_str())).collect();
-        query.extend([("path", command.argv.first().map_or_default(String::as_str)), ("dir", &command.dir)]);
+        let mut query: Vec<(&str, &str)> = command
+            .argv
+            .iter()
+            .map(|argument| ("cmd", argument.as_str()))
+            .collect();
+        query.extend([
+            ("path", command.argv.first().map_or_default(String::as_str)),
+            ("dir", &command.dir),
+        ]);
         query.extend(if command.repeatable {
-            [("stdin", "false"), ("max_run_after_disconnect", "0"), ("detachable", "true")]
+            [
+                ("stdin", "false"),
+                ("max_run_after_disconnect", "0"),
+                ("detachable", "true"),
+            ]
         } else {
-            [("stdin", "true"), ("max_run_after_disconnect", "1s"), ("detachable", "false")]
+            [
+                ("stdin", "true"),
+                ("max_run_after_disconnect", "1s"),
+                ("detachable", "false"),
+            ]
         });
         let connect = async || {
             let request = api
@@ -85,13 +103,23 @@ impl RemoteProcess {
                 .header("connection", "upgrade")
                 .header("upgrade", "websocket");
             let response = api
-                .send(request.header("sec-websocket-version", "13").header("sec-websocket-key", generate_key()), SHORT)
+                .send(
+                    request
+                        .header("sec-websocket-version", "13")
+                        .header("sec-websocket-key", generate_key()),
+                    SHORT,
+                )
                 .await?;
-            response.upgrade().await.map_err(|error| Failure::Transport(run_agent_gate::describe(error)))
+            response
+                .upgrade()
+                .await
+                .map_err(|error| Failure::Transport(run_agent_gate::describe(error)))
         };
         // The command can start before the handshake ends.
         let upgraded = api.retry(Some(sprite), async || match connect().await {
-            Err(failure) if failure.is_uncertain() && !command.repeatable => Ok(Err(failure.into_error())),
+            Err(failure) if failure.is_uncertain() && !command.repeatable => {
+                Ok(Err(failure.into_error()))
+            }
             connected => connected.map(Ok),
         });
         let socket = WebSocketStream::from_raw_socket(upgraded.await??, Role::Client, None).await;
@@ -121,7 +149,11 @@ impl RemoteProcess {
             let _ = tokio::time::timeout(DEAD_AFTER, self.socket.send(message)).await;
         }
         let Ok(message) = tokio::time::timeout(wait, self.socket.next()).await else {
-            return if self.heard_at.elapsed() > DEAD_AFTER { Err(lost()) } else { Ok(Frame::Other) };
+            return if self.heard_at.elapsed() > DEAD_AFTER {
+                Err(lost())
+            } else {
+                Ok(Frame::Other)
+            };
         };
         self.heard_at = Instant::now();
         match message {
@@ -135,12 +167,16 @@ impl RemoteProcess {
 
 impl Process for RemoteProcess {
     fn write(&mut self, bytes: &[u8]) {
-        let frames = bytes.chunks(32 << 10).map(|chunk| Message::binary([&[STDIN], chunk].concat()));
+        let frames = bytes
+            .chunks(32 << 10)
+            .map(|chunk| Message::binary([&[STDIN], chunk].concat()));
         self.unsent.extend(frames.filter(|_| self.takes_input));
     }
 
     fn close_stdin(&mut self) {
-        self.unsent.extend(std::mem::take(&mut self.takes_input).then(|| Message::binary(vec![END_OF_STDIN])));
+        self.unsent.extend(
+            std::mem::take(&mut self.takes_input).then(|| Message::binary(vec![END_OF_STDIN])),
+        );
     }
 
     fn next(&mut self, wait: Duration) -> BackendResult<Event<'_>> {
@@ -167,8 +203,10 @@ impl Process for RemoteProcess {
                 return Ok(());
             }
         }
-        let session =
-            self.session.as_deref().ok_or_else(|| BackendError::failed("Sprites never named the command's session"))?;
+        let session = self
+            .session
+            .as_deref()
+            .ok_or_else(|| BackendError::failed("Sprites never named the command's session"))?;
         let api = &self.api;
         run_agent_gate::block_on(api.retry(Some(&self.sprite), async || {
             let request = api

@@ -15,7 +15,8 @@ use super::api::{ATTEMPTS, Api, Failure, SHORT};
 const TIME_PER_MIB: Duration = Duration::from_secs(10);
 
 fn request(api: &Api, method: Method, sprite: &str, route: &str, path: &str) -> RequestBuilder {
-    api.request(method, &[sprite, "fs", route]).query(&[("path", path), ("workingDir", "/")])
+    api.request(method, &[sprite, "fs", route])
+        .query(&[("path", path), ("workingDir", "/")])
 }
 
 pub fn read_request(api: &Api, sprite: &str, path: &str) -> RequestBuilder {
@@ -27,16 +28,30 @@ pub async fn write(api: &Api, sprite: &str, file: &File) -> BackendResult<()> {
         let (body, size) = match &file.contents {
             Contents::Bytes(bytes) => (reqwest::Body::from(bytes.clone()), bytes.len() as u64),
             Contents::HostFile(path) => {
-                let opened = async { Ok((tokio::fs::File::open(path).await?, path.metadata()?.len())) };
-                let (source, size) = opened.await.map_err(|error: io::Error| Failure::Transport(error.to_string()))?;
-                (reqwest::Body::wrap_stream(tokio_util::io::ReaderStream::with_capacity(source, 256 << 10)), size)
+                let opened =
+                    async { Ok((tokio::fs::File::open(path).await?, path.metadata()?.len())) };
+                let (source, size) = opened
+                    .await
+                    .map_err(|error: io::Error| Failure::Transport(error.to_string()))?;
+                (
+                    reqwest::Body::wrap_stream(tokio_util::io::ReaderStream::with_capacity(
+                        source,
+                        256 << 10,
+                    )),
+                    size,
+                )
             }
             // The sources disagree on whether this takes a query or a body.
             Contents::Absent => {
-                let removal =
-                    request(api, Method::DELETE, sprite, "delete", &file.path).query(&[("recursive", "true")]);
+                let removal = request(api, Method::DELETE, sprite, "delete", &file.path)
+                    .query(&[("recursive", "true")]);
                 return api
-                    .send(removal.json(&json!({ "path": file.path, "workingDir": "/", "recursive": true })), SHORT * 4)
+                    .send(
+                        removal.json(
+                            &json!({ "path": file.path, "workingDir": "/", "recursive": true }),
+                        ),
+                        SHORT * 4,
+                    )
                     .await;
             }
         };
@@ -45,7 +60,11 @@ pub async fn write(api: &Api, sprite: &str, file: &File) -> BackendResult<()> {
             ("mkdir", "true"),
             ("mkdirParents", "true"),
         ]);
-        api.send(put.header("content-length", size).body(body), SHORT + TIME_PER_MIB * (size >> 20) as u32).await
+        api.send(
+            put.header("content-length", size).body(body),
+            SHORT + TIME_PER_MIB * (size >> 20) as u32,
+        )
+        .await
     });
     match (written.await, &file.contents) {
         (Ok(_), _) | (Err(BackendError::NoSuchFile), Contents::Absent) => Ok(()),
@@ -83,7 +102,10 @@ impl Download {
     }
 
     async fn fetch(api: &Api, sprite: &str, path: &str) -> BackendResult<Response> {
-        api.retry(Some(sprite), async || api.send(read_request(api, sprite, path), SHORT).await).await
+        api.retry(Some(sprite), async || {
+            api.send(read_request(api, sprite, path), SHORT).await
+        })
+        .await
     }
 
     /// Empty at the end.
@@ -91,8 +113,8 @@ impl Download {
         loop {
             match tokio::time::timeout(SHORT * 2, self.response.chunk()).await {
                 Ok(Ok(Some(chunk))) => {
-                    let repeated =
-                        (self.delivered - self.received.min(self.delivered)).min(chunk.len() as u64) as usize;
+                    let repeated = (self.delivered - self.received.min(self.delivered))
+                        .min(chunk.len() as u64) as usize;
                     self.received += chunk.len() as u64;
                     if repeated < chunk.len() {
                         self.delivered = self.received;
@@ -100,13 +122,22 @@ impl Download {
                     }
                 }
                 Ok(Ok(None)) if self.received == self.delivered => return Ok(Bytes::new()),
-                Ok(Ok(None)) => return Err(BackendError::failed(format!("{} changed while it was read", self.path))),
+                Ok(Ok(None)) => {
+                    return Err(BackendError::failed(format!(
+                        "{} changed while it was read",
+                        self.path
+                    )));
+                }
                 _ if self.cuts == 2 * ATTEMPTS => {
-                    return Err(BackendError::failed(format!("the download of {} kept being cut", self.path)));
+                    return Err(BackendError::failed(format!(
+                        "the download of {} kept being cut",
+                        self.path
+                    )));
                 }
                 _ => {
                     self.cuts += 1;
-                    (self.response, self.received) = (Self::fetch(&self.api, &self.sprite, &self.path).await?, 0);
+                    (self.response, self.received) =
+                        (Self::fetch(&self.api, &self.sprite, &self.path).await?, 0);
                 }
             }
         }

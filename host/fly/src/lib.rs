@@ -1,4 +1,5 @@
-//! Fly Sprites, or a server with their API. Its methods block, and must not be called from async code.
+//! Fly Sprites, or a server with their API. Its methods block, and must not be called from async
+//! code.
 
 mod api;
 mod checkpoints;
@@ -15,7 +16,8 @@ use run_agent_base::environment::Environment;
 use run_agent_base::error::{Error, Result};
 use run_agent_gate::block_on;
 use run_agent_sprite::{
-    Backend, BackendError, BackendResult, Capabilities, Checkpoint, Command, File, Network, NetworkRule, Process,
+    Backend, BackendError, BackendResult, Capabilities, Checkpoint, Command, File, Network,
+    NetworkRule, Process,
 };
 use serde::{Deserialize, Serialize};
 use serde_json::json;
@@ -38,7 +40,10 @@ impl Fly {
     /// A client for the server at `base_url`.
     pub fn new(base_url: &str, token: &str) -> Result<Self> {
         let base = run_agent_gate::base_url("SPRITES_BASE_URL", base_url)?;
-        Ok(Self { api: Arc::new(Api::new(base.clone(), token.into())?), base })
+        Ok(Self {
+            api: Arc::new(Api::new(base.clone(), token.into())?),
+            base,
+        })
     }
 
     /// A client by `SPRITES_API_TOKEN` and `SPRITES_BASE_URL`, or by the Sprites CLI's own names.
@@ -50,15 +55,24 @@ impl Fly {
     pub fn from_environment(environment: &Environment) -> Result<Self> {
         let token = environment
             .variable(&run_agent_gate::SPRITES_TOKENS)
-            .ok_or(Error::MissingVariable { variable: "SPRITES_API_TOKEN", purpose: "the fly backend" })?;
-        Self::new(&environment.variable(&["SPRITES_BASE_URL", "SPRITES_API_URL"]).unwrap_or_else(|| FLY.into()), &token)
+            .ok_or(Error::MissingVariable {
+                variable: "SPRITES_API_TOKEN",
+                purpose: "the fly backend",
+            })?;
+        Self::new(
+            &environment
+                .variable(&["SPRITES_BASE_URL", "SPRITES_API_URL"])
+                .unwrap_or_else(|| FLY.into()),
+            &token,
+        )
     }
 }
 
 /// Whether nobody else can have chosen this name.
 fn ends_at_random(name: &str) -> bool {
-    name.rsplit_once('-')
-        .is_some_and(|(_, suffix)| suffix.len() == 12 && suffix.bytes().all(|byte| byte.is_ascii_hexdigit()))
+    name.rsplit_once('-').is_some_and(|(_, suffix)| {
+        suffix.len() == 12 && suffix.bytes().all(|byte| byte.is_ascii_hexdigit())
+    })
 }
 
 impl Backend for Fly {
@@ -69,9 +83,14 @@ impl Backend for Fly {
         } else {
             "urn:run-agent:builder:fly-compatible"
         };
-        let scope = format!("fly {}{}", self.base.origin().ascii_serialization(), self.base.path());
+        let scope = format!(
+            "fly {}{}",
+            self.base.origin().ascii_serialization(),
+            self.base.path()
+        );
         let mut capabilities = Capabilities::new("fly", builder);
-        (capabilities.scope, capabilities.lossy, capabilities.network) = (scope, true, Network::Policy);
+        (capabilities.scope, capabilities.lossy, capabilities.network) =
+            (scope, true, Network::Policy);
         capabilities
     }
 
@@ -79,11 +98,22 @@ impl Backend for Fly {
         let api = &self.api;
         let mut may_be_ours = false;
         block_on(api.retry(None, async || {
-            match api.send(api.request(Method::POST, &[]).json(&json!({ "name": name })), LONG).await {
+            match api
+                .send(
+                    api.request(Method::POST, &[])
+                        .json(&json!({ "name": name })),
+                    LONG,
+                )
+                .await
+            {
                 Err(Failure::Status { status, text, .. })
                     if status == 409 || (status == 400 && text.contains("already exists")) =>
                 {
-                    Ok(if may_be_ours && ends_at_random(name) { Ok(()) } else { Err(BackendError::NameTaken) })
+                    Ok(if may_be_ours && ends_at_random(name) {
+                        Ok(())
+                    } else {
+                        Err(BackendError::NameTaken)
+                    })
                 }
                 Err(failure) => {
                     may_be_ours |= failure.is_uncertain();
@@ -99,7 +129,11 @@ impl Backend for Fly {
     }
 
     fn exec(&self, sprite: &str, command: &Command) -> BackendResult<Box<dyn Process>> {
-        Ok(Box::new(block_on(exec::RemoteProcess::start(self.api.clone(), sprite, command))?))
+        Ok(Box::new(block_on(exec::RemoteProcess::start(
+            self.api.clone(),
+            sprite,
+            command,
+        ))?))
     }
 
     fn restore(&self, sprite: &str, checkpoint: &Checkpoint) -> BackendResult<String> {
@@ -108,8 +142,9 @@ impl Backend for Fly {
 
     fn destroy(&self, sprite: &str) -> BackendResult<()> {
         let api = &self.api;
-        let destroyed =
-            block_on(api.retry(Some(sprite), async || api.send(api.request(Method::DELETE, &[sprite]), LONG).await));
+        let destroyed = block_on(api.retry(Some(sprite), async || {
+            api.send(api.request(Method::DELETE, &[sprite]), LONG).await
+        }));
         api.forget(sprite);
         match destroyed {
             Ok(_) | Err(BackendError::NoSuchSprite) => Ok(()),
@@ -121,12 +156,18 @@ impl Backend for Fly {
         block_on(
             stream::iter(files)
                 .map(Ok)
-                .try_for_each_concurrent(PARALLEL_WRITES, |file| files::write(&self.api, sprite, file)),
+                .try_for_each_concurrent(PARALLEL_WRITES, |file| {
+                    files::write(&self.api, sprite, file)
+                }),
         )
     }
 
     fn read_file(&self, sprite: &str, path: &str) -> BackendResult<Box<dyn Read + Send>> {
-        Ok(Box::new(block_on(files::Download::start(self.api.clone(), sprite, path))?))
+        Ok(Box::new(block_on(files::Download::start(
+            self.api.clone(),
+            sprite,
+            path,
+        ))?))
     }
 
     fn list(&self) -> BackendResult<Vec<String>> {
@@ -134,13 +175,28 @@ impl Backend for Fly {
     }
 
     fn network_policy(&self, sprite: &str) -> BackendResult<Vec<NetworkRule>> {
-        Ok(block_on(self.api.get::<Policy>(&[sprite, "policy", "network"], &[]))?.rules.unwrap_or_default())
+        Ok(
+            block_on(self.api.get::<Policy>(&[sprite, "policy", "network"], &[]))?
+                .rules
+                .unwrap_or_default(),
+        )
     }
 
     fn set_network_policy(&self, sprite: &str, rules: &[NetworkRule]) -> BackendResult<()> {
-        let (api, policy) = (&self.api, Policy { rules: Some(rules.into()) });
-        let set =
-            async || api.send(api.request(Method::POST, &[sprite, "policy", "network"]).json(&policy), SHORT).await;
+        let (api, policy) = (
+            &self.api,
+            Policy {
+                rules: Some(rules.into()),
+            },
+        );
+        let set = async || {
+            api.send(
+                api.request(Method::POST, &[sprite, "policy", "network"])
+                    .json(&policy),
+                SHORT,
+            )
+            .await
+        };
         block_on(api.retry(Some(sprite), set)).map(drop)
     }
 }

@@ -9,9 +9,24 @@ const PRESETS: [(&str, &[&str]); 7] = [
     ("pypi", &["pypi.org", "files.pythonhosted.org"]),
     ("crates", &["index.crates.io", "static.crates.io"]),
     ("go", &["proxy.golang.org", "sum.golang.org"]),
-    ("maven", &["repo.maven.apache.org", "repo1.maven.org", "plugins.gradle.org"]),
+    (
+        "maven",
+        &[
+            "repo.maven.apache.org",
+            "repo1.maven.org",
+            "plugins.gradle.org",
+        ],
+    ),
     ("rubygems", &["rubygems.org", "index.rubygems.org"]),
-    ("github", &["github.com", "api.github.com", "codeload.github.com", "*.githubusercontent.com"]),
+    (
+        "github",
+        &[
+            "github.com",
+            "api.github.com",
+            "codeload.github.com",
+            "*.githubusercontent.com",
+        ],
+    ),
 ];
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -46,12 +61,16 @@ pub enum Refusal {
 
 /// Lower case and ASCII with no final dot, or an address in its one usual spelling.
 pub fn normalize(host: &str) -> Option<String> {
-    let parsed =
-        host.parse::<std::net::Ipv6Addr>().map(url::Host::Ipv6).or_else(|_| url::Host::parse(host.trim_suffix('.')));
+    let parsed = host
+        .parse::<std::net::Ipv6Addr>()
+        .map(url::Host::Ipv6)
+        .or_else(|_| url::Host::parse(host.trim_suffix('.')));
     match parsed.ok()? {
-        url::Host::Domain(name) => {
-            (name.len() <= 253 && name.chars().all(|c| c.is_ascii_alphanumeric() || "-._".contains(c))).then_some(name)
-        }
+        url::Host::Domain(name) => (name.len() <= 253
+            && name
+                .chars()
+                .all(|c| c.is_ascii_alphanumeric() || "-._".contains(c)))
+        .then_some(name),
         url::Host::Ipv4(address) => Some(address.to_string()),
         url::Host::Ipv6(address) => Some(address.to_canonical().to_string()),
     }
@@ -59,24 +78,41 @@ pub fn normalize(host: &str) -> Option<String> {
 
 /// `host:port`, as `--allow-host` takes it.
 pub fn endpoint(host: &str, port: u16) -> String {
-    if host.contains(':') { format!("[{host}]:{port}") } else { format!("{host}:{port}") }
+    if host.contains(':') {
+        format!("[{host}]:{port}")
+    } else {
+        format!("{host}:{port}")
+    }
 }
 
 pub fn is_loopback_name(host: &str) -> bool {
-    normalize(host)
-        .is_some_and(|host| host == "localhost" || host.parse().is_ok_and(|address: IpAddr| address.is_loopback()))
+    normalize(host).is_some_and(|host| {
+        host == "localhost"
+            || host
+                .parse()
+                .is_ok_and(|address: IpAddr| address.is_loopback())
+    })
 }
 
 impl Rule {
     fn parse(text: &str) -> Option<Self> {
-        let (host, ports) = match text.rsplit_once(':').filter(|(host, _)| !host.contains(':') || host.ends_with(']')) {
+        let (host, ports) = match text
+            .rsplit_once(':')
+            .filter(|(host, _)| !host.contains(':') || host.ends_with(']'))
+        {
             None => (text, Ports::Web),
             Some((host, "*")) => (host, Ports::Any),
-            Some((host, port)) => (host, Ports::One(port.parse().ok().filter(|port| *port != 0)?)),
+            Some((host, port)) => (
+                host,
+                Ports::One(port.parse().ok().filter(|port| *port != 0)?),
+            ),
         };
         let host = match host.strip_prefix("*.") {
             _ if host == "*" => host.into(),
-            Some(parent) => format!("*.{}", normalize(parent).filter(|name| name.parse::<IpAddr>().is_err())?),
+            Some(parent) => format!(
+                "*.{}",
+                normalize(parent).filter(|name| name.parse::<IpAddr>().is_err())?
+            ),
             None => normalize(host)?,
         };
         Some(Self { host, ports })
@@ -104,7 +140,11 @@ impl Policy {
         let mut allowed = Vec::new();
         for entry in entries {
             let alone = [entry.as_str()];
-            for text in PRESETS.iter().find(|(name, _)| name == entry).map_or(&alone[..], |(_, hosts)| hosts) {
+            for text in PRESETS
+                .iter()
+                .find(|(name, _)| name == entry)
+                .map_or(&alone[..], |(_, hosts)| hosts)
+            {
                 allowed.push(Rule::parse(text).ok_or_else(|| {
                     let presets = PRESETS.map(|(name, _)| name).join(", ");
                     Error::invalid(
@@ -114,23 +154,43 @@ impl Policy {
                 })?);
             }
         }
-        Ok(Self { allowed, denied: Vec::new() })
+        Ok(Self {
+            allowed,
+            denied: Vec::new(),
+        })
     }
 
     /// Asked before the name is resolved, so that a refused name never reaches DNS.
     pub fn admit_name(&self, host: &str, port: u16) -> Result<(), Refusal> {
-        let allowed =
-            self.allowed.iter().filter(|rule| rule.has_port(port)).filter_map(|rule| exactness(&rule.host, host)).max();
-        let denied = self.denied.iter().filter_map(|pattern| exactness(pattern, host)).max();
-        if allowed > denied { Ok(()) } else { Err(Refusal::NotAllowed) }
+        let allowed = self
+            .allowed
+            .iter()
+            .filter(|rule| rule.has_port(port))
+            .filter_map(|rule| exactness(&rule.host, host))
+            .max();
+        let denied = self
+            .denied
+            .iter()
+            .filter_map(|pattern| exactness(pattern, host))
+            .max();
+        if allowed > denied {
+            Ok(())
+        } else {
+            Err(Refusal::NotAllowed)
+        }
     }
 
     /// The addresses of an allowed name that may be used.
     pub fn admit_addresses(&self, addresses: &[IpAddr], port: u16) -> Result<Vec<IpAddr>, Refusal> {
-        let literally =
-            |address: IpAddr| self.allowed.iter().any(|rule| rule.has_port(port) && rule.host == address.to_string());
-        let (usable, private): (Vec<IpAddr>, Vec<IpAddr>) =
-            addresses.iter().map(IpAddr::to_canonical).partition(|&address| is_public(address) || literally(address));
+        let literally = |address: IpAddr| {
+            self.allowed
+                .iter()
+                .any(|rule| rule.has_port(port) && rule.host == address.to_string())
+        };
+        let (usable, private): (Vec<IpAddr>, Vec<IpAddr>) = addresses
+            .iter()
+            .map(IpAddr::to_canonical)
+            .partition(|&address| is_public(address) || literally(address));
         match private.iter().min() {
             Some(&address) if usable.is_empty() => Err(Refusal::Private(address)),
             _ => Ok(usable),
@@ -180,12 +240,25 @@ mod tests {
     use super::*;
 
     fn policy(entries: &[&str]) -> Policy {
-        Policy::parse(&entries.iter().map(|entry| entry.to_string()).collect::<Vec<_>>()).unwrap()
+        Policy::parse(
+            &entries
+                .iter()
+                .map(|entry| entry.to_string())
+                .collect::<Vec<_>>(),
+        )
+        .unwrap()
     }
 
     #[test]
     fn names_wildcards_and_ports() {
-        let policy = policy(&["Example.com.", "*.cdn.test", "db.test:5432", "any.test:*", "[::1]:80", "github"]);
+        let policy = policy(&[
+            "Example.com.",
+            "*.cdn.test",
+            "db.test:5432",
+            "any.test:*",
+            "[::1]:80",
+            "github",
+        ]);
         for (host, port, allowed) in [
             ("example.com", 443, true),
             ("example.com", 22, false),
@@ -199,9 +272,16 @@ mod tests {
             ("::1", 80, true),
             ("raw.githubusercontent.com", 443, true),
         ] {
-            assert_eq!(policy.admit_name(host, port).is_ok(), allowed, "{host}:{port}");
+            assert_eq!(
+                policy.admit_name(host, port).is_ok(),
+                allowed,
+                "{host}:{port}"
+            );
         }
-        assert_eq!(Policy::default().admit_name("example.com", 443), Err(Refusal::NotAllowed));
+        assert_eq!(
+            Policy::default().admit_name("example.com", 443),
+            Err(Refusal::NotAllowed)
+        );
     }
 
     #[test]
@@ -251,13 +331,21 @@ mod tests {
                 policy(&[&endpoint(&address.to_string(), 443)]).admit_addresses(&[address], 443),
                 Ok(vec![address])
             );
-            assert!(policy(&[&endpoint(&address.to_string(), 80)]).admit_addresses(&[address], 443).is_err());
+            assert!(
+                policy(&[&endpoint(&address.to_string(), 80)])
+                    .admit_addresses(&[address], 443)
+                    .is_err()
+            );
         }
     }
 
     #[test]
     fn of_a_mixed_answer_only_the_public_addresses_are_used() {
-        let [private, public]: [IpAddr; 2] = ["10.0.0.1", "203.0.113.7"].map(|text| text.parse().unwrap());
-        assert_eq!(policy(&["name.test"]).admit_addresses(&[private, public], 443), Ok(vec![public]));
+        let [private, public]: [IpAddr; 2] =
+            ["10.0.0.1", "203.0.113.7"].map(|text| text.parse().unwrap());
+        assert_eq!(
+            policy(&["name.test"]).admit_addresses(&[private, public], 443),
+            Ok(vec![public])
+        );
     }
 }

@@ -40,7 +40,12 @@ pub struct Gate {
 
 impl Gate {
     pub fn new(policy: Policy) -> Self {
-        Self { proxy: Arc::new(Proxy { policy: Mutex::new(policy), seen: Mutex::default() }) }
+        Self {
+            proxy: Arc::new(Proxy {
+                policy: Mutex::new(policy),
+                seen: Mutex::default(),
+            }),
+        }
     }
 
     /// Applies to new connections.
@@ -58,48 +63,68 @@ impl Gate {
 
     /// The variables that send a sandbox's programs to the proxy.
     pub fn env(&self) -> Vec<(String, String)> {
-        let direct =
-            [lock(&self.proxy.policy).own_loopback_names().join(","), GATEWAY_ADDRESS.ip().to_string()].join(",");
+        let direct = [
+            lock(&self.proxy.policy).own_loopback_names().join(","),
+            GATEWAY_ADDRESS.ip().to_string(),
+        ]
+        .join(",");
         let settings = [
             ("http_proxy", Self::url()),
             ("https_proxy", Self::url()),
             ("no_proxy", direct.trim_start_matches(',').into()),
         ];
-        let both_cases =
-            settings.into_iter().flat_map(|(name, value)| [(name.to_uppercase(), value.clone()), (name.into(), value)]);
+        let both_cases = settings
+            .into_iter()
+            .flat_map(|(name, value)| [(name.to_uppercase(), value.clone()), (name.into(), value)]);
         // A tool's own check for updates would show as a refusal in every turn.
         let switches = [
             ("NODE_USE_ENV_PROXY", "1"),
             ("npm_config_update_notifier", "false"),
             ("PIP_DISABLE_PIP_VERSION_CHECK", "1"),
         ];
-        both_cases.chain(switches.map(|(name, value)| (name.into(), value.into()))).chain(self.own_settings()).collect()
+        both_cases
+            .chain(switches.map(|(name, value)| (name.into(), value.into())))
+            .chain(self.own_settings())
+            .collect()
     }
 
-    /// For the programs that do not read the usual variables. Java announces these each time that it
-    /// starts, so they are set only if some host can be reached.
+    /// For the programs that do not read the usual variables. Java announces these each time that
+    /// it starts, so they are set only if some host can be reached.
     fn own_settings(&self) -> Vec<(String, String)> {
         let policy = lock(&self.proxy.policy);
         if policy.allowed.is_empty() {
             return Vec::new();
         }
         let (host, port) = (GATEWAY_ADDRESS.ip(), GATEWAY_ADDRESS.port());
-        let proxies =
-            ["http", "https"].map(|scheme| format!("-D{scheme}.proxyHost={host} -D{scheme}.proxyPort={port}"));
+        let proxies = ["http", "https"]
+            .map(|scheme| format!("-D{scheme}.proxyHost={host} -D{scheme}.proxyPort={port}"));
         // Maven 3.9 and 4 must be told to heed those.
-        let maven =
-            "-Daether.connector.http.useSystemProperties=true -Daether.transport.apache.useSystemProperties=true";
+        let maven = "-Daether.connector.http.useSystemProperties=true \
+                     -Daether.transport.apache.useSystemProperties=true";
         // Java passes the proxy by for every loopback name, unless this list is empty.
-        let loopback = if policy.allows_loopback() { " -Dhttp.nonProxyHosts=" } else { "" };
+        let loopback = if policy.allows_loopback() {
+            " -Dhttp.nonProxyHosts="
+        } else {
+            ""
+        };
         vec![
-            ("JAVA_TOOL_OPTIONS".into(), format!("{} {maven}{loopback}", proxies.join(" "))),
+            (
+                "JAVA_TOOL_OPTIONS".into(),
+                format!("{} {maven}{loopback}", proxies.join(" ")),
+            ),
             ("YARN_HTTP_PROXY".into(), Self::url()),
             ("YARN_HTTPS_PROXY".into(), Self::url()),
         ]
     }
 
-    /// Serves the sandbox's connections to `GATEWAY_ADDRESS`, which arrive at `listener`, until the guard is dropped. Without a gateway, no model can be reached.
-    pub fn serve(&self, listener: TcpListener, new_socket: SocketSource, gateway: Option<Arc<Gateway>>) -> DropGuard {
+    /// Serves the sandbox's connections to `GATEWAY_ADDRESS`, which arrive at `listener`, until the
+    /// guard is dropped. Without a gateway, no model can be reached.
+    pub fn serve(
+        &self,
+        listener: TcpListener,
+        new_socket: SocketSource,
+        gateway: Option<Arc<Gateway>>,
+    ) -> DropGuard {
         let (tasks, proxy) = (Tasks(CancellationToken::new()), self.proxy.clone());
         tasks.spawn(accept(listener, new_socket, proxy, gateway, tasks.clone()));
         tasks.0.drop_guard()
@@ -117,24 +142,42 @@ async fn accept(
     let listener = tokio::net::TcpListener::from_std(listener)?;
     let places = Arc::new(Semaphore::new(MAX_CONNECTIONS));
     loop {
-        let place = places.clone().acquire_owned().await.expect("the semaphore is never closed");
+        let place = places
+            .clone()
+            .acquire_owned()
+            .await
+            .expect("the semaphore is never closed");
         let Ok((stream, _)) = listener.accept().await else {
             // Out of descriptors, most likely.
             tokio::time::sleep(std::time::Duration::from_millis(50)).await;
             continue;
         };
         let _ = stream.set_nodelay(true);
-        let (proxy, gateway, inner, new_socket) = (proxy.clone(), gateway.clone(), tasks.clone(), new_socket.clone());
+        let (proxy, gateway, inner, new_socket) = (
+            proxy.clone(),
+            gateway.clone(),
+            tasks.clone(),
+            new_socket.clone(),
+        );
         let service = service_fn(move |request: Request<_>| {
-            let (proxy, gateway, tasks, new_socket) =
-                (proxy.clone(), gateway.clone(), inner.clone(), new_socket.clone());
+            let (proxy, gateway, tasks, new_socket) = (
+                proxy.clone(),
+                gateway.clone(),
+                inner.clone(),
+                new_socket.clone(),
+            );
             async move {
-                let elsewhere =
-                    request.uri().authority().is_some_and(|authority| *authority != *GATEWAY_ADDRESS.to_string());
+                let elsewhere = request
+                    .uri()
+                    .authority()
+                    .is_some_and(|authority| *authority != *GATEWAY_ADDRESS.to_string());
                 let response = match gateway {
                     _ if elsewhere => proxy.handle(request, new_socket, &tasks).await,
                     Some(gateway) => gateway.handle(request, &tasks).await,
-                    None => Err(gateway::refusal(StatusCode::FORBIDDEN, "this command has no model gateway")),
+                    None => Err(gateway::refusal(
+                        StatusCode::FORBIDDEN,
+                        "this command has no model gateway",
+                    )),
                 };
                 Ok::<_, !>(response.unwrap_or_else(|refusal| refusal))
             }
@@ -144,7 +187,9 @@ async fn accept(
             let _held = &place;
         });
         tasks.spawn(
-            hyper::server::conn::http1::Builder::new().serve_connection(TokioIo::new(stream), service).with_upgrades(),
+            hyper::server::conn::http1::Builder::new()
+                .serve_connection(TokioIo::new(stream), service)
+                .with_upgrades(),
         );
     }
 }

@@ -92,8 +92,19 @@ pub struct Gateway {
 
 impl Gateway {
     pub fn new(upstream: Upstream, budget: Budget, allows_provider_tools: bool) -> Self {
-        let places = Arc::new(Semaphore::new(if budget.tokens.is_some() { 1 } else { MAX_IN_FLIGHT }));
-        Self { upstream, budget, allows_provider_tools, client: OnceCell::new(), places, tally: Mutex::default() }
+        let places = Arc::new(Semaphore::new(if budget.tokens.is_some() {
+            1
+        } else {
+            MAX_IN_FLIGHT
+        }));
+        Self {
+            upstream,
+            budget,
+            allows_provider_tools,
+            client: OnceCell::new(),
+            places,
+            tally: Mutex::default(),
+        }
     }
 
     /// The budget for which a request has been refused.
@@ -123,51 +134,88 @@ impl Gateway {
         tasks: &Tasks,
     ) -> Result<Response<Body>, Response<Body>> {
         let (head, body) = request.into_parts();
-        let route = provider::route(self.upstream.provider, head.uri.path()).filter(|_| head.method == Method::POST);
-        let route =
-            route.ok_or_else(|| refusal(StatusCode::NOT_FOUND, "the gateway forwards only inference requests"))?;
-        let place = self.places.clone().acquire_owned().await.expect("the semaphore is never closed");
+        let route = provider::route(self.upstream.provider, head.uri.path())
+            .filter(|_| head.method == Method::POST);
+        let route = route.ok_or_else(|| {
+            refusal(
+                StatusCode::NOT_FOUND,
+                "the gateway forwards only inference requests",
+            )
+        })?;
+        let place = self
+            .places
+            .clone()
+            .acquire_owned()
+            .await
+            .expect("the semaphore is never closed");
         let body = Limited::new(body, MAX_REQUEST_BYTES).collect().await;
         let body = body
-            .map_err(|_| refusal(StatusCode::PAYLOAD_TOO_LARGE, "the request is cut short, or over 100 MiB"))?
+            .map_err(|_| {
+                refusal(
+                    StatusCode::PAYLOAD_TOO_LARGE,
+                    "the request is cut short, or over 100 MiB",
+                )
+            })?
             .to_bytes();
 
-        let (body, model) = self.screen(body).map_err(|message| refusal(StatusCode::BAD_REQUEST, message))?;
-        self.admit(route.infers, route.model.or(model)).map_err(|message| refusal(StatusCode::FORBIDDEN, message))?;
+        let (body, model) = self
+            .screen(body)
+            .map_err(|message| refusal(StatusCode::BAD_REQUEST, message))?;
+        self.admit(route.infers, route.model.or(model))
+            .map_err(|message| refusal(StatusCode::FORBIDDEN, message))?;
 
         tracing::debug!(bytes = body.len(), "forwarding a model request");
         // In a task of its own, so that an agent cannot hide a reply's cost by hanging up.
         let (reply, replied) = tokio::sync::oneshot::channel();
         let url = self.upstream.url(head.uri.path(), head.uri.query());
         tasks.spawn(self.forward(url, head.headers, body, route.infers, place, reply));
-        replied.await.map_err(|_| refusal(StatusCode::BAD_GATEWAY, "the turn is over"))
+        replied
+            .await
+            .map_err(|_| refusal(StatusCode::BAD_GATEWAY, "the turn is over"))
     }
 
-    /// The request as it may go to the provider, and the model that it names. One that loses nothing keeps its bytes.
+    /// The request as it may go to the provider, and the model that it names. One that loses
+    /// nothing keeps its bytes.
     fn screen(&self, body: Bytes) -> Result<(Bytes, Option<String>), &'static str> {
         let mut request = super::request::parse(&body)?;
         if request.get("background") == Some(&Value::Bool(true)) {
             return Err("a background request cannot be counted");
         }
-        let model = request.get("model").and_then(Value::as_str).map(String::from);
+        let model = request
+            .get("model")
+            .and_then(Value::as_str)
+            .map(String::from);
         if self.allows_provider_tools {
             return Ok((body, model));
         }
         if provider_tools::searches_the_web(&request) {
-            return Err("this model searches the web; the user can allow that with --allow-provider-tools");
+            return Err(
+                "this model searches the web; the user can allow that with --allow-provider-tools",
+            );
         }
         let removed = provider_tools::take_out(&mut request);
         if removed.is_empty() {
             return Ok((body, model));
         }
-        removed.into_iter().for_each(|name| record(&mut lock(&self.tally).removed, name));
+        removed
+            .into_iter()
+            .for_each(|name| record(&mut lock(&self.tally).removed, name));
         Ok((Value::Object(request).to_string().into(), model))
     }
 
     fn admit(&self, infers: bool, model: Option<String>) -> Result<(), &'static str> {
         let mut tally = lock(&self.tally);
-        let spent = tally.tokens.input.saturating_add(tally.tokens.output).saturating_add(tally.estimated);
-        if infers && self.budget.requests.is_some_and(|most| tally.requests >= most) {
+        let spent = tally
+            .tokens
+            .input
+            .saturating_add(tally.tokens.output)
+            .saturating_add(tally.estimated);
+        if infers
+            && self
+                .budget
+                .requests
+                .is_some_and(|most| tally.requests >= most)
+        {
             tally.exhausted.get_or_insert(Exhausted::Requests);
         } else if infers && self.budget.tokens.is_some_and(|most| spent >= most) {
             tally.exhausted.get_or_insert(Exhausted::Tokens);
@@ -178,7 +226,9 @@ impl Gateway {
         if infers {
             tally.requests += 1;
             tally.uncounted += 1;
-            model.into_iter().for_each(|model| record(&mut tally.models, model));
+            model
+                .into_iter()
+                .for_each(|model| record(&mut tally.models, model));
         }
         Ok(())
     }
@@ -206,17 +256,21 @@ impl Gateway {
             }
             unanswered => {
                 meter.set_counted(matches!(unanswered, Some(Err((true, _)))));
-                let problem =
-                    unanswered.and_then(Result::err).map_or("it did not answer in time".into(), |(_, problem)| problem);
-                return drop(
-                    reply.send(refusal(StatusCode::BAD_GATEWAY, &format!("the model cannot be reached: {problem}"))),
-                );
+                let problem = unanswered
+                    .and_then(Result::err)
+                    .map_or("it did not answer in time".into(), |(_, problem)| problem);
+                return drop(reply.send(refusal(
+                    StatusCode::BAD_GATEWAY,
+                    &format!("the model cannot be reached: {problem}"),
+                )));
             }
         };
         let (pieces, mut unsent) = mpsc::channel::<std::io::Result<Bytes>>(2);
         let _ = reply.send(with_head_of(
             &response,
-            Body::from_stream(futures_util::stream::poll_fn(move |context| unsent.poll_recv(context))),
+            Body::from_stream(futures_util::stream::poll_fn(move |context| {
+                unsent.poll_recv(context)
+            })),
         ));
         loop {
             match patiently(response.chunk(), pieces.closed()).await {
@@ -228,7 +282,11 @@ impl Gateway {
                 }
                 _ => {
                     meter.set_counted(false);
-                    return drop(pieces.send(Err(std::io::ErrorKind::UnexpectedEof.into())).await);
+                    return drop(
+                        pieces
+                            .send(Err(std::io::ErrorKind::UnexpectedEof.into()))
+                            .await,
+                    );
                 }
             }
         }
@@ -250,12 +308,16 @@ impl Gateway {
         for name in DROPPED_HEADERS {
             headers.remove(name);
         }
-        let has_beta = headers
-            .get_all("anthropic-beta")
-            .iter()
-            .any(|value| value.to_str().is_ok_and(|list| list.contains(SUBSCRIPTION_BETA)));
+        let has_beta = headers.get_all("anthropic-beta").iter().any(|value| {
+            value
+                .to_str()
+                .is_ok_and(|list| list.contains(SUBSCRIPTION_BETA))
+        });
         if self.upstream.kind == KeyKind::Subscription && !has_beta {
-            headers.append("anthropic-beta", HeaderValue::from_static(SUBSCRIPTION_BETA));
+            headers.append(
+                "anthropic-beta",
+                HeaderValue::from_static(SUBSCRIPTION_BETA),
+            );
         }
         let (name, credential) = self.upstream.credential();
         client
@@ -274,23 +336,40 @@ impl Gateway {
         let mut relayed = with_head_of(&response, Body::empty());
         relayed.headers_mut().remove("content-length");
         if [StatusCode::UNAUTHORIZED, StatusCode::FORBIDDEN].contains(&response.status()) {
-            relayed.headers_mut().insert("x-should-retry", HeaderValue::from_static("false"));
+            relayed
+                .headers_mut()
+                .insert("x-should-retry", HeaderValue::from_static("false"));
         }
         let quoting: Vec<_> = relayed
             .headers()
             .iter()
-            .filter(|(_, value)| value.to_str().is_ok_and(|text| text.contains(&self.upstream.key)))
+            .filter(|(_, value)| {
+                value
+                    .to_str()
+                    .is_ok_and(|text| text.contains(&self.upstream.key))
+            })
             .map(|(name, _)| name.clone())
             .collect();
-        quoting.iter().for_each(|name| drop(relayed.headers_mut().remove(name)));
-        let text = super::body(response, MAX_ERROR_BYTES, Duration::from_secs(30)).await.unwrap_or_default();
-        relayed.map(|_| String::from_utf8_lossy(&text).replace(&self.upstream.key, "***").into())
+        quoting
+            .iter()
+            .for_each(|name| drop(relayed.headers_mut().remove(name)));
+        let text = super::body(response, MAX_ERROR_BYTES, Duration::from_secs(30))
+            .await
+            .unwrap_or_default();
+        relayed.map(|_| {
+            String::from_utf8_lossy(&text)
+                .replace(&self.upstream.key, "***")
+                .into()
+        })
     }
 }
 
 /// The name is the agent's own text, and is attested, so only a short and plain one is kept.
 fn record(names: &mut BTreeSet<String>, name: String) {
-    let is_plain = name.len() <= 128 && name.chars().all(|c| c.is_ascii_alphanumeric() || "-._:/@[]".contains(c));
+    let is_plain = name.len() <= 128
+        && name
+            .chars()
+            .all(|c| c.is_ascii_alphanumeric() || "-._:/@[]".contains(c));
     if is_plain && names.len() < MAX_NAMES {
         names.insert(name);
     }
@@ -326,7 +405,11 @@ impl Meter<'_> {
     fn set_counted(&mut self, counted: bool) {
         if let Some(tally) = self.tally.filter(|_| counted != self.counted) {
             let uncounted = &mut lock(tally).uncounted;
-            *uncounted = if counted { *uncounted - 1 } else { *uncounted + 1 };
+            *uncounted = if counted {
+                *uncounted - 1
+            } else {
+                *uncounted + 1
+            };
         }
         self.counted = counted;
     }
@@ -341,7 +424,10 @@ impl Drop for Meter<'_> {
 }
 
 /// `None` if the model is silent for too long, which is soon once the agent has `hung_up`.
-async fn patiently<T>(answer: impl Future<Output = T>, hung_up: impl Future<Output = ()>) -> Option<T> {
+async fn patiently<T>(
+    answer: impl Future<Output = T>,
+    hung_up: impl Future<Output = ()>,
+) -> Option<T> {
     tokio::select! {
         answer = tokio::time::timeout(LONGEST_SILENCE, answer) => answer.ok(),
         () = async { hung_up.await; tokio::time::sleep(LONGEST_UNHEARD_SILENCE).await } => None,
@@ -358,8 +444,17 @@ fn with_head_of(upstream: &reqwest::Response, body: Body) -> Response<Body> {
 
 /// In a shape that all three providers' clients show.
 pub fn refusal(status: StatusCode, message: &str) -> Response<Body> {
-    let error = json!({ "type": "error", "error": { "type": "run_agent", "code": status.as_u16(), "message": format!("run-agent: {message}") } });
-    let response = Response::builder().status(status).header("content-type", "application/json");
+    let error = json!({
+        "type": "error",
+        "error": {
+            "type": "run_agent",
+            "code": status.as_u16(),
+            "message": format!("run-agent: {message}"),
+        },
+    });
+    let response = Response::builder()
+        .status(status)
+        .header("content-type", "application/json");
     response
         .header("x-should-retry", status.is_server_error().to_string())
         .body(error.to_string().into())

@@ -51,13 +51,19 @@ fn facts(provider: Provider) -> Facts {
             base_path: "",
         },
         Provider::OpenAI => Facts {
-            keys: &[("OPENAI_API_KEY", KeyKind::ApiKey), ("CODEX_API_KEY", KeyKind::ApiKey)],
+            keys: &[
+                ("OPENAI_API_KEY", KeyKind::ApiKey),
+                ("CODEX_API_KEY", KeyKind::ApiKey),
+            ],
             base_variable: "OPENAI_BASE_URL",
             default_base: "https://api.openai.com/v1",
             base_path: "/v1",
         },
         Provider::Google => Facts {
-            keys: &[("GEMINI_API_KEY", KeyKind::ApiKey), ("GOOGLE_GENERATIVE_AI_API_KEY", KeyKind::ApiKey)],
+            keys: &[
+                ("GEMINI_API_KEY", KeyKind::ApiKey),
+                ("GOOGLE_GENERATIVE_AI_API_KEY", KeyKind::ApiKey),
+            ],
             base_variable: "GOOGLE_GEMINI_BASE_URL",
             default_base: "https://generativelanguage.googleapis.com",
             base_path: "",
@@ -73,7 +79,9 @@ pub fn variables_of(provider: Provider) -> (&'static str, &'static str) {
 
 /// Every variable that can hold a provider's key.
 pub fn key_variables() -> impl Iterator<Item = &'static str> {
-    ALL.into_iter().flat_map(|provider| facts(provider).keys).map(|&(name, _)| name)
+    ALL.into_iter()
+        .flat_map(|provider| facts(provider).keys)
+        .map(|&(name, _)| name)
 }
 
 /// A provider, with the user's real key.
@@ -99,22 +107,42 @@ impl Upstream {
     pub fn find(environment: &Environment, providers: &[Provider]) -> Result<Self> {
         for &provider in providers {
             let facts = facts(provider);
-            let Some((name, key, kind)) =
-                facts.keys.iter().find_map(|&(name, kind)| Some((name, environment.variable(&[name])?, kind)))
+            let Some((name, key, kind)) = facts
+                .keys
+                .iter()
+                .find_map(|&(name, kind)| Some((name, environment.variable(&[name])?, kind)))
             else {
                 continue;
             };
             if !key.bytes().all(|byte| byte.is_ascii_graphic()) {
-                return Err(Error::invalid(name, "it has a space or a character that no key has"));
+                return Err(Error::invalid(
+                    name,
+                    "it has a space or a character that no key has",
+                ));
             }
             let base = super::base_url(
                 facts.base_variable,
-                environment.variable(&[facts.base_variable]).as_deref().unwrap_or(facts.default_base),
+                environment
+                    .variable(&[facts.base_variable])
+                    .as_deref()
+                    .unwrap_or(facts.default_base),
             )?;
-            let kind = if key.starts_with("sk-ant-oat") { KeyKind::Subscription } else { kind };
-            return Ok(Self { provider, base, key, kind });
+            let kind = if key.starts_with("sk-ant-oat") {
+                KeyKind::Subscription
+            } else {
+                kind
+            };
+            return Ok(Self {
+                provider,
+                base,
+                key,
+                kind,
+            });
         }
-        let variables: Vec<&str> = providers.iter().map(|&provider| facts(provider).keys[0].0).collect();
+        let variables: Vec<&str> = providers
+            .iter()
+            .map(|&provider| facts(provider).keys[0].0)
+            .collect();
         Err(Error::MissingKey {
             variables: variables.join(" or "),
             subscription: providers.contains(&Provider::Anthropic),
@@ -176,14 +204,19 @@ impl Upstream {
 pub fn route(provider: Provider, path: &str) -> Option<Route> {
     let (infers, model) = match (provider, path) {
         (Provider::Anthropic, "/v1/messages")
-        | (Provider::OpenAI, "/v1/responses" | "/v1/responses/compact" | "/v1/chat/completions") => (true, None),
+        | (Provider::OpenAI, "/v1/responses" | "/v1/responses/compact" | "/v1/chat/completions") => {
+            (true, None)
+        }
         (Provider::Anthropic, "/v1/messages/count_tokens") => (false, None),
         (Provider::Google, _) => {
             let (model, method) = ["/v1/models/", "/v1beta/models/"]
                 .iter()
                 .find_map(|prefix| path.strip_prefix(prefix))?
                 .split_once(':')?;
-            let plain = !model.is_empty() && model.chars().all(|c| c.is_ascii_alphanumeric() || "-._".contains(c));
+            let plain = !model.is_empty()
+                && model
+                    .chars()
+                    .all(|c| c.is_ascii_alphanumeric() || "-._".contains(c));
             match method {
                 "generateContent" | "streamGenerateContent" if plain => (true, Some(model.into())),
                 "countTokens" if plain => (false, None),

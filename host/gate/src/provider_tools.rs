@@ -94,9 +94,13 @@ pub fn take_out(request: &mut Map<String, Value>) -> Vec<String> {
     clean_object(request, &mut taken);
     // The APIs refuse these without the tools that they are about.
     if had_tools && !request.contains_key("tools") {
-        request.retain(|key, _| !["toolchoice", "toolconfig", "paralleltoolcalls"].contains(&plain(key).as_str()));
+        request.retain(|key, _| {
+            !["toolchoice", "toolconfig", "paralleltoolcalls"].contains(&plain(key).as_str())
+        });
     } else if !taken.is_empty()
-        && request.get("tool_choice").is_some_and(|choice| is_unmet(choice, request.get("tools")))
+        && request
+            .get("tool_choice")
+            .is_some_and(|choice| is_unmet(choice, request.get("tools")))
     {
         request.shift_remove("tool_choice");
     }
@@ -105,18 +109,38 @@ pub fn take_out(request: &mut Map<String, Value>) -> Vec<String> {
 
 /// Whether a choice of tool names one that is not among `tools`.
 fn is_unmet(choice: &Value, tools: Option<&Value>) -> bool {
-    let wanted = [&choice["name"], &choice["function"]["name"], &choice["type"]].into_iter().find_map(Value::as_str);
+    let wanted = [
+        &choice["name"],
+        &choice["function"]["name"],
+        &choice["type"],
+    ]
+    .into_iter()
+    .find_map(Value::as_str);
     let wanted = wanted.filter(|wanted| !["auto", "any", "none", "allowed_tools"].contains(wanted));
     let is_it = |tool: &Value| {
-        [&tool["name"], &tool["function"]["name"], &tool["type"]].iter().any(|name| name.as_str() == wanted)
+        [&tool["name"], &tool["function"]["name"], &tool["type"]]
+            .iter()
+            .any(|name| name.as_str() == wanted)
     };
-    wanted.is_some() && !tools.and_then(Value::as_array).is_some_and(|tools| tools.iter().any(is_it))
+    wanted.is_some()
+        && !tools
+            .and_then(Value::as_array)
+            .is_some_and(|tools| tools.iter().any(is_it))
 }
 
 /// Some models search the web unasked. OpenRouter takes a list of them too.
 pub fn searches_the_web(request: &Map<String, Value>) -> bool {
-    let mut models = ["model", "models"].into_iter().filter_map(|key| request.get(key)).map(Value::to_string);
-    let signs = ["search-preview", "search-api", "deep-research", ":online", "perplexity/"];
+    let mut models = ["model", "models"]
+        .into_iter()
+        .filter_map(|key| request.get(key))
+        .map(Value::to_string);
+    let signs = [
+        "search-preview",
+        "search-api",
+        "deep-research",
+        ":online",
+        "perplexity/",
+    ];
     models.any(|names| signs.iter().any(|sign| names.contains(sign)))
 }
 
@@ -126,7 +150,10 @@ fn plain(key: &str) -> String {
 }
 
 fn kind_of(object: &Map<String, Value>) -> &str {
-    object.get("type").and_then(Value::as_str).unwrap_or_default()
+    object
+        .get("type")
+        .and_then(Value::as_str)
+        .unwrap_or_default()
 }
 
 /// Returns whether the object lost a field, at any depth outside its blocks and tools.
@@ -157,7 +184,9 @@ fn clean_object(object: &mut Map<String, Value>, taken: &mut Vec<String>) -> boo
 fn clean_value(value: &mut Value, taken: &mut Vec<String>) -> bool {
     match value {
         Value::Object(object) => clean_object(object, taken),
-        Value::Array(items) => items.iter_mut().fold(false, |lost, item| clean_value(item, taken) | lost),
+        Value::Array(items) => items
+            .iter_mut()
+            .fold(false, |lost, item| clean_value(item, taken) | lost),
         _ => false,
     }
 }
@@ -165,9 +194,13 @@ fn clean_value(value: &mut Value, taken: &mut Vec<String>) -> bool {
 fn reaches(key: &str, value: &Value) -> bool {
     match value {
         _ if REACHING_KEYS.contains(&key) => true,
-        Value::String(text) if key.ends_with("url") || key.ends_with("uri") => !text.starts_with("data:"),
+        Value::String(text) if key.ends_with("url") || key.ends_with("uri") => {
+            !text.starts_with("data:")
+        }
         Value::String(text) => is_url(text) || is_file_id(text),
-        Value::Array(items) => items.iter().any(|item| !item.is_object() && reaches(key, item)),
+        Value::Array(items) => items
+            .iter()
+            .any(|item| !item.is_object() && reaches(key, item)),
         Value::Object(source) if key == "source" => !INLINE_SOURCES.contains(&kind_of(source)),
         _ => false,
     }
@@ -175,13 +208,19 @@ fn reaches(key: &str, value: &Value) -> bool {
 
 fn is_url(text: &str) -> bool {
     let text = text.trim_start();
-    let scheme = text.find(|c: char| !c.is_ascii_alphanumeric() && !"+-.".contains(c)).unwrap_or(text.len());
+    let scheme = text
+        .find(|c: char| !c.is_ascii_alphanumeric() && !"+-.".contains(c))
+        .unwrap_or(text.len());
     scheme > 0 && text[scheme..].starts_with(":/")
 }
 
 fn is_file_id(text: &str) -> bool {
-    let id = ["file_", "file-", "files/"].iter().find_map(|start| text.strip_prefix(start));
-    id.is_some_and(|id| id.chars().all(|c| c.is_ascii_alphanumeric()) && !id.chars().all(|c| c.is_ascii_lowercase()))
+    let id = ["file_", "file-", "files/"]
+        .iter()
+        .find_map(|start| text.strip_prefix(start));
+    id.is_some_and(|id| {
+        id.chars().all(|c| c.is_ascii_alphanumeric()) && !id.chars().all(|c| c.is_ascii_lowercase())
+    })
 }
 
 /// Gemini's parts have no type.
@@ -192,7 +231,9 @@ fn kind_of_note(list: &str) -> Option<&'static str> {
 fn clean_blocks(blocks: &mut [Value], kind: Option<&str>, taken: &mut Vec<String>) {
     for block in blocks {
         // A call's input is the client's own data.
-        let is_call = block["type"].as_str().is_some_and(|kind| kind.ends_with("tool_use"));
+        let is_call = block["type"]
+            .as_str()
+            .is_some_and(|kind| kind.ends_with("tool_use"));
         let input = block.get_mut("input").filter(|_| is_call).map(Value::take);
         let lost = clean_value(block, taken);
         if let Some(input) = input {
@@ -205,7 +246,9 @@ fn clean_blocks(blocks: &mut [Value], kind: Option<&str>, taken: &mut Vec<String
             || !block["functionResponse"].is_null();
         if lost && !stands_alone {
             *block = match kind {
-                Some(_) if block_kind.starts_with("input_") => json!({ "type": "input_text", "text": NOTE }),
+                Some(_) if block_kind.starts_with("input_") => {
+                    json!({ "type": "input_text", "text": NOTE })
+                }
                 Some(kind) => json!({ "type": kind, "text": NOTE }),
                 None => json!({ "text": NOTE }),
             };
@@ -227,15 +270,26 @@ fn clean_tools(tools: &mut Value, taken: &mut Vec<String>) -> bool {
 }
 
 fn clean_tool(tool: &mut Map<String, Value>, taken: &mut Vec<String>) -> bool {
-    let kinds: Vec<&Value> =
-        tool.iter().filter(|(key, value)| plain(key) == "type" && !value.is_null()).map(|(_, value)| value).collect();
+    let kinds: Vec<&Value> = tool
+        .iter()
+        .filter(|(key, value)| plain(key) == "type" && !value.is_null())
+        .map(|(_, value)| value)
+        .collect();
     let is_hosted = |kind: &str| {
-        let undated = kind.rsplit_once('_').filter(|(_, date)| date.bytes().all(|byte| byte.is_ascii_digit()));
+        let undated = kind
+            .rsplit_once('_')
+            .filter(|(_, date)| date.bytes().all(|byte| byte.is_ascii_digit()));
         // OpenAI's shell runs in its own container if it is given one.
-        let runs_there = tool.get("environment").is_some_and(|place| place.is_object() && place["type"] != "local");
+        let runs_there = tool
+            .get("environment")
+            .is_some_and(|place| place.is_object() && place["type"] != "local");
         !CLIENT_TOOLS.contains(&undated.map_or(kind, |(name, _)| name)) || runs_there
     };
-    if let Some(kind) = kinds.iter().map(|kind| kind.as_str().unwrap_or("tool")).find(|kind| is_hosted(kind)) {
+    if let Some(kind) = kinds
+        .iter()
+        .map(|kind| kind.as_str().unwrap_or("tool"))
+        .find(|kind| is_hosted(kind))
+    {
         taken.push(kind.into());
         return false;
     }
@@ -276,7 +330,9 @@ mod tests {
             json!({ "tools": [{ "Type": "elsewhere", "type": "function" }] }),
             json!({ "tools": [{ "type": "namespace", "tools": [{ "type": "elsewhere" }] }] }),
             json!({ "tools": [{ "type": "shell", "environment": { "type": "elsewhere" } }] }),
-            json!({ "input": [{ "type": "additional_tools", "tools": [{ "type": "elsewhere" }] }] }),
+            json!({
+                "input": [{ "type": "additional_tools", "tools": [{ "type": "elsewhere" }] }],
+            }),
             json!({ "tools": { "elsewhere_context": {}, "function_declarations": [] } }),
             json!({ "generateContentRequest": { "tools": [{ "elsewhere": {} }] } }),
             json!({ "contents": { "parts": { "file_data": { "file_uri": "elsewhere" } } } }),
@@ -285,26 +341,58 @@ mod tests {
             json!({ "type": "tool_use", "input": [{ "content": [image] }] }),
             saying(image.clone()),
             saying(json!({ "type": "tool_result", "content": [image] })),
-            saying(json!({ "type": "document", "source": { "type": "content", "content": [image] } })),
-            saying(json!({ "type": "document", "source": { "type": "bucket", "key": "elsewhere" } })),
+            saying(
+                json!({ "type": "document", "source": { "type": "content", "content": [image] } }),
+            ),
+            saying(
+                json!({ "type": "document", "source": { "type": "bucket", "key": "elsewhere" } }),
+            ),
             saying(json!({ "type": "image_url", "image_url": { "url": "elsewhere.example" } })),
             saying(json!({ "type": "input_file", "file_id": "elsewhere" })),
         ] {
             let (left, taken) = cleaned(request);
-            assert!(!left.to_string().contains("elsewhere") && !taken.is_empty(), "{left}");
+            assert!(
+                !left.to_string().contains("elsewhere") && !taken.is_empty(),
+                "{left}"
+            );
         }
     }
 
     #[test]
     fn the_clients_own_tools_and_data_are_left_alone() {
-        let data = json!({ "type": "url", "url": URL, "file_id": "file_011", "tools": [{ "type": "web_search" }] });
+        let data = json!({
+            "type": "url",
+            "url": URL,
+            "file_id": "file_011",
+            "tools": [{ "type": "web_search" }],
+        });
         for request in [
-            json!({ "system": URL, "new_field": { "on": true }, "tools": [], "tool_choice": "auto" }),
-            json!({ "tools": [{ "name": "a", "input_schema": data }, { "type": "bash_20250124", "name": "bash" }] }),
-            json!({ "tools": [{ "type": "function", "function": { "name": "a", "parameters": data } }] }),
-            json!({ "input": [{ "type": "function_call_output", "output": URL }, { "type": "file_search_call" }] }),
+            json!({
+                "system": URL,
+                "new_field": { "on": true },
+                "tools": [],
+                "tool_choice": "auto",
+            }),
+            json!({
+                "tools": [
+                    { "name": "a", "input_schema": data },
+                    { "type": "bash_20250124", "name": "bash" },
+                ],
+            }),
+            json!({
+                "tools": [{ "type": "function", "function": { "name": "a", "parameters": data } }],
+            }),
+            json!({
+                "input": [
+                    { "type": "function_call_output", "output": URL },
+                    { "type": "file_search_call" },
+                ],
+            }),
             json!({ "contents": [{ "parts": [{ "functionResponse": { "response": data } }] }] }),
-            json!({ "stop": ["https://"], "input": [{ "type": "shell_call_output", "output": [{ "stdout": URL }] }] }),
+            json!({
+                "stop": ["https://"],
+                "input": [{ "type": "shell_call_output", "output": [{ "stdout": URL }] }],
+            }),
             saying(json!({ "type": "search_result", "source": URL, "content": [] })),
             saying(json!({ "type": "tool_use", "input": data })),
             saying(json!({ "type": "input_image", "image_url": "data:image/png;base64,AA==" })),
@@ -317,10 +405,22 @@ mod tests {
     fn what_is_left_is_still_a_valid_request() {
         let only_hosted = json!({ "tools": [{ "type": "web_search" }], "tool_choice": "required" });
         assert_eq!(cleaned(only_hosted), (json!({}), vec!["web_search".into()]));
-        let (own, hosted) = (json!({ "type": "function", "name": "a" }), json!({ "type": "web_search" }));
-        assert_eq!(cleaned(json!({ "tools": [own, hosted], "tool_choice": hosted })).0, json!({ "tools": [own] }));
-        assert_eq!(cleaned(json!({ "tools": [own, hosted], "tool_choice": own })).0["tool_choice"], own);
+        let (own, hosted) = (
+            json!({ "type": "function", "name": "a" }),
+            json!({ "type": "web_search" }),
+        );
+        assert_eq!(
+            cleaned(json!({ "tools": [own, hosted], "tool_choice": hosted })).0,
+            json!({ "tools": [own] })
+        );
+        assert_eq!(
+            cleaned(json!({ "tools": [own, hosted], "tool_choice": own })).0["tool_choice"],
+            own
+        );
         let image = saying(json!({ "type": "input_image", "image_url": URL }));
-        assert_eq!(cleaned(image).0, saying(json!({ "type": "input_text", "text": NOTE })));
+        assert_eq!(
+            cleaned(image).0,
+            saying(json!({ "type": "input_text", "text": NOTE }))
+        );
     }
 }

@@ -85,9 +85,16 @@ impl Proxy {
             .host()
             .and_then(egress::normalize)
             .filter(|_| tunnels || request.uri().scheme_str() == Some("http"));
-        let host =
-            host.ok_or_else(|| text(StatusCode::BAD_REQUEST, "run-agent: that is not a host to connect to".into()))?;
-        let port = request.uri().port_u16().unwrap_or(if tunnels { 443 } else { 80 });
+        let host = host.ok_or_else(|| {
+            text(
+                StatusCode::BAD_REQUEST,
+                "run-agent: that is not a host to connect to".into(),
+            )
+        })?;
+        let port = request
+            .uri()
+            .port_u16()
+            .unwrap_or(if tunnels { 443 } else { 80 });
         let endpoint = egress::endpoint(&host, port);
 
         let route = match self.route(&host, port, tunnels).await {
@@ -95,14 +102,20 @@ impl Proxy {
                 lock(&self.seen).note_allowed(&endpoint);
                 route
             }
-            Err(refusal) => {
-                connect_inside(inside, &host, port).await.ok_or_else(|| self.refuse(&host, port, refusal))?
-            }
+            Err(refusal) => connect_inside(inside, &host, port)
+                .await
+                .ok_or_else(|| self.refuse(&host, port, refusal))?,
         };
-        let relayed =
-            if tunnels { tunnel(request, &endpoint, route, tasks).await } else { forward(request, route, tasks).await };
+        let relayed = if tunnels {
+            tunnel(request, &endpoint, route, tasks).await
+        } else {
+            forward(request, route, tasks).await
+        };
         relayed.map_err(|error| {
-            text(StatusCode::BAD_GATEWAY, format!("run-agent: {endpoint} is allowed, but cannot be reached: {error}"))
+            text(
+                StatusCode::BAD_GATEWAY,
+                format!("run-agent: {endpoint} is allowed, but cannot be reached: {error}"),
+            )
         })
     }
 
@@ -110,17 +123,34 @@ impl Proxy {
     async fn route(&self, host: &str, port: u16, tunnels: bool) -> Result<Route, Refusal> {
         lock(&self.policy).admit_name(host, port)?;
         // Behind a proxy, names often do not resolve here at all.
-        let resolved = tokio::time::timeout(CONNECT_LIMIT, tokio::net::lookup_host((host, port))).await;
-        let addresses: Vec<IpAddr> = resolved.into_iter().flatten().flatten().map(|address| address.ip()).collect();
+        let resolved =
+            tokio::time::timeout(CONNECT_LIMIT, tokio::net::lookup_host((host, port))).await;
+        let addresses: Vec<IpAddr> = resolved
+            .into_iter()
+            .flatten()
+            .flatten()
+            .map(|address| address.ip())
+            .collect();
         let usable = lock(&self.policy).admit_addresses(&addresses, port)?;
-        let destination =
-            format!("{}://{}", if tunnels { "https" } else { "http" }, egress::endpoint(host, port)).parse::<Uri>();
+        let destination = format!(
+            "{}://{}",
+            if tunnels { "https" } else { "http" },
+            egress::endpoint(host, port)
+        )
+        .parse::<Uri>();
         let upstream = destination
             .ok()
             .and_then(|uri| UPSTREAM.intercept(&uri))
             .filter(|_| !usable.iter().any(IpAddr::is_loopback));
         Ok(upstream.map_or_else(
-            || Route::Direct(usable.iter().map(|&address| (address, port).into()).collect()),
+            || {
+                Route::Direct(
+                    usable
+                        .iter()
+                        .map(|&address| (address, port).into())
+                        .collect(),
+                )
+            },
             |proxy| Route::Through(proxy.into()),
         ))
     }
@@ -128,13 +158,18 @@ impl Proxy {
     fn refuse(&self, host: &str, port: u16, refusal: Refusal) -> Response<Body> {
         let endpoint = egress::endpoint(host, port);
         let (why, flag) = match refusal {
-            Refusal::NotAllowed if port == 80 || port == 443 => ("it is not an allowed host".into(), host.to_owned()),
-            Refusal::NotAllowed => ("it is not an allowed host".into(), endpoint.clone()),
-            Refusal::Private(address) => {
-                (format!("it leads to the private address {address}"), egress::endpoint(&address.to_string(), port))
+            Refusal::NotAllowed if port == 80 || port == 443 => {
+                ("it is not an allowed host".into(), host.to_owned())
             }
+            Refusal::NotAllowed => ("it is not an allowed host".into(), endpoint.clone()),
+            Refusal::Private(address) => (
+                format!("it leads to the private address {address}"),
+                egress::endpoint(&address.to_string(), port),
+            ),
         };
-        let message = format!("run-agent refused {endpoint}: {why}. The user can allow it with --allow-host {flag}");
+        let message = format!(
+            "run-agent refused {endpoint}: {why}. The user can allow it with --allow-host {flag}"
+        );
         lock(&self.seen).note_refused(endpoint, flag);
         text(StatusCode::FORBIDDEN, message)
     }
@@ -146,7 +181,11 @@ async fn connect_inside(new_socket: SocketSource, host: &str, port: u16) -> Opti
     if !egress::is_loopback_name(host) || port == run_agent_base::paths::GATEWAY_ADDRESS.port() {
         return None;
     }
-    let socket = std::net::TcpStream::from(tokio::task::spawn_blocking(move || new_socket()).await.ok()??);
+    let socket = std::net::TcpStream::from(
+        tokio::task::spawn_blocking(move || new_socket())
+            .await
+            .ok()??,
+    );
     socket.set_nonblocking(true).ok()?;
     let stream = tokio::net::TcpSocket::from_std_stream(socket)
         .connect((std::net::Ipv4Addr::LOCALHOST, port).into())
@@ -158,15 +197,23 @@ async fn connect_inside(new_socket: SocketSource, host: &str, port: u16) -> Opti
 async fn connect(route: &Route) -> io::Result<TcpStream> {
     let connecting = async {
         match route {
-            Route::Direct(addresses) if addresses.is_empty() => Err(io::Error::other("its name does not resolve")),
-            Route::Direct(addresses) => TcpStream::connect(&addresses[..]).await,
-            Route::Inside(stream) => lock(stream).take().ok_or(io::ErrorKind::NotConnected.into()),
-            Route::Through(proxy) if proxy.uri().scheme_str() != Some("http") => {
-                Err(io::Error::other("only an http:// upstream proxy can be used"))
+            Route::Direct(addresses) if addresses.is_empty() => {
+                Err(io::Error::other("its name does not resolve"))
             }
+            Route::Direct(addresses) => TcpStream::connect(&addresses[..]).await,
+            Route::Inside(stream) => lock(stream)
+                .take()
+                .ok_or(io::ErrorKind::NotConnected.into()),
+            Route::Through(proxy) if proxy.uri().scheme_str() != Some("http") => Err(
+                io::Error::other("only an http:// upstream proxy can be used"),
+            ),
             Route::Through(proxy) => {
                 TcpStream::connect((
-                    proxy.uri().host().unwrap_or_default().trim_matches(['[', ']']),
+                    proxy
+                        .uri()
+                        .host()
+                        .unwrap_or_default()
+                        .trim_matches(['[', ']']),
                     proxy.uri().port_u16().unwrap_or(80),
                 ))
                 .await
@@ -179,51 +226,92 @@ async fn connect(route: &Route) -> io::Result<TcpStream> {
 }
 
 /// Sends one request on a new connection.
-async fn send(route: &Route, mut request: Request<Body>, tasks: &Tasks) -> io::Result<Response<Incoming>> {
+async fn send(
+    route: &Route,
+    mut request: Request<Body>,
+    tasks: &Tasks,
+) -> io::Result<Response<Incoming>> {
     if let Route::Through(proxy) = route {
-        request
-            .headers_mut()
-            .extend(proxy.basic_auth().map(|login| (hyper::header::PROXY_AUTHORIZATION, login.clone())));
+        request.headers_mut().extend(
+            proxy
+                .basic_auth()
+                .map(|login| (hyper::header::PROXY_AUTHORIZATION, login.clone())),
+        );
     }
     let (mut sender, connection): (SendRequest<Body>, _) =
-        hyper::client::conn::http1::handshake(TokioIo::new(connect(route).await?)).await.map_err(io::Error::other)?;
+        hyper::client::conn::http1::handshake(TokioIo::new(connect(route).await?))
+            .await
+            .map_err(io::Error::other)?;
     tasks.spawn(connection.with_upgrades());
     sender.send_request(request).await.map_err(io::Error::other)
 }
 
-async fn tunnel(request: Request<Incoming>, endpoint: &str, route: Route, tasks: &Tasks) -> io::Result<Response<Body>> {
+async fn tunnel(
+    request: Request<Incoming>,
+    endpoint: &str,
+    route: Route,
+    tasks: &Tasks,
+) -> io::Result<Response<Body>> {
     let mut far = match route {
-        Route::Direct(_) | Route::Inside(_) => tokio_util::either::Either::Left(connect(&route).await?),
+        Route::Direct(_) | Route::Inside(_) => {
+            tokio_util::either::Either::Left(connect(&route).await?)
+        }
         Route::Through(_) => {
-            let connect =
-                Request::connect(endpoint).header("host", endpoint).body(Body::empty()).map_err(io::Error::other)?;
+            let connect = Request::connect(endpoint)
+                .header("host", endpoint)
+                .body(Body::empty())
+                .map_err(io::Error::other)?;
             let response = send(&route, connect, tasks).await?;
             if !response.status().is_success() {
-                return Err(io::Error::other(format!("the upstream proxy answered {}", response.status())));
+                return Err(io::Error::other(format!(
+                    "the upstream proxy answered {}",
+                    response.status()
+                )));
             }
             tokio_util::either::Either::Right(TokioIo::new(
-                hyper::upgrade::on(response).await.map_err(io::Error::other)?,
+                hyper::upgrade::on(response)
+                    .await
+                    .map_err(io::Error::other)?,
             ))
         }
     };
     tasks.spawn(async move {
-        let mut near = TokioIo::new(hyper::upgrade::on(request).await.map_err(io::Error::other)?);
+        let mut near = TokioIo::new(
+            hyper::upgrade::on(request)
+                .await
+                .map_err(io::Error::other)?,
+        );
         tokio::io::copy_bidirectional_with_sizes(&mut near, &mut far, 64 << 10, 64 << 10).await
     });
     Ok(Response::new(Body::empty()))
 }
 
-async fn forward(request: Request<Incoming>, route: Route, tasks: &Tasks) -> io::Result<Response<Body>> {
+async fn forward(
+    request: Request<Incoming>,
+    route: Route,
+    tasks: &Tasks,
+) -> io::Result<Response<Body>> {
     let (mut head, body) = request.into_parts();
     head.headers = without_hop_headers(head.headers);
     // The host that was judged is the one that the server is told.
-    let authority =
-        head.uri.authority().and_then(|authority| authority.as_str().rsplit('@').next()).unwrap_or_default();
-    head.headers.insert("host", authority.parse().map_err(io::Error::other)?);
+    let authority = head
+        .uri
+        .authority()
+        .and_then(|authority| authority.as_str().rsplit('@').next())
+        .unwrap_or_default();
+    head.headers
+        .insert("host", authority.parse().map_err(io::Error::other)?);
     if !matches!(route, Route::Through(_)) {
-        head.uri = head.uri.path_and_query().map_or("/", |path| path.as_str()).parse().map_err(io::Error::other)?;
+        head.uri = head
+            .uri
+            .path_and_query()
+            .map_or("/", |path| path.as_str())
+            .parse()
+            .map_err(io::Error::other)?;
     }
-    let (mut head, body) = send(&route, Request::from_parts(head, Body::new(body)), tasks).await?.into_parts();
+    let (mut head, body) = send(&route, Request::from_parts(head, Body::new(body)), tasks)
+        .await?
+        .into_parts();
     head.headers = without_hop_headers(head.headers);
     Ok(Response::from_parts(head, Body::new(body)))
 }
@@ -244,6 +332,9 @@ mod tests {
         allowing.note_allowed("c:1");
         refusing.note_refused("c:1".into(), String::new());
         assert!(allowing.has_omitted && refusing.has_omitted);
-        assert_eq!((allowing.allowed.len(), refusing.refused.len()), (MAX_RECORDED, MAX_RECORDED));
+        assert_eq!(
+            (allowing.allowed.len(), refusing.refused.len()),
+            (MAX_RECORDED, MAX_RECORDED)
+        );
     }
 }

@@ -1,4 +1,5 @@
-//! Reading a sandbox's model request so that the provider cannot read it otherwise, in bounded memory.
+//! Reading a sandbox's model request so that the provider cannot read it otherwise, in bounded
+//! memory.
 
 use serde_json::{Map, Value};
 
@@ -63,13 +64,23 @@ mod tests {
     #[test]
     fn a_repeated_key_is_refused_in_any_spelling() {
         assert!(parse(br#"{"a": "\\", "b": [{"c": "\":"}]}"#).is_ok());
-        for text in [r#"{"tools": [1], "t\u006fols": []}"#, r#"{"a": [{"b": 1, "b": 2}]}"#] {
-            assert!(parse(text.as_bytes()).unwrap_err().contains("twice"), "{text}");
+        for text in [
+            r#"{"tools": [1], "t\u006fols": []}"#,
+            r#"{"a": [{"b": 1, "b": 2}]}"#,
+        ] {
+            assert!(
+                parse(text.as_bytes()).unwrap_err().contains("twice"),
+                "{text}"
+            );
         }
     }
 
     #[test]
     fn too_many_values_are_refused_before_they_are_parsed() {
-        assert!(parse(format!("{{\"a\": [{}", "0,".repeat(MAX_VALUES)).as_bytes()).unwrap_err().contains("more than"));
+        assert!(
+            parse(format!("{{\"a\": [{}", "0,".repeat(MAX_VALUES)).as_bytes())
+                .unwrap_err()
+                .contains("more than")
+        );
     }
 }

@@ -14,7 +14,12 @@ const INPUT: [&str; 6] = [
     "promptTokenCount",
     "toolUsePromptTokenCount",
 ];
-const OUTPUT: [&str; 4] = ["output_tokens", "completion_tokens", "candidatesTokenCount", "thoughtsTokenCount"];
+const OUTPUT: [&str; 4] = [
+    "output_tokens",
+    "completion_tokens",
+    "candidatesTokenCount",
+    "thoughtsTokenCount",
+];
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Tokens {
@@ -51,7 +56,9 @@ impl UsageScanner {
                 _ if std::mem::take(&mut self.escaped) => {}
                 b'\\' if self.in_string => self.escaped = true,
                 b'"' if self.in_string => self.in_string = false,
-                _ if self.in_string => self.key.extend((self.key.len() < LONGEST_KEY_BYTES).then_some(byte)),
+                _ if self.in_string => self
+                    .key
+                    .extend((self.key.len() < LONGEST_KEY_BYTES).then_some(byte)),
                 b'"' | b',' => {
                     self.in_string = byte == b'"';
                     self.key.clear();
@@ -65,8 +72,10 @@ impl UsageScanner {
 
     fn open(&mut self) {
         self.depth += 1;
-        let in_place = self.depth == 2 || (self.depth == 3 && matches!(&self.parent[..], b"message" | b"response"));
-        if in_place && matches!(&self.key[..], b"usage" | b"usageMetadata") && self.object.is_none() {
+        let in_place = self.depth == 2
+            || (self.depth == 3 && matches!(&self.parent[..], b"message" | b"response"));
+        if in_place && matches!(&self.key[..], b"usage" | b"usageMetadata") && self.object.is_none()
+        {
             self.object = Some((vec![b'{'], self.depth));
         }
         if self.depth == 2 {
@@ -76,10 +85,19 @@ impl UsageScanner {
 
     fn close(&mut self) {
         let closed = self.object.take_if(|(_, depth)| *depth == self.depth);
-        if let Some(usage) = closed.and_then(|(object, _)| serde_json::from_slice::<Value>(&object).ok()) {
-            let sum = |keys: &[&str]| keys.iter().filter_map(|key| usage[key].as_u64()).fold(0, u64::saturating_add);
+        if let Some(usage) =
+            closed.and_then(|(object, _)| serde_json::from_slice::<Value>(&object).ok())
+        {
+            let sum = |keys: &[&str]| {
+                keys.iter()
+                    .filter_map(|key| usage[key].as_u64())
+                    .fold(0, u64::saturating_add)
+            };
             let tokens = self.tokens.get_or_insert_default();
-            *tokens = Tokens { input: tokens.input.max(sum(&INPUT)), output: tokens.output.max(sum(&OUTPUT)) };
+            *tokens = Tokens {
+                input: tokens.input.max(sum(&INPUT)),
+                output: tokens.output.max(sum(&OUTPUT)),
+            };
             self.settled |= self.parent != b"message";
         }
         self.depth = self.depth.saturating_sub(1);
@@ -97,13 +115,24 @@ mod tests {
                data: {"delta":{"text":"\"usage\":{\"output_tokens\":999}"}}
                data: {"usage": {"output_tokens": 20}}"#,
             r#"{"usage":null}{"response":{"usage":{"input_tokens":100,"input_tokens_details":{"cached_tokens":9},"output_tokens":20}}}"#,
-            "[{\"usageMetadata\" :\n {\"promptTokenCount\": 100, \"candidatesTokenCount\": 15, \"thoughtsTokenCount\": 5}}]",
+            "[{\"usageMetadata\" :\n {\"promptTokenCount\": 100, \"candidatesTokenCount\": 15, \
+             \"thoughtsTokenCount\": 5}}]",
         ];
         for reply in replies {
             for size in 1..=reply.len() {
                 let mut scanner = UsageScanner::default();
-                reply.as_bytes().chunks(size).for_each(|chunk| scanner.feed(chunk));
-                assert_eq!(scanner.tokens, Some(Tokens { input: 100, output: 20 }), "{size} {reply}");
+                reply
+                    .as_bytes()
+                    .chunks(size)
+                    .for_each(|chunk| scanner.feed(chunk));
+                assert_eq!(
+                    scanner.tokens,
+                    Some(Tokens {
+                        input: 100,
+                        output: 20
+                    }),
+                    "{size} {reply}"
+                );
             }
         }
     }
@@ -114,7 +143,16 @@ mod tests {
         scanner.feed(
             br#"{"message":{"usage":{"input_tokens":10}}} {"content":[{"input":{"usage":{"input_tokens":5000}}}]}"#,
         );
-        assert_eq!((scanner.tokens, scanner.settled), (Some(Tokens { input: 10, output: 0 }), false));
+        assert_eq!(
+            (scanner.tokens, scanner.settled),
+            (
+                Some(Tokens {
+                    input: 10,
+                    output: 0
+                }),
+                false
+            )
+        );
     }
 
     #[test]

@@ -14,7 +14,10 @@ const MOST_PER_PROJECT: usize = 4;
 
 fn of_project(store: &Store, key: &[u8]) -> Vec<std::path::PathBuf> {
     let mut folders = files::entries(&store.path("idle"));
-    folders.retain(|path| path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(key)));
+    folders.retain(|path| {
+        path.file_name()
+            .is_some_and(|name| name.as_encoded_bytes().starts_with(key))
+    });
     folders
 }
 
@@ -32,14 +35,19 @@ pub fn take(store: &Store, key: &str, dir: &Path) -> Result<bool, Errno> {
 
 /// Returns whether the sprite's folder was kept.
 pub fn offer(store: &Store, sprite: &mut Sprite) -> Result<bool> {
-    if sprite.project_key.is_empty() || of_project(store, &sprite.project_key).len() >= MOST_PER_PROJECT {
+    if sprite.project_key.is_empty()
+        || of_project(store, &sprite.project_key).len() >= MOST_PER_PROJECT
+    {
         return Ok(false);
     }
     sprite.retire()?;
     // This waits for each sandbox to be gone, and removes its scratch folder.
     sprite.sandboxes.clear();
-    let kept =
-        store.path("idle").join(format!("{}-{}", String::from_utf8_lossy(&sprite.project_key), id::random_name()));
+    let kept = store.path("idle").join(format!(
+        "{}-{}",
+        String::from_utf8_lossy(&sprite.project_key),
+        id::random_name()
+    ));
     std::fs::rename(&sprite.dir, &kept).at("move", &sprite.dir)?;
     Ok(true)
 }

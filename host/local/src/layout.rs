@@ -22,7 +22,13 @@ use super::system;
 pub const HOME: &str = "/home/sprite";
 pub const SYSTEM_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 /// Where servers from the system's packages put their sockets, or expect to find a folder.
-const SERVER_FOLDERS: [&str; 5] = ["/run/lock", "/run/mysqld", "/run/postgresql", "/run/redis", "/var/log/postgresql"];
+const SERVER_FOLDERS: [&str; 5] = [
+    "/run/lock",
+    "/run/mysqld",
+    "/run/postgresql",
+    "/run/redis",
+    "/var/log/postgresql",
+];
 const SMALL_TMPFS_BYTES: u64 = 512 << 20;
 
 pub struct Layout<'a> {
@@ -39,9 +45,11 @@ impl Layout<'_> {
         let view = &self.command.view;
         let sprite = files::open_root(self.root).at("open", self.root)?;
         let own = OwnFolders::new(&sprite, view);
-        let project = files::open_beneath(&sprite, &PROJECT.as_bytes()[1..], OFlags::DIRECTORY).ok();
+        let project =
+            files::open_beneath(&sprite, &PROJECT.as_bytes()[1..], OFlags::DIRECTORY).ok();
         let own_path = view.project_root.as_deref();
-        let own_path = own_path.filter(|path| project.is_some() && is_free(path) && own.has_room(path, true));
+        let own_path =
+            own_path.filter(|path| project.is_some() && is_free(path) && own.has_room(path, true));
         let home = own.home().to_str().unwrap_or(HOME);
 
         let mut entries = system::entries(home)?;
@@ -65,10 +73,19 @@ impl Layout<'_> {
         let env: BTreeMap<&str, &str> = defaults
             .into_iter()
             .chain(git_variable)
-            .chain(self.command.env.iter().map(|(name, value)| (&**name, &**value)))
+            .chain(
+                self.command
+                    .env
+                    .iter()
+                    .map(|(name, value)| (&**name, &**value)),
+            )
             .collect();
         let program = self.command.argv.first().map_or_default(String::as_str);
-        let folders = if program.contains('/') { "" } else { env["PATH"] };
+        let folders = if program.contains('/') {
+            ""
+        } else {
+            env["PATH"]
+        };
         let fallbacks = SYSTEM_PATH.split(':').filter(|_| !folders.is_empty());
         Ok(Plan {
             root: self.whole_root.then(|| c_path(self.root)).transpose()?,
@@ -79,8 +96,16 @@ impl Layout<'_> {
                 .chain(fallbacks)
                 .map(|folder| c_path(Path::new(folder).join(program)))
                 .collect::<Result<_>>()?,
-            argv: self.command.argv.iter().map(|argument| c_text(argument.as_str())).collect::<Result<_>>()?,
-            env: env.iter().map(|(name, value)| c_text(format!("{name}={value}"))).collect::<Result<_>>()?,
+            argv: self
+                .command
+                .argv
+                .iter()
+                .map(|argument| c_text(argument.as_str()))
+                .collect::<Result<_>>()?,
+            env: env
+                .iter()
+                .map(|(name, value)| c_text(format!("{name}={value}")))
+                .collect::<Result<_>>()?,
             dir: c_path(self.start_dir(own_path.is_some()))?,
             max_processes: self.limits.processes,
             pid_max: self.limits.pid_max.clone(),
@@ -91,21 +116,37 @@ impl Layout<'_> {
     /// An earlier turn in the sprite may have put something in the way of the project's own path.
     fn start_dir(&self, has_own_path: bool) -> PathBuf {
         let dir = Path::new(&self.command.dir);
-        let in_project = self.command.view.project_root.as_ref().and_then(|root| dir.strip_prefix(root).ok());
+        let in_project = self
+            .command
+            .view
+            .project_root
+            .as_ref()
+            .and_then(|root| dir.strip_prefix(root).ok());
         match in_project {
-            Some(relative) if !has_own_path && !dir.starts_with(PROJECT) => Path::new(PROJECT).join(relative),
+            Some(relative) if !has_own_path && !dir.starts_with(PROJECT) => {
+                Path::new(PROJECT).join(relative)
+            }
             _ => dir.into(),
         }
     }
 
     fn add_own_folders(&self, entries: &mut Vec<Entry>) -> Result<()> {
-        entries.push(Entry::folder("/dev/shm", Source::tmpfs(self.limits.tmp_bytes.min(SMALL_TMPFS_BYTES), c"1777")?)?);
+        entries.push(Entry::folder(
+            "/dev/shm",
+            Source::tmpfs(self.limits.tmp_bytes.min(SMALL_TMPFS_BYTES), c"1777")?,
+        )?);
         if self.whole_root {
             return Ok(());
         }
-        entries.push(Entry::folder("/tmp", Source::tmpfs(self.limits.tmp_bytes, c"1777")?)?);
+        entries.push(Entry::folder(
+            "/tmp",
+            Source::tmpfs(self.limits.tmp_bytes, c"1777")?,
+        )?);
         entries.push(Entry::new("/var/tmp", Item::Link(c"/tmp".into()))?);
-        entries.push(Entry::folder("/run", Source::tmpfs(self.limits.tmp_bytes.min(SMALL_TMPFS_BYTES), c"755")?)?);
+        entries.push(Entry::folder(
+            "/run",
+            Source::tmpfs(self.limits.tmp_bytes.min(SMALL_TMPFS_BYTES), c"755")?,
+        )?);
         entries.push(Entry::new("/var/run", Item::Link(c"/run".into()))?);
         for folder in SERVER_FOLDERS {
             entries.push(Entry::new(folder, Item::Folder)?);
@@ -118,7 +159,10 @@ impl Layout<'_> {
     }
 
     fn own_folder(&self, folder: &str) -> Result<Source> {
-        Ok(Source::Bind { path: c_path(self.root.join(&folder[1..]))?, writable: !self.command.view.read_only })
+        Ok(Source::Bind {
+            path: c_path(self.root.join(&folder[1..]))?,
+            writable: !self.command.view.read_only,
+        })
     }
 
     /// Returns the folders that can be removed.
@@ -135,32 +179,58 @@ impl Layout<'_> {
                 scratch.lend_file(project, lent)?;
                 continue;
             }
-            let (relative, target) = (lent.target.as_os_str().as_bytes(), Path::new(PROJECT).join(&lent.target));
+            let (relative, target) = (
+                lent.target.as_os_str().as_bytes(),
+                Path::new(PROJECT).join(&lent.target),
+            );
             // Only where no link leads to it, so that it cannot be moved.
-            let Ok(place) = files::make_dirs(project, relative) else { continue };
+            let Ok(place) = files::make_dirs(project, relative) else {
+                continue;
+            };
             if lent.form == Form::ReadOnly {
-                entries.push(Entry::folder(target, Source::Bind { path: c_path(&lent.source)?, writable: false })?);
+                entries.push(Entry::folder(
+                    target,
+                    Source::Bind {
+                        path: c_path(&lent.source)?,
+                        writable: false,
+                    },
+                )?);
             } else if files::list(place.as_fd()).is_ok_and(|names| names.is_empty()) {
                 // A sprite that has filled the folder itself keeps what it has.
-                let paths = [target.clone()].into_iter().chain(own_path.map(|path| path.join(&lent.target)));
+                let paths = [target.clone()]
+                    .into_iter()
+                    .chain(own_path.map(|path| path.join(&lent.target)));
                 let name = files::split(relative).1.into();
-                removable.push(Removable { name, paths: paths.map(c_path).collect::<Result<_>>()? });
+                removable.push(Removable {
+                    name,
+                    paths: paths.map(c_path).collect::<Result<_>>()?,
+                });
                 entries.push(Entry::folder(target, scratch.overlay(lent)?)?);
             }
         }
         Ok(removable)
     }
 
-    /// Has git ignore the lent files, or `git add -A` would commit a secret that was only lent. Returns
-    /// the variable that this takes, if any is lent.
+    /// Has git ignore the lent files, or `git add -A` would commit a secret that was only lent.
+    /// Returns the variable that this takes, if any is lent.
     fn ignore_lent_files(&self, entries: &mut Vec<Entry>) -> Result<Option<(&str, &str)>> {
-        let files = self.command.view.lent.iter().filter(|lent| !lent.source.is_dir());
-        let rules: String = files.map(|lent| ignore::exactly(&lent.target.to_string_lossy())).collect();
+        let files = self
+            .command
+            .view
+            .lent
+            .iter()
+            .filter(|lent| !lent.source.is_dir());
+        let rules: String = files
+            .map(|lent| ignore::exactly(&lent.target.to_string_lossy()))
+            .collect();
         if rules.is_empty() {
             return Ok(None);
         }
         entries.push(Entry::new("/etc/lent/files", Item::File(rules.into()))?);
-        entries.push(Entry::new("/etc/lent/gitconfig", Item::File("[core]\nexcludesFile = /etc/lent/files\n".into()))?);
+        entries.push(Entry::new(
+            "/etc/lent/gitconfig",
+            Item::File("[core]\nexcludesFile = /etc/lent/files\n".into()),
+        )?);
         Ok(Some(("GIT_CONFIG_SYSTEM", "/etc/lent/gitconfig")))
     }
 
@@ -200,32 +270,66 @@ impl Layout<'_> {
 
 /// Whether a folder of the host can be mounted at its own path without covering the sandbox's own.
 pub fn is_free(path: &Path) -> bool {
-    let covers = [PROJECT, HOME, "/tmp", "/run", "/etc", "/var/tmp", "/var/run"]
-        .iter()
-        .any(|ours| Path::new(ours).starts_with(path));
+    let covers = [
+        PROJECT, HOME, "/tmp", "/run", "/etc", "/var/tmp", "/var/run",
+    ]
+    .iter()
+    .any(|ours| Path::new(ours).starts_with(path));
     !covers && !RESERVED.iter().any(|ours| path.starts_with(ours))
 }
 
-fn entries_for(shared: &Shared, is_dir: bool, can_overlay: bool, scratch: &mut Scratch) -> Result<Vec<Entry>> {
+fn entries_for(
+    shared: &Shared,
+    is_dir: bool,
+    can_overlay: bool,
+    scratch: &mut Scratch,
+) -> Result<Vec<Entry>> {
     let bind = |path: &Path, target: &Path, is_dir: bool, writable| {
-        let source = Source::Bind { path: c_path(path)?, writable };
-        Entry::new(target, Item::Mount { source, is_file: !is_dir, tree: None })
+        let source = Source::Bind {
+            path: c_path(path)?,
+            writable,
+        };
+        Entry::new(
+            target,
+            Item::Mount {
+                source,
+                is_file: !is_dir,
+                tree: None,
+            },
+        )
     };
     let mut entries = match &shared.form {
         Form::CopyOnWrite if can_overlay && is_dir => {
-            return Ok(vec![Entry::folder(&shared.target, scratch.overlay(shared)?)?]);
+            return Ok(vec![Entry::folder(
+                &shared.target,
+                scratch.overlay(shared)?,
+            )?]);
         }
         Form::System => Vec::new(),
-        Form::ReadOnly | Form::CopyOnWrite => vec![bind(&shared.source, &shared.target, is_dir, false)?],
+        Form::ReadOnly | Form::CopyOnWrite => {
+            vec![bind(&shared.source, &shared.target, is_dir, false)?]
+        }
         Form::Empty => vec![bind(&scratch.folder("empty")?, &shared.target, true, true)?],
         Form::Text(text) => vec![Entry::new(&shared.target, Item::File(text.clone().into()))?],
-        Form::Link(destination) => vec![Entry::new(&shared.target, Item::Link(c_path(destination)?))?],
+        Form::Link(destination) => vec![Entry::new(
+            &shared.target,
+            Item::Link(c_path(destination)?),
+        )?],
     };
     for hidden in &shared.hidden {
         let is_dir = shared.source.join(&hidden.path).is_dir();
         let text = hidden.stand_in.as_deref().unwrap_or_default();
-        let cover = if is_dir { scratch.folder("empty") } else { scratch.file(text) }?;
-        entries.push(bind(&cover, &shared.target.join(&hidden.path), is_dir, false)?);
+        let cover = if is_dir {
+            scratch.folder("empty")
+        } else {
+            scratch.file(text)
+        }?;
+        entries.push(bind(
+            &cover,
+            &shared.target.join(&hidden.path),
+            is_dir,
+            false,
+        )?);
     }
     Ok(entries)
 }

@@ -27,9 +27,12 @@ use run_agent_base::paths::WORK;
 use run_agent_base::{files, id, lock};
 use run_agent_project::Seed;
 use run_agent_sprite::share::SharesHost;
-use run_agent_sprite::workspace::{INSPECTION_TIME, MAX_FILE_BYTES, MAX_INSPECTION_BYTES, Workspace};
+use run_agent_sprite::workspace::{
+    INSPECTION_TIME, MAX_FILE_BYTES, MAX_INSPECTION_BYTES, Workspace,
+};
 use run_agent_sprite::{
-    Backend, BackendError, BackendResult, Capabilities, Checkpoint, Command, Contents, File, Network, Output, Process,
+    Backend, BackendError, BackendResult, Capabilities, Checkpoint, Command, Contents, File,
+    Network, Output, Process,
 };
 use run_agent_store::tree::select::{Selection, Snapshot};
 use run_agent_store::{Store, checkpoints};
@@ -48,12 +51,19 @@ pub struct Local {
 
 impl Local {
     pub fn new(store: Arc<Store>) -> Self {
-        Self { store, whole_root: false, open: Mutex::default() }
+        Self {
+            store,
+            whole_root: false,
+            open: Mutex::default(),
+        }
     }
 
     /// Sprites in which any path can be written and lasts, as in a virtual machine.
     pub fn like_machines(store: Arc<Store>) -> Self {
-        Self { whole_root: true, ..Self::new(store) }
+        Self {
+            whole_root: true,
+            ..Self::new(store)
+        }
     }
 
     fn dir(&self, name: &str) -> BackendResult<PathBuf> {
@@ -63,13 +73,22 @@ impl Local {
         Ok(self.store.path("sprites").join(name))
     }
 
-    fn with<T>(&self, name: &str, act: impl FnOnce(&mut Sprite) -> BackendResult<T>) -> BackendResult<T> {
+    fn with<T>(
+        &self,
+        name: &str,
+        act: impl FnOnce(&mut Sprite) -> BackendResult<T>,
+    ) -> BackendResult<T> {
         let known = lock(&self.open).get(name).cloned();
         let sprite = match known {
             Some(sprite) => sprite,
             None => match Sprite::open(self.dir(name)?) {
-                Err(error) if error.kind() == std::io::ErrorKind::NotFound => return Err(BackendError::NoSuchSprite),
-                sprite => lock(&self.open).entry(name.into()).or_insert(Arc::new(Mutex::new(sprite?))).clone(),
+                Err(error) if error.kind() == std::io::ErrorKind::NotFound => {
+                    return Err(BackendError::NoSuchSprite);
+                }
+                sprite => lock(&self.open)
+                    .entry(name.into())
+                    .or_insert(Arc::new(Mutex::new(sprite?)))
+                    .clone(),
             },
         };
         act(&mut lock(&sprite))
@@ -77,8 +96,17 @@ impl Local {
 
     fn make(&self, name: &str, seed: Option<Seed>) -> BackendResult<()> {
         let dir = self.dir(name)?;
-        let taken = |errno| if errno == Errno::EXIST { BackendError::NameTaken } else { BackendError::failed(errno) };
-        let reused = seed.as_ref().map_or(Ok(false), |seed| idle::take(&self.store, &seed.key, &dir)).map_err(taken)?;
+        let taken = |errno| {
+            if errno == Errno::EXIST {
+                BackendError::NameTaken
+            } else {
+                BackendError::failed(errno)
+            }
+        };
+        let reused = seed
+            .as_ref()
+            .map_or(Ok(false), |seed| idle::take(&self.store, &seed.key, &dir))
+            .map_err(taken)?;
         let target = Fresh::new(seed);
         let open = || {
             let mut sprite = Sprite::open(dir.clone())?;
@@ -107,16 +135,28 @@ impl Local {
         self.with(sprite, |sprite| {
             sprite.sandboxes.retain(|sandbox| !sandbox.has_ended());
             let limits = Limits::new(command.view.resources, &sprite.dir);
-            // Beside the sprite, so that an idle folder never holds one. `gc` removes any that is left.
-            let mut scratch = Scratch::new(self.store.path(format!("cache/lent-{}", id::random_name())));
+            // Beside the sprite, so that an idle folder never holds one. `gc` removes any that is
+            // left.
+            let mut scratch =
+                Scratch::new(self.store.path(format!("cache/lent-{}", id::random_name())));
             if !command.view.read_only {
                 sprite.will_change()?;
             }
             let root = sprite.root_path();
-            let layout = Layout { root: &root, whole_root: self.whole_root, command, limits: &limits };
+            let layout = Layout {
+                root: &root,
+                whole_root: self.whole_root,
+                command,
+                limits: &limits,
+            };
             let plan = layout.plan(&mut scratch)?;
-            let meter = Meter::new(&limits, [root, scratch.path().into()], sprite.file_system_time()?);
-            let process = LocalProcess::new(sandbox::start(plan)?, limits, scratch, meter).doing("start a sandbox")?;
+            let meter = Meter::new(
+                &limits,
+                [root, scratch.path().into()],
+                sprite.file_system_time()?,
+            );
+            let process = LocalProcess::new(sandbox::start(plan)?, limits, scratch, meter)
+                .doing("start a sandbox")?;
             sprite.sandboxes.push(process.running.clone());
             Ok(process)
         })
@@ -132,12 +172,20 @@ impl Local {
     }
 
     /// Opens a path as the running agent would, with `/tmp`, lent folders and read roots in view.
-    fn open_inside(&self, sprite: &str, path: &str, flags: OFlags, resolve: ResolveFlags) -> BackendResult<OwnedFd> {
+    fn open_inside(
+        &self,
+        sprite: &str,
+        path: &str,
+        flags: OFlags,
+        resolve: ResolveFlags,
+    ) -> BackendResult<OwnedFd> {
         self.with(sprite, |sprite| {
             let root = &sprite.live_sandbox().ok_or(BackendError::NoSuchFile)?.root;
             let file = files::open_in_root(root, path, flags, 0, resolve).map_err(path_error)?;
             // The host may read more there than the agent may.
-            if rustix::fs::fstatfs(&file).map_err(path_error)?.f_type == rustix::fs::PROC_SUPER_MAGIC {
+            if rustix::fs::fstatfs(&file).map_err(path_error)?.f_type
+                == rustix::fs::PROC_SUPER_MAGIC
+            {
                 return Err(BackendError::NotAFile);
             }
             Ok(file)
@@ -160,7 +208,10 @@ fn relative(path: &str) -> &[u8] {
 /// Whatever is at the path is removed first, so that nothing is written through a link.
 fn write_file(root: &OwnedFd, file: &File) -> std::io::Result<()> {
     let (folder, name) = files::split(relative(&file.path));
-    let folder = match (&file.contents, files::open_beneath(root, folder, OFlags::DIRECTORY)) {
+    let folder = match (
+        &file.contents,
+        files::open_beneath(root, folder, OFlags::DIRECTORY),
+    ) {
         (_, Ok(folder)) => folder,
         (Contents::Absent, Err(Errno::NOENT | Errno::NOTDIR | Errno::LOOP)) => return Ok(()),
         (_, Err(_)) => files::make_dirs(root, folder)?,
@@ -171,9 +222,11 @@ fn write_file(root: &OwnedFd, file: &File) -> std::io::Result<()> {
     files::remove(folder.as_fd(), name)?;
     match &file.contents {
         Contents::Bytes(bytes) => files::create_new(&folder, name, 0o644)?.write_all(bytes),
-        Contents::HostFile(source) => {
-            std::io::copy(&mut std::fs::File::open(source)?, &mut files::create_new(&folder, name, 0o644)?).map(drop)
-        }
+        Contents::HostFile(source) => std::io::copy(
+            &mut std::fs::File::open(source)?,
+            &mut files::create_new(&folder, name, 0o644)?,
+        )
+        .map(drop),
         Contents::Absent => Ok(()),
     }
 }
@@ -200,10 +253,12 @@ impl Backend for Local {
 
     fn restore(&self, name: &str, checkpoint: &Checkpoint) -> BackendResult<String> {
         self.with(name, |sprite| {
-            let found = checkpoints::of(&self.store, name)?.into_iter().find(|saved| match checkpoint {
-                Checkpoint::Id(id) => saved.id == *id,
-                Checkpoint::Comment(comment) => saved.comment == *comment,
-            });
+            let found = checkpoints::of(&self.store, name)?
+                .into_iter()
+                .find(|saved| match checkpoint {
+                    Checkpoint::Id(id) => saved.id == *id,
+                    Checkpoint::Comment(comment) => saved.comment == *comment,
+                });
             let saved = found.ok_or(BackendError::NoSuchCheckpoint)?;
             sprite.restore(&self.store.objects(), saved.tree)?;
             Ok(saved.id)
@@ -228,14 +283,17 @@ impl Backend for Local {
 
     fn write_files(&self, sprite: &str, files: &[File]) -> BackendResult<()> {
         let root = self.root(sprite)?;
-        Ok(files.iter().try_for_each(|file| write_file(&root, file).at("write", &file.path))?)
+        Ok(files
+            .iter()
+            .try_for_each(|file| write_file(&root, file).at("write", &file.path))?)
     }
 
     fn read_file(&self, sprite: &str, path: &str) -> BackendResult<Box<dyn Read + Send>> {
         self.with(sprite, |sprite| {
             sprite.open_up_work()?;
             // A FIFO is not even opened.
-            let handle = files::open_beneath(&sprite.root, relative(path), OFlags::PATH).map_err(path_error)?;
+            let handle = files::open_beneath(&sprite.root, relative(path), OFlags::PATH)
+                .map_err(path_error)?;
             reopen_regular(&handle, true)
         })
     }
@@ -254,7 +312,11 @@ impl Backend for Local {
 
 /// Opens for reading what an `O_PATH` descriptor names. With `ours`, whatever its permissions.
 fn reopen_regular(handle: &OwnedFd, ours: bool) -> BackendResult<Box<dyn Read + Send>> {
-    let rustix::fs::Stat { st_mode: mode, st_size: size, .. } = rustix::fs::fstat(handle).map_err(path_error)?;
+    let rustix::fs::Stat {
+        st_mode: mode,
+        st_size: size,
+        ..
+    } = rustix::fs::fstat(handle).map_err(path_error)?;
     if size as u64 > MAX_FILE_BYTES {
         return Err(BackendError::failed("the file is past the limit of 16 GiB"));
     }
@@ -262,9 +324,12 @@ fn reopen_regular(handle: &OwnedFd, ours: bool) -> BackendResult<Box<dyn Read + 
         return Err(BackendError::NotAFile);
     }
     if mode & 0o400 == 0 && ours {
-        rustix::fs::chmod(files::descriptor_path(handle), files::mode(mode | 0o400)).map_err(path_error)?;
+        rustix::fs::chmod(files::descriptor_path(handle), files::mode(mode | 0o400))
+            .map_err(path_error)?;
     }
-    Ok(Box::new(std::fs::File::open(files::descriptor_path(handle))?))
+    Ok(Box::new(std::fs::File::open(files::descriptor_path(
+        handle,
+    ))?))
 }
 
 impl Workspace for Local {
@@ -273,10 +338,17 @@ impl Workspace for Local {
     }
 
     fn snapshot(&self, sprite: &str, selection: Selection) -> BackendResult<Snapshot> {
-        self.with(sprite, |sprite| Ok(sprite.snapshot(&self.store.objects(), selection)?))
+        self.with(sprite, |sprite| {
+            Ok(sprite.snapshot(&self.store.objects(), selection)?)
+        })
     }
 
-    fn inspect(&self, sprite: &str, script: &str, confine: &dyn Fn(&mut Command)) -> BackendResult<Vec<u8>> {
+    fn inspect(
+        &self,
+        sprite: &str,
+        script: &str,
+        confine: &dyn Fn(&mut Command),
+    ) -> BackendResult<Vec<u8>> {
         let mut command = Command::new(["sh", "-s"], WORK);
         confine(&mut command);
         // Nothing that the agent planted can then change the files, so they need no second walk.
@@ -284,17 +356,26 @@ impl Workspace for Local {
         let mut process = self.start(sprite, &command)?;
         process.write(script.as_bytes());
         let output = Output::up_to(MAX_INSPECTION_BYTES as usize, &mut process, INSPECTION_TIME)?;
-        if output.code == 0 { Ok(output.stdout) } else { Err(output.into_failure()) }
+        if output.code == 0 {
+            Ok(output.stdout)
+        } else {
+            Err(output.into_failure())
+        }
     }
 
     fn resolve(&self, sprite: &str, path: &str) -> BackendResult<String> {
         let handle = self.open_inside(sprite, path, OFlags::PATH, ResolveFlags::empty())?;
         // For a file in another mount namespace, the kernel gives the path from that one's root.
-        std::fs::read_link(files::descriptor_path(&handle))?.into_string().map_err(|_| BackendError::NoSuchFile)
+        std::fs::read_link(files::descriptor_path(&handle))?
+            .into_string()
+            .map_err(|_| BackendError::NoSuchFile)
     }
 
     fn open_resolved(&self, sprite: &str, path: &str) -> BackendResult<Box<dyn Read + Send>> {
-        reopen_regular(&self.open_inside(sprite, path, OFlags::PATH, ResolveFlags::NO_SYMLINKS)?, false)
+        reopen_regular(
+            &self.open_inside(sprite, path, OFlags::PATH, ResolveFlags::NO_SYMLINKS)?,
+            false,
+        )
     }
 
     fn restock(&self, sprite: &str) -> BackendResult<()> {

@@ -15,7 +15,8 @@ use rustix::io::Errno;
 
 use super::layout::{HOME, is_free};
 
-/// Stands for the folder that the project is in, so that work beside the project, such as a linked worktree, is kept.
+/// Stands for the folder that the project is in, so that work beside the project, such as a linked
+/// worktree, is kept.
 const BESIDE: &str = "/work/beside";
 
 pub struct OwnFolders<'a> {
@@ -27,11 +28,18 @@ pub struct OwnFolders<'a> {
 
 impl<'a> OwnFolders<'a> {
     pub fn new(sprite: &'a OwnedFd, view: &'a View) -> Self {
-        let mut own = Self { sprite, read_only: view.read_only, second_names: Vec::new() };
+        let mut own = Self {
+            sprite,
+            read_only: view.read_only,
+            second_names: Vec::new(),
+        };
         let home = view.home.as_deref().filter(|home| *home != Path::new(HOME));
         let is_covered = |parent: &Path| {
             let shared = view.shared.iter().map(|shared| shared.target.as_path());
-            shared.chain(home).chain([WORK, HOME].map(Path::new)).any(|outer| parent.starts_with(outer))
+            shared
+                .chain(home)
+                .chain([WORK, HOME].map(Path::new))
+                .any(|outer| parent.starts_with(outer))
         };
         let parent = view.project_root.as_deref().and_then(Path::parent);
         if let Some(parent) = parent.filter(|parent| is_free(parent) && !is_covered(parent)) {
@@ -41,7 +49,8 @@ impl<'a> OwnFolders<'a> {
             } else {
                 files::make_dirs(sprite, inner)
             };
-            own.second_names.extend(opened.is_ok().then_some((parent, BESIDE)));
+            own.second_names
+                .extend(opened.is_ok().then_some((parent, BESIDE)));
         }
         if let Some(home) = home.filter(|home| own.has_room(home, true)) {
             own.second_names.push((home, HOME));
@@ -50,24 +59,39 @@ impl<'a> OwnFolders<'a> {
     }
 
     pub fn home(&self) -> &'a Path {
-        self.second_names.iter().find(|(_, folder)| *folder == HOME).map_or(Path::new(HOME), |(path, _)| path)
+        self.second_names
+            .iter()
+            .find(|(_, folder)| *folder == HOME)
+            .map_or(Path::new(HOME), |(path, _)| path)
     }
 
-    /// The kind of what the sprite has at a sandbox's path. `None` if that is not in its own folders.
+    /// The kind of what the sprite has at a sandbox's path. `None` if that is not in its own
+    /// folders.
     fn kind_at(&self, target: &Path) -> Option<Result<FileType, Errno>> {
         let first_names = [WORK, HOME].map(|folder| (Path::new(folder), folder));
         let mut names = self.second_names.iter().rev().chain(&first_names);
-        let path =
-            names.find_map(|(path, folder)| Some(Path::new(&folder[1..]).join(target.strip_prefix(path).ok()?)))?;
+        let path = names.find_map(|(path, folder)| {
+            Some(Path::new(&folder[1..]).join(target.strip_prefix(path).ok()?))
+        })?;
         let opened = files::open_beneath(self.sprite, path.as_os_str().as_bytes(), OFlags::PATH);
-        Some(opened.and_then(fstat).map(|stat| FileType::from_raw_mode(stat.st_mode)))
+        Some(
+            opened
+                .and_then(fstat)
+                .map(|stat| FileType::from_raw_mode(stat.st_mode)),
+        )
     }
 
     /// Whether a folder, or else a file, can be mounted at a path.
     pub fn has_room(&self, target: &Path, is_dir: bool) -> bool {
         match self.kind_at(target) {
             None => true,
-            Some(Ok(kind)) => kind == if is_dir { FileType::Directory } else { FileType::RegularFile },
+            Some(Ok(kind)) => {
+                kind == if is_dir {
+                    FileType::Directory
+                } else {
+                    FileType::RegularFile
+                }
+            }
             Some(Err(errno)) => errno == Errno::NOENT && !self.read_only,
         }
     }

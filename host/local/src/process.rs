@@ -43,7 +43,12 @@ impl Running {
         if !self.has_ended() {
             self.sandbox.send(libc::SIGKILL as u8);
             // The report may have been taken already, but the socket then closes.
-            let _ = io::retry_on_intr(|| poll(&mut [PollFd::new(self.sandbox.ended(), PollFlags::IN)], None));
+            let _ = io::retry_on_intr(|| {
+                poll(
+                    &mut [PollFd::new(self.sandbox.ended(), PollFlags::IN)],
+                    None,
+                )
+            });
             self.note_end();
         }
     }
@@ -57,7 +62,8 @@ impl Running {
     fn watch(&self, stop: &mpsc::Receiver<()>) {
         let pace = Pace::join();
         let mut pause = pace.pause_after(Duration::ZERO);
-        while stop.recv_timeout(pause) == Err(mpsc::RecvTimeoutError::Timeout) && !self.has_ended() {
+        while stop.recv_timeout(pause) == Err(mpsc::RecvTimeoutError::Timeout) && !self.has_ended()
+        {
             let reading = lock(&self.meter).read(self.root.as_fd());
             if let Some(resource) = reading.exceeded {
                 self.exceeded.get_or_init(|| resource);
@@ -94,12 +100,32 @@ pub struct LocalProcess {
 }
 
 impl LocalProcess {
-    pub fn new(started: Started, limits: Limits, scratch: Scratch, meter: Meter) -> std::io::Result<Self> {
-        let Started { sandbox, root, network, stdio } = started;
-        stdio.iter().try_for_each(|pipe| rustix::fs::fcntl_setfl(pipe, OFlags::NONBLOCK))?;
+    pub fn new(
+        started: Started,
+        limits: Limits,
+        scratch: Scratch,
+        meter: Meter,
+    ) -> std::io::Result<Self> {
+        let Started {
+            sandbox,
+            root,
+            network,
+            stdio,
+        } = started;
+        stdio
+            .iter()
+            .try_for_each(|pipe| rustix::fs::fcntl_setfl(pipe, OFlags::NONBLOCK))?;
         let [stdin, stdout, stderr] = stdio;
         let (meter, exceeded, ended) = (Mutex::new(meter), OnceLock::new(), AtomicBool::new(false));
-        let running = Arc::new(Running { root, sandbox, limits, scratch, meter, exceeded, ended });
+        let running = Arc::new(Running {
+            root,
+            sandbox,
+            limits,
+            scratch,
+            meter,
+            exceeded,
+            ended,
+        });
         let (watched, (sender, stop)) = (running.clone(), mpsc::channel());
         let watcher = std::thread::Builder::new().spawn(move || watched.watch(&stop))?;
         Ok(Self {
@@ -132,7 +158,9 @@ impl LocalProcess {
     /// The stream that had output, and how much is now in the buffer.
     fn read_output(&mut self) -> BackendResult<Option<(usize, usize)>> {
         for stream in [self.turn, 1 - self.turn] {
-            let Some(pipe) = &self.outputs[stream] else { continue };
+            let Some(pipe) = &self.outputs[stream] else {
+                continue;
+            };
             match io::read(pipe, &mut self.buffer[..]) {
                 Ok(0) => self.outputs[stream] = None,
                 Ok(count) => {
@@ -153,11 +181,20 @@ impl LocalProcess {
     /// Returns whether the sandbox has ended.
     fn wait(&self, wait: Duration) -> bool {
         let mut waiting = vec![PollFd::new(self.running.sandbox.ended(), PollFlags::IN)];
-        waiting.extend(self.outputs.iter().flatten().map(|pipe| PollFd::new(pipe, PollFlags::IN)));
         waiting.extend(
-            self.stdin.iter().filter(|_| !self.queued.is_empty()).map(|pipe| PollFd::new(pipe, PollFlags::OUT)),
+            self.outputs
+                .iter()
+                .flatten()
+                .map(|pipe| PollFd::new(pipe, PollFlags::IN)),
         );
-        poll(&mut waiting, Timespec::try_from(wait).ok().as_ref()).is_ok() && !waiting[0].revents().is_empty()
+        waiting.extend(
+            self.stdin
+                .iter()
+                .filter(|_| !self.queued.is_empty())
+                .map(|pipe| PollFd::new(pipe, PollFlags::OUT)),
+        );
+        poll(&mut waiting, Timespec::try_from(wait).ok().as_ref()).is_ok()
+            && !waiting[0].revents().is_empty()
     }
 }
 

@@ -25,7 +25,11 @@ pub struct Scratch {
 
 impl Scratch {
     pub fn new(path: PathBuf) -> Self {
-        Self { path, names: 0, lent_files: Mutex::default() }
+        Self {
+            path,
+            names: 0,
+            lent_files: Mutex::default(),
+        }
     }
 
     pub fn path(&self) -> &Path {
@@ -34,8 +38,12 @@ impl Scratch {
 
     /// Overlays cannot keep their writes on these, and in a container the store may be on one.
     pub fn can_overlay(&self) -> bool {
-        let unfit =
-            [libc::OVERLAYFS_SUPER_MAGIC, libc::NFS_SUPER_MAGIC, libc::FUSE_SUPER_MAGIC, libc::ECRYPTFS_SUPER_MAGIC];
+        let unfit = [
+            libc::OVERLAYFS_SUPER_MAGIC,
+            libc::NFS_SUPER_MAGIC,
+            libc::FUSE_SUPER_MAGIC,
+            libc::ECRYPTFS_SUPER_MAGIC,
+        ];
         self.path
             .parent()
             .and_then(|cache| rustix::fs::statfs(cache).ok())
@@ -45,7 +53,9 @@ impl Scratch {
     pub fn folder(&mut self, kind: &str) -> Result<PathBuf> {
         self.names += 1;
         let folder = self.path.join(format!("{kind}-{}", self.names));
-        fs::create_dir_all(&folder).at("make", &folder).map(|()| folder)
+        fs::create_dir_all(&folder)
+            .at("make", &folder)
+            .map(|()| folder)
     }
 
     pub fn file(&mut self, text: &str) -> Result<PathBuf> {
@@ -53,18 +63,31 @@ impl Scratch {
         fs::write(&file, text).at("write", &file).map(|()| file)
     }
 
-    /// What is hidden is covered in the upper folder, and not by a mount, so a command can remove it.
+    /// What is hidden is covered in the upper folder, and not by a mount, so a command can remove
+    /// it.
     pub fn overlay(&mut self, shared: &Shared) -> Result<Source> {
         let (upper, work) = (self.folder("upper")?, self.folder("work")?);
         let root = files::open_root(&upper).at("open", &upper)?;
         for hidden in &shared.hidden {
             let (folder, name) = files::split(hidden.path.as_os_str().as_bytes());
             let cover = |folder: OwnedFd| match &hidden.stand_in {
-                Some(text) => std::io::Write::write_all(&mut files::create_new(folder, name, 0o644)?, text.as_bytes()),
+                Some(text) => std::io::Write::write_all(
+                    &mut files::create_new(folder, name, 0o644)?,
+                    text.as_bytes(),
+                ),
                 // This device is an overlay's mark for a name that is gone.
-                None => Ok(rustix::fs::mknodat(folder, name, FileType::CharacterDevice, Mode::empty(), 0)?),
+                None => Ok(rustix::fs::mknodat(
+                    folder,
+                    name,
+                    FileType::CharacterDevice,
+                    Mode::empty(),
+                    0,
+                )?),
             };
-            files::make_dirs(&root, folder).map_err(Into::into).and_then(cover).at("hide", &hidden.path)?;
+            files::make_dirs(&root, folder)
+                .map_err(Into::into)
+                .and_then(cover)
+                .at("hide", &hidden.path)?;
         }
         Source::overlay(&shared.source, &upper, &work)
     }
@@ -74,14 +97,24 @@ impl Scratch {
     pub fn lend_file(&mut self, project: &OwnedFd, lent: &Shared) -> Result<()> {
         let (folder, name) = files::split(lent.target.as_os_str().as_bytes());
         // An earlier turn in the sprite may have put a link or a file in the folder's place.
-        let Ok(folder) = files::make_dirs(project, folder) else { return Ok(()) };
+        let Ok(folder) = files::make_dirs(project, folder) else {
+            return Ok(());
+        };
         if lent.form == Form::ReadOnly && files::open_beneath(&folder, name, OFlags::PATH).is_ok() {
             return Ok(());
         }
         let copy = || {
             let flags = OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
-            let mut source = fs::File::from(rustix::fs::openat(CWD, &lent.source, flags, Mode::empty())?);
-            let (metadata, mask) = (source.metadata()?, if lent.form == Form::ReadOnly { 0o555 } else { 0o777 });
+            let mut source =
+                fs::File::from(rustix::fs::openat(CWD, &lent.source, flags, Mode::empty())?);
+            let (metadata, mask) = (
+                source.metadata()?,
+                if lent.form == Form::ReadOnly {
+                    0o555
+                } else {
+                    0o777
+                },
+            );
             files::remove(folder.as_fd(), name)?;
             let mut copy = files::create_new(&folder, name, metadata.permissions().mode() & mask)?;
             lock(&self.lent_files).push((folder.try_clone()?, name.into()));

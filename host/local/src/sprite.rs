@@ -39,10 +39,23 @@ impl Fresh {
         let home = Node::folder(b"home", vec![Node::folder(b"sprite", Vec::new())]);
         let root = |work| Node::folder(b"", vec![home, Node::folder(b"work", work)]);
         match seed {
-            Some(Seed { files, times, key, repositories }) => {
-                Self { root: root(vec![files]), times, key, repositories }
-            }
-            None => Self { root: root(Vec::new()), times: Times::Any, key: String::new(), repositories: Vec::new() },
+            Some(Seed {
+                files,
+                times,
+                key,
+                repositories,
+            }) => Self {
+                root: root(vec![files]),
+                times,
+                key,
+                repositories,
+            },
+            None => Self {
+                root: root(Vec::new()),
+                times: Times::Any,
+                key: String::new(),
+                repositories: Vec::new(),
+            },
         }
     }
 }
@@ -64,7 +77,15 @@ impl Sprite {
     pub fn open(dir: PathBuf) -> std::io::Result<Self> {
         let root = files::open_root(&dir.join(ROOT))?;
         let (project_key, tree) = cache::load(&dir.join(STAT_CACHE)).unwrap_or_default();
-        let mut sprite = Self { dir, root, tree, project_key, current: false, stamped_at: 0, sandboxes: Vec::new() };
+        let mut sprite = Self {
+            dir,
+            root,
+            tree,
+            project_key,
+            current: false,
+            stamped_at: 0,
+            sandboxes: Vec::new(),
+        };
         sprite.stamped_at = sprite.file_system_time()?;
         Ok(sprite)
     }
@@ -84,26 +105,44 @@ impl Sprite {
         // From here a kill would leave the saved cache out of step with the folder.
         let _ = std::fs::remove_file(self.dir.join(STAT_CACHE));
         self.project_key = fresh.key.clone().into();
-        self.sync(&Sync { objects, times: fresh.times, scrub: true }, &fresh.root)?;
+        self.sync(
+            &Sync {
+                objects,
+                times: fresh.times,
+                scrub: true,
+            },
+            &fresh.root,
+        )?;
         for (path, format) in &fresh.repositories {
-            let stamped = self.stamp_index(&files::join(PROJECT_PATH, path), *format).doing("write git's index");
+            let stamped = self
+                .stamp_index(&files::join(PROJECT_PATH, path), *format)
+                .doing("write git's index");
             self.or_forget(stamped)?;
         }
         self.mark_current()
     }
 
-    /// The index keeps its template's id, since it means the same. So it is never stored, and a warm
-    /// copy keeps it.
+    /// The index keeps its template's id, since it means the same. So it is never stored, and a
+    /// warm copy keeps it.
     fn stamp_index(&mut self, work_tree: &[u8], format: ObjectFormat) -> std::io::Result<()> {
         let path = files::join(work_tree.trim_suffix(b"/"), b".git/index");
-        let mut file = std::fs::File::from(files::open_beneath(&self.root, &path, fs::OFlags::RDWR)?);
+        let mut file =
+            std::fs::File::from(files::open_beneath(&self.root, &path, fs::OFlags::RDWR)?);
         let mut index = Vec::new();
         file.read_to_end(&mut index)?;
-        let files = self.tree.descendant(work_tree).ok_or(std::io::ErrorKind::NotFound)?;
-        let changed = stamp(&mut index, format, files, USER_ID).ok_or(std::io::ErrorKind::InvalidData)?;
+        let files = self
+            .tree
+            .descendant(work_tree)
+            .ok_or(std::io::ErrorKind::NotFound)?;
+        let changed =
+            stamp(&mut index, format, files, USER_ID).ok_or(std::io::ErrorKind::InvalidData)?;
         if !changed.is_empty() {
-            changed.into_iter().try_for_each(|part| file.write_all_at(&index[part.clone()], part.start as u64))?;
-            let node = path.split(|&byte| byte == b'/').fold(&mut self.tree, Node::child_or_folder);
+            changed
+                .into_iter()
+                .try_for_each(|part| file.write_all_at(&index[part.clone()], part.start as u64))?;
+            let node = path
+                .split(|&byte| byte == b'/')
+                .fold(&mut self.tree, Node::child_or_folder);
             node.stamp = Stamp::of(&fs::fstat(&file)?);
         }
         Ok(())
@@ -118,7 +157,14 @@ impl Sprite {
             }
             self.refresh()?;
         }
-        self.sync(&Sync { objects, times: Times::Any, scrub: false }, &Node::stored_folder(b"", tree))
+        self.sync(
+            &Sync {
+                objects,
+                times: Times::Any,
+                scrub: false,
+            },
+            &Node::stored_folder(b"", tree),
+        )
     }
 
     fn sync(&mut self, sync: &Sync, target: &Node) -> Result<()> {
@@ -161,24 +207,29 @@ impl Sprite {
         self.tree.id = None;
         let work = self.tree.child_or_folder(b"work");
         work.id = None;
-        let Some(project) = work.child_mut(b"project").filter(|project| project.is_dir()) else {
+        let Some(project) = work
+            .child_mut(b"project")
+            .filter(|project| project.is_dir())
+        else {
             return Snapshot::of_stored(objects, object::empty_tree());
         };
-        let folder =
-            files::open_beneath(&self.root, PROJECT_PATH, fs::OFlags::DIRECTORY).doing("open the sprite's project")?;
+        let folder = files::open_beneath(&self.root, PROJECT_PATH, fs::OFlags::DIRECTORY)
+            .doing("open the sprite's project")?;
         select::snapshot(objects, project, selection, |unhashed| {
             Sink::Store(objects).put_paths(folder.as_fd(), unhashed)
         })
     }
 
-    /// Removes all but the project's files and git, so that the next turn can start from the folder.
+    /// Removes all but the project's files and git, so that the next turn can start from the
+    /// folder.
     pub fn retire(&mut self) -> Result<()> {
         self.stop();
         self.refresh()?;
         let mut litter = Vec::new();
         self.tree.visit(b"", &mut |path, node| {
             let wanted = if path.starts_with(b"work/project/") {
-                node.excluded != Some(Exclusion::Ignored) || node.children.is_empty() && node.is_dir()
+                node.excluded != Some(Exclusion::Ignored)
+                    || node.children.is_empty() && node.is_dir()
             } else {
                 [&b"work"[..], PROJECT_PATH, b"home", b"home/sprite"].contains(&path)
             };
@@ -191,13 +242,13 @@ impl Sprite {
             let removed = files::open_beneath(&self.root, folder, fs::OFlags::DIRECTORY)
                 .and_then(|folder| files::remove(folder.as_fd(), name));
             removed.at("remove", files::as_path(&path))?;
-            let parent = folder.split(|&byte| byte == b'/').filter(|name| !name.is_empty()).fold(
-                &mut self.tree,
-                |node, name| {
+            let parent = folder
+                .split(|&byte| byte == b'/')
+                .filter(|name| !name.is_empty())
+                .fold(&mut self.tree, |node, name| {
                     node.id = None;
                     node.child_or_folder(name)
-                },
-            );
+                });
             parent.children.retain(|child| child.name != name);
             (parent.id, parent.touched) = (None, true);
         }
@@ -210,7 +261,8 @@ impl Sprite {
 
     /// An agent may have taken away our right to stage and collect.
     pub fn open_up_work(&mut self) -> Result<()> {
-        let mode = fs::statat(&self.root, "work", fs::AtFlags::SYMLINK_NOFOLLOW).map_or(0o700, |stat| stat.st_mode);
+        let mode = fs::statat(&self.root, "work", fs::AtFlags::SYMLINK_NOFOLLOW)
+            .map_or(0o700, |stat| stat.st_mode);
         if mode & 0o700 != 0o700 && fs::FileType::from_raw_mode(mode).is_dir() {
             self.will_change()?;
             files::change_mode(&self.root, b"work", mode & 0o777 | 0o700).doing("open up /work")?;
@@ -256,7 +308,9 @@ impl Sprite {
     /// clock, until a change would get a stamp that differs from those in the tree.
     pub fn will_change(&mut self) -> Result<()> {
         self.current = false;
-        while self.stamped_at != 0 && self.file_system_time().at("touch", &self.dir)? == self.stamped_at {
+        while self.stamped_at != 0
+            && self.file_system_time().at("touch", &self.dir)? == self.stamped_at
+        {
             std::thread::sleep(std::time::Duration::from_micros(500));
         }
         self.stamped_at = 0;
@@ -264,11 +318,17 @@ impl Sprite {
     }
 
     pub fn file_system_time(&self) -> std::io::Result<i64> {
-        let now = Timespec { tv_sec: 0, tv_nsec: fs::UTIME_NOW };
+        let now = Timespec {
+            tv_sec: 0,
+            tv_nsec: fs::UTIME_NOW,
+        };
         fs::utimensat(
             fs::CWD,
             &self.dir,
-            &Timestamps { last_access: now, last_modification: now },
+            &Timestamps {
+                last_access: now,
+                last_modification: now,
+            },
             fs::AtFlags::empty(),
         )?;
         Ok(Stamp::of(&fs::stat(&self.dir)?).ctime)

@@ -12,7 +12,8 @@ pub struct Ecosystem {
     /// The names that its tools reserve in a project. An ignored path with one is lent, and so is
     /// what is ignored directly in a folder with one, such as `vendor/bundle`.
     pub reserved: &'static [&'static str],
-    /// How the names end of what its tools build among a project's files. Those that are ignored are lent.
+    /// How the names end of what its tools build among a project's files. Those that are ignored
+    /// are lent.
     pub built: &'static [&'static str],
     /// An ignored folder of any name is lent if it has one of these in it.
     pub markers: &'static [&'static str],
@@ -42,7 +43,13 @@ pub struct Place {
 }
 
 const fn place(variable: &'static str, default: &'static str) -> Place {
-    Place { variable, default, parts: &[], nested: &[], part_variables: &[] }
+    Place {
+        variable,
+        default,
+        parts: &[],
+        nested: &[],
+        part_variables: &[],
+    }
 }
 
 impl Place {
@@ -55,7 +62,10 @@ impl Place {
     }
 
     const fn named_by(self, part_variables: &'static [&'static str]) -> Self {
-        Self { part_variables, ..self }
+        Self {
+            part_variables,
+            ..self
+        }
     }
 }
 
@@ -71,10 +81,25 @@ const NOTHING: Ecosystem = Ecosystem {
     variables: &[],
 };
 
-const CARGO_KEYS: Format =
-    Format::Toml(&["alias", "build", "net", "profile", "registries", "resolver", "source", "target"]);
-const NPM_KEYS: Format =
-    Format::Lines(&["cafile", "ignore-scripts", "legacy-peer-deps", "prefix", "registry", "save-exact", "store-dir"]);
+const CARGO_KEYS: Format = Format::Toml(&[
+    "alias",
+    "build",
+    "net",
+    "profile",
+    "registries",
+    "resolver",
+    "source",
+    "target",
+]);
+const NPM_KEYS: Format = Format::Lines(&[
+    "cafile",
+    "ignore-scripts",
+    "legacy-peer-deps",
+    "prefix",
+    "registry",
+    "save-exact",
+    "store-dir",
+]);
 const PIP_KEYS: Format = Format::Lines(&["cert", "extra-index-url", "index-url", "trusted-host"]);
 pub const MAVEN_KEYS: Format = Format::Xml(&["mirrors", "offline", "pluginGroups"]);
 pub const BUNDLER_KEYS: Format = Format::Lines(&[
@@ -91,18 +116,34 @@ pub static ALL: [Ecosystem; 14] = [
         name: "Rust",
         manifests: &["Cargo.toml"],
         reserved: &["target"],
-        tools: &[place("RUSTUP_HOME", ".rustup"), place("CARGO_HOME", ".cargo").only(&["bin"])],
-        caches: &[place("CARGO_HOME", ".cargo").only(&["registry", "git"]).with(&["git/db/*", "git/checkouts/*/*"])],
-        settings: &[(place("CARGO_HOME", ".cargo").only(&["config.toml", "config"]), CARGO_KEYS)],
+        tools: &[
+            place("RUSTUP_HOME", ".rustup"),
+            place("CARGO_HOME", ".cargo").only(&["bin"]),
+        ],
+        caches: &[place("CARGO_HOME", ".cargo")
+            .only(&["registry", "git"])
+            .with(&["git/db/*", "git/checkouts/*/*"])],
+        settings: &[(
+            place("CARGO_HOME", ".cargo").only(&["config.toml", "config"]),
+            CARGO_KEYS,
+        )],
         variables: &["RUSTUP_TOOLCHAIN", "RUSTFLAGS", "CARGO_NET_OFFLINE"],
         ..NOTHING
     },
     Ecosystem {
         name: "Node",
         manifests: &["package.json", "deno.json"],
-        reserved: &["node_modules", ".pnpm-store", ".yarn", ".pnp.cjs", ".pnp.loader.mjs"],
+        reserved: &[
+            "node_modules",
+            ".pnpm-store",
+            ".yarn",
+            ".pnp.cjs",
+            ".pnp.loader.mjs",
+        ],
         tools: &[
-            place("NVM_DIR", ".nvm").only(&["versions", "alias", "nvm.sh", "nvm-exec"]).with(&["versions/node/*"]),
+            place("NVM_DIR", ".nvm")
+                .only(&["versions", "alias", "nvm.sh", "nvm-exec"])
+                .with(&["versions/node/*"]),
             place("VOLTA_HOME", ".volta").with(&["tools/image/node/*"]),
             place("FNM_DIR", ".local/share/fnm").with(&["node-versions/*/installation"]),
             place("BUN_INSTALL", ".bun").only(&["bin", "install/global"]),
@@ -112,8 +153,11 @@ pub static ALL: [Ecosystem; 14] = [
         ],
         caches: &[
             place("npm_config_cache", ".npm").only(&["_cacache", "_npx"]),
-            // pnpm gives up a store that it cannot make hard links from, unless it is told to use it.
-            place("PNPM_HOME", ".local/share/pnpm").only(&["store"]).named_by(&["pnpm_config_store_dir"]),
+            // pnpm gives up a store that it cannot make hard links from, unless it is told to use
+            // it.
+            place("PNPM_HOME", ".local/share/pnpm")
+                .only(&["store"])
+                .named_by(&["pnpm_config_store_dir"]),
             place("", ".cache/pnpm"),
             place("YARN_CACHE_FOLDER", ""),
             place("", ".cache/yarn"),
@@ -127,16 +171,25 @@ pub static ALL: [Ecosystem; 14] = [
             (place("NPM_CONFIG_USERCONFIG", ".npmrc"), NPM_KEYS),
             (place("", ".config/pnpm/rc"), NPM_KEYS),
             (place("", ".yarnrc"), NPM_KEYS),
-            (place("", ".yarnrc.yml"), Format::Lines(&["npmRegistryServer", "unsafeHttpWhitelist"])),
+            (
+                place("", ".yarnrc.yml"),
+                Format::Lines(&["npmRegistryServer", "unsafeHttpWhitelist"]),
+            ),
         ],
-        variables: &["npm_config_registry", "NPM_CONFIG_REGISTRY", "NPM_CONFIG_PREFIX"],
+        variables: &[
+            "npm_config_registry",
+            "NPM_CONFIG_REGISTRY",
+            "NPM_CONFIG_PREFIX",
+        ],
         ..NOTHING
     },
     Ecosystem {
         name: "pnpm",
         manifests: &["pnpm-lock.yaml", "pnpm-workspace.yaml"],
         // Before version 11 it reads only this variable, of which npm complains.
-        caches: &[place("PNPM_HOME", ".local/share/pnpm").only(&["store"]).named_by(&["npm_config_store_dir"])],
+        caches: &[place("PNPM_HOME", ".local/share/pnpm")
+            .only(&["store"])
+            .named_by(&["npm_config_store_dir"])],
         ..NOTHING
     },
     Ecosystem {
@@ -149,23 +202,36 @@ pub static ALL: [Ecosystem; 14] = [
             place("PYENV_ROOT", ".pyenv").with(&["versions/*", "plugins/*"]),
             place("UV_PYTHON_INSTALL_DIR", ".local/share/uv/python"),
             place("UV_TOOL_DIR", ".local/share/uv/tools"),
-            place("PIPX_HOME", ".local/share/pipx").only(&["venvs", "shared"]).with(&["venvs/*"]),
+            place("PIPX_HOME", ".local/share/pipx")
+                .only(&["venvs", "shared"])
+                .with(&["venvs/*"]),
             place("PYTHONUSERBASE", ".local").only(&["lib/python*"]),
         ],
         caches: &[
             place("PIP_CACHE_DIR", ".cache/pip"),
             place("UV_CACHE_DIR", ".cache/uv").with(&["git-v0/db/*", "git-v0/checkouts/*/*"]),
-            place("POETRY_CACHE_DIR", ".cache/pypoetry").with(&["virtualenvs/*", "virtualenvs/*/src/*"]),
+            place("POETRY_CACHE_DIR", ".cache/pypoetry")
+                .with(&["virtualenvs/*", "virtualenvs/*/src/*"]),
             place("WORKON_HOME", ".local/share/virtualenvs").with(&["*", "*/src/*"]),
         ],
         settings: &[
             (place("PIP_CONFIG_FILE", ""), PIP_KEYS),
             (place("", ".config/pip/pip.conf"), PIP_KEYS),
             (place("", ".pip/pip.conf"), PIP_KEYS),
-            (place("", ".config/uv/uv.toml"), Format::Toml(&["index", "index-url", "extra-index-url", "native-tls"])),
+            (
+                place("", ".config/uv/uv.toml"),
+                Format::Toml(&["index", "index-url", "extra-index-url", "native-tls"]),
+            ),
             (place("", ".python-version"), Format::Plain),
         ],
-        variables: &["PYENV_VERSION", "VIRTUAL_ENV", "PIP_INDEX_URL", "UV_INDEX_URL", "UV_DEFAULT_INDEX", "UV_PYTHON"],
+        variables: &[
+            "PYENV_VERSION",
+            "VIRTUAL_ENV",
+            "PIP_INDEX_URL",
+            "UV_INDEX_URL",
+            "UV_DEFAULT_INDEX",
+            "UV_PYTHON",
+        ],
     },
     Ecosystem {
         name: "conda",
@@ -175,14 +241,19 @@ pub static ALL: [Ecosystem; 14] = [
         markers: &["conda-meta"],
         tools: &[
             place("", ".conda").only(&["envs"]).with(&["envs/*"]),
-            place("MAMBA_ROOT_PREFIX", "micromamba").only(&["envs"]).with(&["envs/*"]),
+            place("MAMBA_ROOT_PREFIX", "micromamba")
+                .only(&["envs"])
+                .with(&["envs/*"]),
         ],
         caches: &[
             place("CONDA_PKGS_DIRS", ".conda/pkgs"),
             place("MAMBA_ROOT_PREFIX", "micromamba").only(&["pkgs"]),
             place("", ".cache/rattler"),
         ],
-        settings: &[(place("CONDARC", ".condarc"), Format::Lines(&["channels", "channel_alias", "channel_priority"]))],
+        settings: &[(
+            place("CONDARC", ".condarc"),
+            Format::Lines(&["channels", "channel_alias", "channel_priority"]),
+        )],
         variables: &["CONDA_PREFIX", "CONDA_DEFAULT_ENV", "CONDA_EXE"],
     },
     Ecosystem {
@@ -192,24 +263,49 @@ pub static ALL: [Ecosystem; 14] = [
         tools: &[place("GOROOT", "")],
         caches: &[
             place("GOMODCACHE", "").with(&["cache/vcs/*"]),
-            place("GOPATH", "go").only(&["pkg/mod", "pkg/sumdb"]).with(&["pkg/mod/cache/vcs/*"]),
+            place("GOPATH", "go")
+                .only(&["pkg/mod", "pkg/sumdb"])
+                .with(&["pkg/mod/cache/vcs/*"]),
             place("GOCACHE", ".cache/go-build"),
         ],
         settings: &[(
             place("GOENV", ".config/go/env"),
-            Format::Lines(&["GOFLAGS", "GONOSUMDB", "GOPRIVATE", "GOPROXY", "GOSUMDB", "GOTOOLCHAIN"]),
+            Format::Lines(&[
+                "GOFLAGS",
+                "GONOSUMDB",
+                "GOPRIVATE",
+                "GOPROXY",
+                "GOSUMDB",
+                "GOTOOLCHAIN",
+            ]),
         )],
-        variables: &["GOFLAGS", "GONOSUMDB", "GOPRIVATE", "GOPROXY", "GOSUMDB", "GOTOOLCHAIN", "CGO_ENABLED"],
+        variables: &[
+            "GOFLAGS",
+            "GONOSUMDB",
+            "GOPRIVATE",
+            "GOPROXY",
+            "GOSUMDB",
+            "GOTOOLCHAIN",
+            "CGO_ENABLED",
+        ],
         ..NOTHING
     },
     Ecosystem {
         name: "Java",
-        manifests: &["pom.xml", "build.gradle", "build.gradle.kts", "settings.gradle", "settings.gradle.kts"],
+        manifests: &[
+            "pom.xml",
+            "build.gradle",
+            "build.gradle.kts",
+            "settings.gradle",
+            "settings.gradle.kts",
+        ],
         reserved: &[".gradle"],
         tools: &[
             place("JAVA_HOME", ""),
             place("ANDROID_HOME", ""),
-            place("SDKMAN_DIR", ".sdkman").only(&["candidates"]).with(&["candidates/*/*"]),
+            place("SDKMAN_DIR", ".sdkman")
+                .only(&["candidates"])
+                .with(&["candidates/*/*"]),
         ],
         caches: &[
             place("", ".m2").only(&["repository", "wrapper"]),
@@ -231,14 +327,25 @@ pub static ALL: [Ecosystem; 14] = [
             place("", ".local/share/gem").only(&["ruby"]),
         ],
         caches: &[place("", ".bundle/cache").with(&["git/*"])],
-        settings: &[(place("", ".bundle/config"), BUNDLER_KEYS), (place("", ".ruby-version"), Format::Plain)],
+        settings: &[
+            (place("", ".bundle/config"), BUNDLER_KEYS),
+            (place("", ".ruby-version"), Format::Plain),
+        ],
         variables: &["RBENV_VERSION", "GEM_PATH", "BUNDLE_PATH"],
         ..NOTHING
     },
     Ecosystem {
         name: "C",
         tools: &[place("", ".local").only(&["include", "lib/*.a", "lib/*.so*", "lib/pkgconfig"])],
-        variables: &["CC", "CXX", "CFLAGS", "CXXFLAGS", "CPPFLAGS", "LDFLAGS", "PKG_CONFIG_PATH"],
+        variables: &[
+            "CC",
+            "CXX",
+            "CFLAGS",
+            "CXXFLAGS",
+            "CPPFLAGS",
+            "LDFLAGS",
+            "PKG_CONFIG_PATH",
+        ],
         ..NOTHING
     },
     Ecosystem {
@@ -275,7 +382,10 @@ pub static ALL: [Ecosystem; 14] = [
         tools: &[place("ASDF_DATA_DIR", ".asdf").with(&["installs/*/*", "plugins/*"])],
         settings: &[
             (place("", ".tool-versions"), Format::Plain),
-            (place("ASDF_CONFIG_FILE", ".asdfrc"), Format::Lines(&["legacy_version_file"])),
+            (
+                place("ASDF_CONFIG_FILE", ".asdfrc"),
+                Format::Lines(&["legacy_version_file"]),
+            ),
         ],
         variables: &["ASDF_DIR"],
         ..NOTHING
@@ -293,21 +403,32 @@ pub const FOLDERS_BESIDE: [(&str, &str); 2] = [("deps", "mix.exs"), ("deps", "re
 
 /// It is searched for every file of a project.
 static BY_MANIFEST: LazyLock<Vec<(&[u8], &Ecosystem)>> = LazyLock::new(|| {
-    let rows =
-        ALL.iter().flat_map(|ecosystem| ecosystem.manifests.iter().map(move |name| (name.as_bytes(), ecosystem)));
+    let rows = ALL.iter().flat_map(|ecosystem| {
+        ecosystem
+            .manifests
+            .iter()
+            .map(move |name| (name.as_bytes(), ecosystem))
+    });
     rows.collect()
 });
 
 /// The ecosystem that has a manifest of this name.
 pub fn of_manifest(name: &[u8]) -> Option<&'static Ecosystem> {
     let is_it = |manifest: &[u8]| manifest.first() == name.first() && manifest == name;
-    BY_MANIFEST.iter().find(|(manifest, _)| is_it(manifest)).map(|(_, ecosystem)| *ecosystem)
+    BY_MANIFEST
+        .iter()
+        .find(|(manifest, _)| is_it(manifest))
+        .map(|(_, ecosystem)| *ecosystem)
 }
 
 pub fn is_reserved(path: &std::path::Path) -> bool {
-    ALL.iter().flat_map(|ecosystem| ecosystem.reserved).any(|name| path.ends_with(name))
+    ALL.iter()
+        .flat_map(|ecosystem| ecosystem.reserved)
+        .any(|name| path.ends_with(name))
 }
 
 pub fn is_built(name: &[u8]) -> bool {
-    ALL.iter().flat_map(|ecosystem| ecosystem.built).any(|ending| name.ends_with(ending.as_bytes()))
+    ALL.iter()
+        .flat_map(|ecosystem| ecosystem.built)
+        .any(|ending| name.ends_with(ending.as_bytes()))
 }

@@ -1,4 +1,5 @@
-//! Reducing the user's files to those that go into a sprite, and noting what is special about the rest.
+//! Reducing the user's files to those that go into a sprite, and noting what is special about the
+//! rest.
 
 use std::collections::BTreeSet;
 
@@ -42,7 +43,8 @@ fn ignores_itself(folder: &Node) -> bool {
 pub fn unattested(tree: &Node) -> Vec<Vec<u8>> {
     let mut paths = Vec::new();
     tree.visit(b"", &mut |path, node| {
-        let hides_itself = node.is_dir() && ignores_itself(node) && node.children.iter().any(is_unattested);
+        let hides_itself =
+            node.is_dir() && ignores_itself(node) && node.children.iter().any(is_unattested);
         paths.extend((is_unattested(node) || hides_itself).then(|| path.to_vec()));
         node.is_dir() && !hides_itself
     });
@@ -56,16 +58,29 @@ fn is_unattested(node: &Node) -> bool {
 impl LeftOut {
     /// Leaves just what the tree's id covers.
     pub fn prune(files: &mut Node) -> Self {
-        let mut found = Self { unattested: unattested(files), ..Self::default() };
-        found.usual_mask = Node { mode: !environment::umask(), ..Node::default() }.permission_mask();
+        let mut found = Self {
+            unattested: unattested(files),
+            ..Self::default()
+        };
+        found.usual_mask = Node {
+            mode: !environment::umask(),
+            ..Node::default()
+        }
+        .permission_mask();
         found.prune_folder(b"", files);
         found
     }
 
     fn prune_folder(&mut self, path: &[u8], folder: &mut Node) {
-        let is_ignored_rules =
-            |file: &Node| file.excluded.is_some() && file.kind() == REGULAR && file.stamp.size <= MAX_IGNORE_BYTES;
-        self.ignore_files.extend(folder.child(IGNORE_FILE).is_some_and(is_ignored_rules).then(|| path.to_vec()));
+        let is_ignored_rules = |file: &Node| {
+            file.excluded.is_some() && file.kind() == REGULAR && file.stamp.size <= MAX_IGNORE_BYTES
+        };
+        self.ignore_files.extend(
+            folder
+                .child(IGNORE_FILE)
+                .is_some_and(is_ignored_rules)
+                .then(|| path.to_vec()),
+        );
         let private_before = self.private.len();
         folder.children.retain_mut(|child| {
             let kept = self.prune_child(path, child);
@@ -87,7 +102,8 @@ impl LeftOut {
     /// Returns whether anything is left of it.
     fn prune_child(&mut self, folder: &[u8], child: &mut Node) -> bool {
         if !child.is_dir() && child.excluded.is_none() {
-            self.ecosystems.extend(ecosystems::of_manifest(&child.name).map(|ecosystem| ecosystem.name));
+            self.ecosystems
+                .extend(ecosystems::of_manifest(&child.name).map(|ecosystem| ecosystem.name));
             return true;
         }
         let path = files::join(folder, &child.name);
@@ -98,7 +114,9 @@ impl LeftOut {
         if is_ignored(child) || (child.is_dir() && ignores_itself(child)) {
             let may_be_lent = match child.kind() {
                 REGULAR if ecosystems::is_built(&child.name) => true,
-                REGULAR => [&path, folder].into_iter().any(|path| ecosystems::is_reserved(files::as_path(path))),
+                REGULAR => [&path, folder]
+                    .into_iter()
+                    .any(|path| ecosystems::is_reserved(files::as_path(path))),
                 _ => child.name != b"__pycache__",
             };
             self.may_be_lent.extend(may_be_lent.then(|| path.clone()));

@@ -1,5 +1,5 @@
-//! The user's project: freezing it into the store, git's view of it, what of it is a secret, and the ecosystems whose
-//! folders are lent. It knows nothing of sprites.
+//! The user's project: freezing it into the store, git's view of it, what of it is a secret, and
+//! the ecosystems whose folders are lent. It knows nothing of sprites.
 
 pub mod compare;
 pub mod ecosystems;
@@ -30,7 +30,8 @@ use crate::ecosystems::Ecosystem;
 use crate::git::Repository;
 use crate::git::checkout::{Checkout, Commits};
 
-/// The most paths that a statement names as left out. `verify --tree` refuses a folder that has the others.
+/// The most paths that a statement names as left out. `verify --tree` refuses a folder that has the
+/// others.
 const MAX_LEFT_OUT: usize = 10_000;
 
 /// Where a project is, and where in it commands start.
@@ -45,36 +46,60 @@ pub struct Location {
 impl Location {
     /// The enclosing git work tree, else the folder itself.
     pub fn find(dir: &Path) -> Result<Self> {
-        let invalid =
-            |problem: &dyn std::fmt::Display| Error::invalid("dir", format!("`{}`: {problem}", dir.display()));
+        let invalid = |problem: &dyn std::fmt::Display| {
+            Error::invalid("dir", format!("`{}`: {problem}", dir.display()))
+        };
         let resolved = dir.canonicalize().map_err(|error| invalid(&error))?;
         if !resolved.is_dir() || resolved.to_str().is_none() {
             return Err(invalid(&"a project must be a folder whose path is UTF-8"));
         }
         let work_tree = git::work_tree(&resolved)?;
         let root = work_tree.unwrap_or(&resolved);
-        let start = resolved.strip_prefix(root).unwrap_or(Path::new("")).to_string_lossy().into();
-        Ok(Self { root: root.into(), start, is_git: work_tree.is_some() })
+        let start = resolved
+            .strip_prefix(root)
+            .unwrap_or(Path::new(""))
+            .to_string_lossy()
+            .into();
+        Ok(Self {
+            root: root.into(),
+            start,
+            is_git: work_tree.is_some(),
+        })
     }
 
     /// The `--lend` paths, relative to the root.
     fn lendable(&self, paths: &[PathBuf], repository: Option<&Repository>) -> Result<Vec<String>> {
-        let paths: Vec<String> = paths.iter().map(|path| self.inner_path(path)).collect::<Result<_>>()?;
-        repository.map_or(Ok(()), |repository| refuse_tracked_files(repository, &paths)).map(|()| paths)
+        let paths: Vec<String> = paths
+            .iter()
+            .map(|path| self.inner_path(path))
+            .collect::<Result<_>>()?;
+        repository
+            .map_or(Ok(()), |repository| {
+                refuse_tracked_files(repository, &paths)
+            })
+            .map(|()| paths)
     }
 
     fn inner_path(&self, path: &Path) -> Result<String> {
         let full = self.root.join(&self.start).join(path);
-        let resolved = full.canonicalize().ok().filter(|resolved| resolved.is_dir() || resolved.is_file());
-        let relative = resolved.as_deref().and_then(|resolved| resolved.strip_prefix(&self.root).ok()?.to_str());
+        let resolved = full
+            .canonicalize()
+            .ok()
+            .filter(|resolved| resolved.is_dir() || resolved.is_file());
+        let relative = resolved
+            .as_deref()
+            .and_then(|resolved| resolved.strip_prefix(&self.root).ok()?.to_str());
         match relative {
-            Some(relative) if !relative.is_empty() && !relative.split('/').any(|name| name == ".git") => {
+            Some(relative)
+                if !relative.is_empty() && !relative.split('/').any(|name| name == ".git") =>
+            {
                 Ok(relative.into())
             }
             _ => Err(Error::invalid(
                 "lend",
                 format!(
-                    "`{}`, from the folder that the agent starts in, is not a folder or file in the project; for others use --read-root",
+                    "`{}`, from the folder that the agent starts in, is not a folder or file in \
+                     the project; for others use --read-root",
                     path.display()
                 ),
             )),
@@ -97,7 +122,8 @@ pub struct Project {
     pub excludes: String,
     #[serde(flatten)]
     pub lent: Lent,
-    /// The names of those whose manifests it has. A record that lacks them is judged by its top folder.
+    /// The names of those whose manifests it has. A record that lacks them is judged by its top
+    /// folder.
     pub ecosystems: Option<Vec<String>>,
     /// The tree of its [`Checkout`]. A project that was stored in format 1 has none.
     pub checkout: Option<Id>,
@@ -157,17 +183,31 @@ impl Project {
     ) -> Result<Frozen> {
         let _span = tracing::debug_span!("freeze").entered();
         let (repository, cache) = std::thread::scope(|scope| {
-            let repository = scope.spawn(|| location.is_git.then(|| Repository::open(&location.root)).transpose());
+            let repository = scope.spawn(|| {
+                location
+                    .is_git
+                    .then(|| Repository::open(&location.root))
+                    .transpose()
+            });
             let cache = Cache::load(store.path(format!("cache/source-{}", key(&location.root))));
             (join(repository), cache)
         });
         let repository = repository?;
         let asked = location.lendable(lend, repository.as_ref())?;
-        let source =
-            Source { root: &location.root, repository: repository.as_ref(), lent: &asked, also_tracked: Vec::new() };
+        let source = Source {
+            root: &location.root,
+            repository: repository.as_ref(),
+            lent: &asked,
+            also_tracked: Vec::new(),
+        };
         let (files, commits) = std::thread::scope(|scope| {
-            let commits = repository.as_ref().map(|repository| scope.spawn(|| Commits::read(store, repository)));
-            (source.read(Sink::Store(&store.objects()), Some(cache)), commits.map(join))
+            let commits = repository
+                .as_ref()
+                .map(|repository| scope.spawn(|| Commits::read(store, repository)));
+            (
+                source.read(Sink::Store(&store.objects()), Some(cache)),
+                commits.map(join),
+            )
         });
         let (mut files, commits) = (files?, commits.transpose()?);
         let (checkout, manifest) = rayon::join(
@@ -175,28 +215,51 @@ impl Project {
                 repository
                     .as_ref()
                     .zip(commits)
-                    .map(|(repository, commits)| Checkout::store(store, repository, &commits, &files, b""))
+                    .map(|(repository, commits)| {
+                        Checkout::store(store, repository, &commits, &files, b"")
+                    })
             },
             || manifest_of(&files),
         );
         let (checkout, manifest) = (checkout.transpose()?, manifest?);
-        let (mut project, absent) = Self::sort_out(location, repository.as_ref(), &mut files, asked, can_lend)?;
-        (project.git, project.checkout) = checkout.as_ref().map(|checkout| (checkout.git, checkout.id)).unzip();
+        let (mut project, absent) =
+            Self::sort_out(location, repository.as_ref(), &mut files, asked, can_lend)?;
+        (project.git, project.checkout) = checkout
+            .as_ref()
+            .map(|checkout| (checkout.git, checkout.id))
+            .unzip();
         let seed = Seed::of_base(&store.objects(), &project, checkout.as_ref(), files)?;
-        Ok(Frozen { project, seed, manifest, absent })
+        Ok(Frozen {
+            project,
+            seed,
+            manifest,
+            absent,
+        })
     }
 
     /// As [`Project::freeze`], but nothing is stored, so no sprite can be made from it.
-    pub fn look_at(location: &Location, lend: &[PathBuf], can_lend: bool) -> Result<(Self, Absent)> {
-        let repository = location.is_git.then(|| Repository::open(&location.root)).transpose()?;
+    pub fn look_at(
+        location: &Location,
+        lend: &[PathBuf],
+        can_lend: bool,
+    ) -> Result<(Self, Absent)> {
+        let repository = location
+            .is_git
+            .then(|| Repository::open(&location.root))
+            .transpose()?;
         let asked = location.lendable(lend, repository.as_ref())?;
-        let source =
-            Source { root: &location.root, repository: repository.as_ref(), lent: &asked, also_tracked: Vec::new() };
+        let source = Source {
+            root: &location.root,
+            repository: repository.as_ref(),
+            lent: &asked,
+            also_tracked: Vec::new(),
+        };
         let mut files = source.read(Sink::Nowhere, None)?;
         Self::sort_out(location, repository.as_ref(), &mut files, asked, can_lend)
     }
 
-    /// Leaves in `files` just what is copied, and chooses what is lent. The project has no checkout yet.
+    /// Leaves in `files` just what is copied, and chooses what is lent. The project has no checkout
+    /// yet.
     fn sort_out(
         location: &Location,
         repository: Option<&Repository>,
@@ -206,16 +269,31 @@ impl Project {
     ) -> Result<(Self, Absent)> {
         let tree = files.id.unwrap_or_else(object::empty_tree);
         let found = LeftOut::prune(files);
-        let lent = Lent::choose(&location.root, asked, found.may_be_lent.iter().flat_map(|path| str::from_utf8(path)))?;
-        let (lent, not_lent) =
-            if can_lend { (lent, Vec::new()) } else { (Lent::default(), lent.paths().cloned().collect()) };
-        let mut excludes: String =
-            repository.map_or_default(|repository| String::from_utf8_lossy(&repository.excludes).into());
+        let lent = Lent::choose(
+            &location.root,
+            asked,
+            found
+                .may_be_lent
+                .iter()
+                .flat_map(|path| str::from_utf8(path)),
+        )?;
+        let (lent, not_lent) = if can_lend {
+            (lent, Vec::new())
+        } else {
+            (Lent::default(), lent.paths().cloned().collect())
+        };
+        let mut excludes: String = repository
+            .map_or_default(|repository| String::from_utf8_lossy(&repository.excludes).into());
         for folder in &found.ignore_files {
-            let text = git::read_if_there(&location.root.join(files::as_path(&files::join(folder, IGNORE_FILE))))?;
+            let text = git::read_if_there(
+                &location
+                    .root
+                    .join(files::as_path(&files::join(folder, IGNORE_FILE))),
+            )?;
             excludes += &ignore::from_the_top(folder, &String::from_utf8_lossy(&text));
         }
-        // A lent path can be removed and made again, and is then no more a part of the result than it was.
+        // A lent path can be removed and made again, and is then no more a part of the result than
+        // it was.
         excludes.extend(lent.paths().map(|path| ignore::exactly(path)));
         let project = Self {
             root: Some(location.root.clone()),
@@ -224,20 +302,37 @@ impl Project {
             git: None,
             format: repository.map_or_default(|repository| repository.settings.format),
             excludes,
-            commit: repository.and_then(|repository| repository.head).map(|head| head.to_string()),
+            commit: repository
+                .and_then(|repository| repository.head)
+                .map(|head| head.to_string()),
             lent,
             ecosystems: Some(found.ecosystems.into_iter().map(Into::into).collect()),
             checkout: None,
-            left_out: found.unattested.iter().take(MAX_LEFT_OUT).map(Id::of).collect(),
+            left_out: found
+                .unattested
+                .iter()
+                .take(MAX_LEFT_OUT)
+                .map(Id::of)
+                .collect(),
             private: found.private,
         };
-        Ok((project, Absent { secrets: found.secrets, ignored: found.ignored, not_lent }))
+        Ok((
+            project,
+            Absent {
+                secrets: found.secrets,
+                ignored: found.ignored,
+                not_lent,
+            },
+        ))
     }
 
     pub fn uses(&self, ecosystem: &Ecosystem) -> bool {
         match (&self.ecosystems, &self.root) {
             (Some(names), _) => names.iter().any(|name| name == ecosystem.name),
-            (None, Some(root)) => ecosystem.manifests.iter().any(|manifest| root.join(manifest).is_file()),
+            (None, Some(root)) => ecosystem
+                .manifests
+                .iter()
+                .any(|manifest| root.join(manifest).is_file()),
             (None, None) => false,
         }
     }
@@ -245,14 +340,22 @@ impl Project {
 
 /// The agent's edits to one would be thrown away.
 fn refuse_tracked_files(repository: &Repository, lent: &[String]) -> Result<()> {
-    let files: Vec<&str> =
-        lent.iter().map(String::as_str).filter(|path| repository.root.join(path).is_file()).collect();
+    let files: Vec<&str> = lent
+        .iter()
+        .map(String::as_str)
+        .filter(|path| repository.root.join(path).is_file())
+        .collect();
     if files.is_empty() {
         return Ok(());
     }
-    let tracked = repository.git(&[&["ls-files", "-z", "--"], &files[..]].concat()).text()?;
+    let tracked = repository
+        .git(&[&["ls-files", "-z", "--"], &files[..]].concat())
+        .text()?;
     match tracked.split_terminator('\0').next() {
-        Some(path) => Err(Error::invalid("lend", format!("`{path}` is tracked, and so goes in already"))),
+        Some(path) => Err(Error::invalid(
+            "lend",
+            format!("`{path}` is tracked, and so goes in already"),
+        )),
         None => Ok(()),
     }
 }

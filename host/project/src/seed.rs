@@ -19,7 +19,8 @@ pub struct Seed {
     pub times: Times,
     /// Tells the copies of one project from those of others.
     pub key: String,
-    /// The git repositories among the files, by the paths of their work trees. Each one's index is a template.
+    /// The git repositories among the files, by the paths of their work trees. Each one's index is
+    /// a template.
     pub repositories: Vec<(Vec<u8>, ObjectFormat)>,
 }
 
@@ -43,7 +44,13 @@ impl Seed {
         staged: Option<(&Checkout, &Staging)>,
     ) -> Result<Self> {
         let checkout = staged.map(|(checkout, _)| checkout);
-        let mut seed = Self::new(objects, project, checkout, Node::stored_folder(b"", tree), Times::Fresh)?;
+        let mut seed = Self::new(
+            objects,
+            project,
+            checkout,
+            Node::stored_folder(b"", tree),
+            Times::Fresh,
+        )?;
         if let Some((checkout, staging)) = staged {
             committed::commit(objects, checkout, staging, &mut seed.files)?;
         }
@@ -67,7 +74,9 @@ impl Seed {
         }
         let mut repositories = Vec::new();
         for (path, checkout) in checkout.map_or_default(Checkout::with_submodules) {
-            let Some(folder) = object::open_folder(objects, &mut files, &path)? else { continue };
+            let Some(folder) = object::open_folder(objects, &mut files, &path)? else {
+                continue;
+            };
             *folder.child_or_folder(b".git") = Node::stored_folder(b".git", checkout.git);
             // git takes a submodule with no folder for a deleted one.
             for gitlink in &checkout.state.gitlinks {
@@ -76,7 +85,16 @@ impl Seed {
             repositories.push((path, checkout.state.settings.format));
         }
         files.name = b"project".into();
-        let times = if project.lent.folders.is_empty() { Times::Any } else { times };
-        Ok(Self { files, times, key: super::key(project.root.as_deref().unwrap_or(Path::new(""))), repositories })
+        let times = if project.lent.folders.is_empty() {
+            Times::Any
+        } else {
+            times
+        };
+        Ok(Self {
+            files,
+            times,
+            key: super::key(project.root.as_deref().unwrap_or(Path::new(""))),
+            repositories,
+        })
     }
 }

@@ -48,13 +48,31 @@ impl Context {
     ) -> Self {
         let capabilities = backend.capabilities();
         let workspace = workspace.unwrap_or_else(|| match capabilities.network {
-            Network::Absent => Arc::new(Inert { backend: backend.clone(), store: store.clone() }),
-            _ => Arc::new(Scripted { backend: backend.clone(), store: store.clone() }),
+            Network::Absent => Arc::new(Inert {
+                backend: backend.clone(),
+                store: store.clone(),
+            }),
+            _ => Arc::new(Scripted {
+                backend: backend.clone(),
+                store: store.clone(),
+            }),
         });
-        Self { store, environment, backend, workspace, capabilities, component: None, signer: Arc::default() }
+        Self {
+            store,
+            environment,
+            backend,
+            workspace,
+            capabilities,
+            component: None,
+            signer: Arc::default(),
+        }
     }
 
-    pub fn with_backend(self, backend: Arc<dyn Backend>, workspace: Option<Arc<dyn Workspace>>) -> Self {
+    pub fn with_backend(
+        self,
+        backend: Arc<dyn Backend>,
+        workspace: Option<Arc<dyn Workspace>>,
+    ) -> Self {
         Self {
             component: self.component,
             signer: self.signer,
@@ -63,7 +81,11 @@ impl Context {
     }
 
     pub fn with_signing_key(self, pem: &str) -> Self {
-        Self { environment: self.environment.with(key::SUPPLIED, pem), signer: Arc::default(), ..self }
+        Self {
+            environment: self.environment.with(key::SUPPLIED, pem),
+            signer: Arc::default(),
+            ..self
+        }
     }
 
     pub fn history(&self) -> History<'_> {
@@ -72,7 +94,10 @@ impl Context {
 
     /// Uses another build of the component, or other limits on it.
     pub fn with_component(self, component: Component) -> Self {
-        Self { component: Some(component), ..self }
+        Self {
+            component: Some(component),
+            ..self
+        }
     }
 
     /// The component in use.

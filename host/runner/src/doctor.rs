@@ -56,7 +56,12 @@ impl Finding {
             }
             Err(error) => (Health::Broken, error.to_string(), advice(&error)),
         };
-        Self { subject: subject.into(), health, detail, fix }
+        Self {
+            subject: subject.into(),
+            health,
+            detail,
+            fix,
+        }
     }
 }
 
@@ -67,29 +72,43 @@ pub struct Doctor<'a> {
 
 impl Doctor<'_> {
     pub fn doctor(&self) -> Vec<Finding> {
-        let git = self
-            .context
-            .environment
-            .find_program("git")
-            .ok_or_else(|| Error::MissingProgram { program: "git".into(), install: "apt install git".into() });
+        let git =
+            self.context
+                .environment
+                .find_program("git")
+                .ok_or_else(|| Error::MissingProgram {
+                    program: "git".into(),
+                    install: "apt install git".into(),
+                });
         let mut findings = vec![
             self.probe_store(),
             Finding::new(
                 "signing key",
-                self.context.public_key().map(|_| "P-256; `run-agent key` prints its public half".into()),
+                self.context
+                    .public_key()
+                    .map(|_| "P-256; `run-agent key` prints its public half".into()),
                 "Set RUN_AGENT_SIGNING_KEY to a P-256 key in PEM, or unset it",
             ),
-            Finding::new("git", git.map(|path| path.display().to_string()), "Install git"),
+            Finding::new(
+                "git",
+                git.map(|path| path.display().to_string()),
+                "Install git",
+            ),
         ];
         findings.extend(self.probe_recovery());
         let name = format!("run-agent-doctor-{}", id::random_name());
         let backend = format!("{} backend", self.context.capabilities.name);
-        match self.context.sprites().hold_sprite(&name).and_then(|held| Ok((held, self.probe_backend(&name)?))) {
+        match self
+            .context
+            .sprites()
+            .hold_sprite(&name)
+            .and_then(|held| Ok((held, self.probe_backend(&name)?)))
+        {
             Ok((_held, detail)) => {
                 findings.push(Finding::new(&backend, Ok(detail), ""));
-                findings.extend(
-                    AGENTS.map(|agent| Finding::new(agent, self.probe_agent(&name, agent), "Install it again")),
-                );
+                findings.extend(AGENTS.map(|agent| {
+                    Finding::new(agent, self.probe_agent(&name, agent), "Install it again")
+                }));
             }
             Err(error) => findings.push(Finding::new(
                 &backend,
@@ -100,8 +119,9 @@ impl Doctor<'_> {
         // `gc` knows of it, if this fails.
         let _ = self.context.sprites().remove_leftover(&name);
         for provider in provider::ALL {
-            let key = Upstream::find(&self.context.environment, &[provider])
-                .map(|upstream| format!("set, for {}", upstream.base.origin().ascii_serialization()));
+            let key = Upstream::find(&self.context.environment, &[provider]).map(|upstream| {
+                format!("set, for {}", upstream.base.origin().ascii_serialization())
+            });
             findings.push(Finding::new(
                 &format!("{provider:?} key"),
                 key,
@@ -119,24 +139,45 @@ impl Doctor<'_> {
             detail,
             fix: Some(fix.into()),
         };
-        let checked = self.context.store.database().query_row("PRAGMA quick_check", [], |row| row.get::<_, String>(0));
+        let checked = self
+            .context
+            .store
+            .database()
+            .query_row("PRAGMA quick_check", [], |row| row.get::<_, String>(0));
         match checked.map_err(Error::from) {
             Ok(verdict) if verdict == "ok" => {}
-            Ok(verdict) => return broken(format!("Its database is damaged: {verdict}"), error::DATABASE_FIX),
+            Ok(verdict) => {
+                return broken(
+                    format!("Its database is damaged: {verdict}"),
+                    error::DATABASE_FIX,
+                );
+            }
             Err(error) => return Finding::new("store", Err(error), FIX),
         }
-        match self.context.auditor().audit().and_then(|audit| Ok((audit, self.context.queries().unfinished()?.len()))) {
+        match self
+            .context
+            .auditor()
+            .audit()
+            .and_then(|audit| Ok((audit, self.context.queries().unfinished()?.len())))
+        {
             Ok((Audit { damaged, losses }, unfinished)) if losses.is_empty() => {
-                let mut detail = format!("{}, with {unfinished} unfinished turns", self.context.home().display());
+                let mut detail = format!(
+                    "{}, with {unfinished} unfinished turns",
+                    self.context.home().display()
+                );
                 if damaged > 0 {
-                    detail +=
-                        &format!(". {damaged} stored objects were damaged; the store is repaired, and nothing is lost");
+                    detail += &format!(
+                        ". {damaged} stored objects were damaged; the store is repaired, and \
+                         nothing is lost"
+                    );
                 }
                 Finding::new("store", Ok(detail), FIX)
             }
             Ok((audit, _)) => broken(
                 format!("It is damaged, and has lost {}", audit.losses.join("; ")),
-                "All else works, and `run-agent diff` may still give such a turn's patch. `run-agent gc --turns-older-than TIME` forgets turns and checkpoints, and `run-agent sprite destroy` sprites",
+                "All else works, and `run-agent diff` may still give such a turn's patch. \
+                 `run-agent gc --turns-older-than TIME` forgets turns and checkpoints, and \
+                 `run-agent sprite destroy` sprites",
             ),
             Err(error) => Finding::new("store", Err(error), FIX),
         }
@@ -144,7 +185,12 @@ impl Doctor<'_> {
 
     /// Nothing, if no change has been cut short.
     fn probe_recovery(&self) -> Vec<Finding> {
-        let finding = |health, detail| Finding { subject: "recovery".into(), health, detail, fix: None };
+        let finding = |health, detail| Finding {
+            subject: "recovery".into(),
+            health,
+            detail,
+            fix: None,
+        };
         let (notices, projects) = match self
             .context
             .repairs()
@@ -152,16 +198,39 @@ impl Doctor<'_> {
             .and_then(|notices| Ok((notices, unsettled_projects(&self.context.store)?)))
         {
             Ok(found) => found,
-            Err(error) => return vec![Finding::new("recovery", Err(error), "Put right what the message names")],
+            Err(error) => {
+                return vec![Finding::new(
+                    "recovery",
+                    Err(error),
+                    "Put right what the message names",
+                )];
+            }
         };
-        let is_news = |project: &String| !notices.iter().any(|notice| notice.message.contains(project));
+        let is_news = |project: &String| {
+            !notices
+                .iter()
+                .any(|notice| notice.message.contains(project))
+        };
         let waiting = projects.into_iter().filter(is_news).map(|project| {
             let fix = "If it has moved, run `run-agent run true` in its new place".into();
             let detail = format!("An apply was cut short in `{project}`, which is no longer there");
-            Finding { fix: Some(fix), ..finding(Health::Absent, detail) }
+            Finding {
+                fix: Some(fix),
+                ..finding(Health::Absent, detail)
+            }
         });
-        let health = |code: &str| if code.ends_with(".unsettled") { Health::Broken } else { Health::Ok };
-        notices.iter().map(|notice| finding(health(&notice.code), notice.message.clone())).chain(waiting).collect()
+        let health = |code: &str| {
+            if code.ends_with(".unsettled") {
+                Health::Broken
+            } else {
+                Health::Ok
+            }
+        };
+        notices
+            .iter()
+            .map(|notice| finding(health(&notice.code), notice.message.clone()))
+            .chain(waiting)
+            .collect()
     }
 
     fn probe_backend(&self, name: &str) -> Result<String> {
@@ -171,19 +240,35 @@ impl Doctor<'_> {
             Purpose::Turn,
             None,
         ))?;
-        self.context.backend.create(name, None).map_err(Error::sprite("create", name))?;
+        self.context
+            .backend
+            .create(name, None)
+            .map_err(Error::sprite("create", name))?;
         let (_, limits) = self.probe(name, &[], "true")?;
-        let limits: Vec<String> = limits.into_iter().map(|(name, value)| format!(", {name} {value}")).collect();
+        let limits: Vec<String> = limits
+            .into_iter()
+            .map(|(name, value)| format!(", {name} {value}"))
+            .collect();
         Ok(format!("a command ran{}", limits.concat()))
     }
 
     fn probe_agent(&self, sprite: &str, agent: &str) -> Result<String> {
-        let missing = match self.context.turns().validate(&Request::new(agent, "probe"), &Options::default()) {
+        let missing = match self
+            .context
+            .turns()
+            .validate(&Request::new(agent, "probe"), &Options::default())
+        {
             Err(error @ Error::MissingProgram { .. }) => return Err(error),
-            _ => Error::MissingProgram { program: agent.into(), install: "npm, in a named sprite".into() },
+            _ => Error::MissingProgram {
+                program: agent.into(),
+                install: "npm, in a named sprite".into(),
+            },
         };
-        let (output, _) =
-            self.probe(sprite, self.context.environment.find_program(agent).as_slice(), &format!("{agent} --version"))?;
+        let (output, _) = self.probe(
+            sprite,
+            self.context.environment.find_program(agent).as_slice(),
+            &format!("{agent} --version"),
+        )?;
         let said = String::from_utf8_lossy(&[output.stdout, output.stderr].concat())
             .lines()
             .next()
@@ -194,22 +279,43 @@ impl Doctor<'_> {
             127 if self.context.backend.shares_host().is_none() => Err(missing),
             code => Err(Error::Sandbox {
                 problem: format!("`{agent} --version` exits with {code} in it: {said}"),
-                fix: Some("If it needs a folder that is hidden there, add that with --read-root".into()),
+                fix: Some(
+                    "If it needs a folder that is hidden there, add that with --read-root".into(),
+                ),
             }),
         }
     }
 
-    fn probe(&self, sprite: &str, programs: &[std::path::PathBuf], line: &str) -> Result<(Output, Vec<(String, u64)>)> {
+    fn probe(
+        &self,
+        sprite: &str,
+        programs: &[std::path::PathBuf],
+        line: &str,
+    ) -> Result<(Output, Vec<(String, u64)>)> {
         // The pause lets a lossy stream attach first.
-        let line = if self.context.capabilities.lossy { format!("sleep 0.5; {line}") } else { line.into() };
+        let line = if self.context.capabilities.lossy {
+            format!("sleep 0.5; {line}")
+        } else {
+            line.into()
+        };
         let mut command = Command::new(["sh", "-c", &line], "/").repeatable();
-        Confinement::new(self.context, &mut self.context.component()?.pure()?, &Options::default(), programs, None)?
-            .apply(&mut command);
+        Confinement::new(
+            self.context,
+            &mut self.context.component()?.pure()?,
+            &Options::default(),
+            programs,
+            None,
+        )?
+        .apply(&mut command);
 
-        let mut process =
-            self.context.backend.exec(sprite, &command).map_err(Error::sprite("run a command in", sprite))?;
+        let mut process = self
+            .context
+            .backend
+            .exec(sprite, &command)
+            .map_err(Error::sprite("run a command in", sprite))?;
         Ok((
-            Output::of(&mut *process, PROBE_LIMIT).map_err(Error::sprite("run a command in", sprite))?,
+            Output::of(&mut *process, PROBE_LIMIT)
+                .map_err(Error::sprite("run a command in", sprite))?,
             process.enforced_limits(),
         ))
     }

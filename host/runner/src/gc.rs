@@ -27,13 +27,17 @@ const MARKER: &str = "last-gc";
 pub struct GcOptions {
     /// For sprites that turns left, and for warm copies of projects. The default is a week.
     pub older_than: Duration,
-    /// Also forget turns of this age, with their patches, receipts and local checkpoints. By default all are kept.
+    /// Also forget turns of this age, with their patches, receipts and local checkpoints. By
+    /// default all are kept.
     pub turns_older_than: Option<Duration>,
 }
 
 impl Default for GcOptions {
     fn default() -> Self {
-        Self { older_than: DAY * 7, turns_older_than: None }
+        Self {
+            older_than: DAY * 7,
+            turns_older_than: None,
+        }
     }
 }
 
@@ -53,7 +57,8 @@ pub struct Collected {
     pub notices: Vec<Notice>,
 }
 
-/// Which sprites a pass takes: those with no turn's work that is only there, those with some, or all.
+/// Which sprites a pass takes: those with no turn's work that is only there, those with some, or
+/// all.
 #[derive(Clone, Copy, PartialEq)]
 enum Pass {
     Plain,
@@ -66,7 +71,9 @@ fn cutoff(age: Duration) -> i64 {
 }
 
 fn modified(path: &Path) -> Option<i64> {
-    path.symlink_metadata().ok().map(|metadata| std::os::unix::fs::MetadataExt::mtime(&metadata))
+    path.symlink_metadata()
+        .ok()
+        .map(|metadata| std::os::unix::fs::MetadataExt::mtime(&metadata))
 }
 
 /// Frees sprites and content.
@@ -84,7 +91,8 @@ impl Collector<'_> {
         self.context.store.release_reserve();
         let mut collected = Collected::default();
         let old = cutoff(options.older_than);
-        let is_due = |sprite: &SpriteRecord, _| sprite.purpose != Purpose::Inspection || sprite.used <= old;
+        let is_due =
+            |sprite: &SpriteRecord, _| sprite.purpose != Purpose::Inspection || sprite.used <= old;
         collected.notices = self.context.sprites().settle_sprites()?;
         // What is simply freed goes first, since storing work takes room.
         self.collect_sprites(&mut collected, Pass::Plain, is_due)?;
@@ -99,13 +107,21 @@ impl Collector<'_> {
             swept = collect_content(&self.context.store, old, Duration::ZERO)?;
         }
         let is_uncollected = |sprite: &SpriteRecord| {
-            sprite.scope == self.context.capabilities.scope && sprite.purpose == Purpose::Uncollected
+            sprite.scope == self.context.capabilities.scope
+                && sprite.purpose == Purpose::Uncollected
         };
-        let kept: Vec<String> =
-            self.context.history().sprites()?.into_iter().filter(is_uncollected).map(|sprite| sprite.name).collect();
+        let kept: Vec<String> = self
+            .context
+            .history()
+            .sprites()?
+            .into_iter()
+            .filter(is_uncollected)
+            .map(|sprite| sprite.name)
+            .collect();
         if !kept.is_empty() {
             let message = format!(
-                "These sprites have the only copy of some work, so they are kept. `run-agent sprite destroy` throws that work away: {}",
+                "These sprites have the only copy of some work, so they are kept. `run-agent \
+                 sprite destroy` throws that work away: {}",
                 a_few(&kept)
             );
             collected.notices.push(Notice::new("gc.only_copy", message));
@@ -122,19 +138,28 @@ impl Collector<'_> {
     }
 
     pub fn tidy(&self) -> Result<()> {
-        let (old, marker) = (cutoff(GcOptions::default().older_than), self.context.store.path(MARKER));
+        let (old, marker) = (
+            cutoff(GcOptions::default().older_than),
+            self.context.store.path(MARKER),
+        );
         let swept_at = modified(&marker);
         let is_time_to_sweep = swept_at.is_some_and(|time| time < cutoff(DAY));
-        self.collect_sprites(&mut Collected::default(), Pass::All, |sprite, newer| match sprite.purpose {
-            // Whatever kept its work from being stored is unlikely to have passed.
-            Purpose::Uncollected => is_time_to_sweep,
-            Purpose::Named => false,
-            _ => sprite.is_left_over() || sprite.used <= old || newer >= MOST_KEPT_SPRITES,
-        })?;
+        self.collect_sprites(
+            &mut Collected::default(),
+            Pass::All,
+            |sprite, newer| match sprite.purpose {
+                // Whatever kept its work from being stored is unlikely to have passed.
+                Purpose::Uncollected => is_time_to_sweep,
+                Purpose::Named => false,
+                _ => sprite.is_left_over() || sprite.used <= old || newer >= MOST_KEPT_SPRITES,
+            },
+        )?;
         self.context.store.keep_reserve();
         match swept_at {
             None => std::fs::write(&marker, "").at("write", &marker),
-            Some(_) if is_time_to_sweep => collect_content(&self.context.store, old, Duration::ZERO).map(drop),
+            Some(_) if is_time_to_sweep => {
+                collect_content(&self.context.store, old, Duration::ZERO).map(drop)
+            }
             Some(_) => Ok(()),
         }
     }
@@ -149,8 +174,11 @@ impl Collector<'_> {
         let scope = &self.context.capabilities.scope;
         let mut abandoned = self.context.history().abandoned()?;
         abandoned.retain(|turn| turn.scope == *scope);
-        let was_cut_short =
-            |name: &str| abandoned.iter().any(|turn| turn.sprite.as_deref() == Some(name) && turn.checkpoint.is_some());
+        let was_cut_short = |name: &str| {
+            abandoned
+                .iter()
+                .any(|turn| turn.sprite.as_deref() == Some(name) && turn.checkpoint.is_some())
+        };
         let mut sprites = self.context.history().sprites()?;
         sprites.retain(|sprite| sprite.scope == *scope);
         sprites.sort_by_key(|sprite| std::cmp::Reverse(sprite.used));
@@ -160,7 +188,8 @@ impl Collector<'_> {
             let is_ours = listed.is_for_turns() || (has_lone_work && self.is_own_named(listed));
             if !(is_ours && is_due(listed, newer)) && listed.own_policy.is_none() {
                 newer += usize::from(
-                    listed.purpose == Purpose::Inspection || (listed.purpose == Purpose::Turn && has_lone_work),
+                    listed.purpose == Purpose::Inspection
+                        || (listed.purpose == Purpose::Turn && has_lone_work),
                 );
                 continue;
             }
@@ -168,19 +197,29 @@ impl Collector<'_> {
                 continue;
             }
             match self.collect_sprite(&listed.name, collected, |sprite| is_due(sprite, newer)) {
-                Ok(()) | Err(Error::Sprite { cause: BackendError::Busy, .. }) => {}
+                Ok(())
+                | Err(Error::Sprite {
+                    cause: BackendError::Busy,
+                    ..
+                }) => {}
                 Err(error) => {
                     let message = format!(
-                        "The sprite `{}` was left as it is, for the next `gc` to try again: {error}",
+                        "The sprite `{}` was left as it is, for the next `gc` to try again: \
+                         {error}",
                         listed.name
                     );
-                    collected.notices.push(Notice::new("gc.sprite_failed", message));
+                    collected
+                        .notices
+                        .push(Notice::new("gc.sprite_failed", message));
                 }
             }
         }
         // A turn that changed a sprite which still exists stays on record, for `rollback`.
         for turn in abandoned.iter().filter(|turn| turn.reported) {
-            let sprite = turn.sprite.as_deref().map_or(Ok(None), |name| self.context.history().sprite(scope, name))?;
+            let sprite = turn
+                .sprite
+                .as_deref()
+                .map_or(Ok(None), |name| self.context.history().sprite(scope, name))?;
             if sprite.is_none() || (turn.checkpoint.is_none() && !turn.fresh) {
                 self.context.history().forget_unfinished(&turn.id)?;
             }
@@ -201,7 +240,11 @@ impl Collector<'_> {
     ) -> Result<()> {
         let _held = self.context.sprites().hold_sprite(name)?;
         // Its turn may have ended since the list was read.
-        let Some(mut sprite) = self.context.history().sprite(&self.context.capabilities.scope, name)? else {
+        let Some(mut sprite) = self
+            .context
+            .history()
+            .sprite(&self.context.capabilities.scope, name)?
+        else {
             return Ok(());
         };
         if sprite.own_policy.is_some() {
@@ -211,14 +254,23 @@ impl Collector<'_> {
                 .stop_orphans(name)
                 .and_then(|()| self.context.sprites().return_policy(&mut sprite))
             {
-                Err(BackendError::NoSuchSprite) => return self.context.history().forget_sprite(&sprite.scope, name),
-                returned => returned.map_err(Error::sprite("give its network policy back to", name))?,
+                Err(BackendError::NoSuchSprite) => {
+                    return self.context.history().forget_sprite(&sprite.scope, name);
+                }
+                returned => {
+                    returned.map_err(Error::sprite("give its network policy back to", name))?
+                }
             }
         }
         if !(sprite.is_for_turns() || self.is_own_named(&sprite)) || !is_due(&sprite) {
             return Ok(());
         }
-        collected.salvaged.extend(self.context.salvage().salvage(&mut sprite)?.map(|turn| turn.id));
+        collected.salvaged.extend(
+            self.context
+                .salvage()
+                .salvage(&mut sprite)?
+                .map(|turn| turn.id),
+        );
         match sprite.purpose {
             Purpose::Uncollected | Purpose::Named => return Ok(()),
             _ if sprite.is_left_over() => self.context.sprites().remove_leftover(name)?,
@@ -232,7 +284,9 @@ impl Collector<'_> {
 /// Returns false, having done nothing, if the store is in use for longer than `patience`.
 pub fn collect_content(store: &Store, old: i64, patience: Duration) -> Result<bool> {
     let _span = tracing::debug_span!("sweep").entered();
-    let Some(alone) = store.hold_alone(patience)? else { return Ok(false) };
+    let Some(alone) = store.hold_alone(patience)? else {
+        return Ok(false);
+    };
     let remove = |path: &Path| files::remove_path(path).at("remove", path);
     let mut idle = files::entries(&store.path("idle"));
     idle.sort_by_cached_key(|path| std::cmp::Reverse(modified(path)));
@@ -243,14 +297,17 @@ pub fn collect_content(store: &Store, old: i64, patience: Duration) -> Result<bo
             std::fs::rename(path, &doomed).at("move", path)?;
         }
     }
-    let is_worth_keeping = |path: &PathBuf| run_agent_store::is_stat_cache(path) && modified(path) > Some(old);
+    let is_worth_keeping =
+        |path: &PathBuf| run_agent_store::is_stat_cache(path) && modified(path) > Some(old);
     files::entries(&store.path("cache"))
         .iter()
         .filter(|path| !is_worth_keeping(path))
         .try_for_each(|path| remove(path))?;
     store.remove_stale_locks();
 
-    store.sweep(&alone, &live_objects(store, old)?, || store.forget_stat_caches())?;
+    store.sweep(&alone, &live_objects(store, old)?, || {
+        store.forget_stat_caches()
+    })?;
     std::fs::write(store.path(MARKER), unix_seconds().to_string()).doing("note the collection")?;
     Ok(true)
 }
@@ -268,21 +325,36 @@ fn live_objects(store: &Store, old: i64) -> Result<HashSet<Id>> {
     trees.extend(run_agent_store::checkpoints::trees(store)?);
     let mut others = Vec::new();
     let unreadable = History::of(store).each_turn(|turn| {
-        trees.extend(turn.changes.iter().flat_map(|changes| [changes.base_tree, changes.result_tree]));
-        others.extend(turn.receipt_files().map(|(_, id)| id).chain(turn.output.into_iter().flatten()));
+        trees.extend(
+            turn.changes
+                .iter()
+                .flat_map(|changes| [changes.base_tree, changes.result_tree]),
+        );
+        others.extend(
+            turn.receipt_files()
+                .map(|(_, id)| id)
+                .chain(turn.output.into_iter().flatten()),
+        );
         Ok(())
     })?;
     if unreadable > 0 {
         // Somebody may yet mend the record, so all that it seems to name is kept.
         for text in store.unreadable::<Turn>("SELECT record, record FROM turns")? {
             for [key, _, value] in text.split('"').collect::<Vec<_>>().array_windows() {
-                if key.ends_with("Tree") { &mut trees } else { &mut others }.extend(value.parse::<Id>());
+                if key.ends_with("Tree") {
+                    &mut trees
+                } else {
+                    &mut others
+                }
+                .extend(value.parse::<Id>());
             }
         }
     }
     // Trees go first: an artifact could have the very bytes of one, and would hide its entries.
     let (objects, mut live) = (store.objects(), HashSet::new());
-    trees.into_iter().try_for_each(|tree| object::reach(&objects, tree, &mut live))?;
+    trees
+        .into_iter()
+        .try_for_each(|tree| object::reach(&objects, tree, &mut live))?;
     live.extend(others);
     Ok(live)
 }

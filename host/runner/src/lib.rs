@@ -1,5 +1,6 @@
-//! A turn, from its request to its record: it supplies the component's imports, keeps the history, and signs, applies
-//! and undoes what a turn leaves. It knows nothing of terminals, of flags, or of which backend it has.
+//! A turn, from its request to its record: it supplies the component's imports, keeps the history,
+//! and signs, applies and undoes what a turn leaves. It knows nothing of terminals, of flags, or of
+//! which backend it has.
 
 pub mod apply;
 pub mod artifacts;

@@ -1,4 +1,5 @@
-//! Healing the store: content that is damaged is set aside, and read again from wherever it can be had.
+//! Healing the store: content that is damaged is set aside, and read again from wherever it can be
+//! had.
 
 use std::collections::HashMap;
 use std::path::Path;
@@ -29,8 +30,13 @@ pub struct Repairs<'a> {
 
 impl Repairs<'_> {
     pub fn recover(&self) -> Result<Vec<Notice>> {
-        let mut notices: Vec<Notice> =
-            self.context.applier().recover_applies()?.into_iter().map(Notice::from).collect();
+        let mut notices: Vec<Notice> = self
+            .context
+            .applier()
+            .recover_applies()?
+            .into_iter()
+            .map(Notice::from)
+            .collect();
         notices.extend(export::settle_all(&self.context.store)?);
         if self.context.workspace.is_private() {
             notices.extend(self.context.sprites().settle_sprites()?);
@@ -52,23 +58,32 @@ impl Repairs<'_> {
         git::cache::forget_all(&self.context.store)
     }
 
-    /// Stores all that is in the sources again, whatever the caches say. One that is gone is passed over.
+    /// Stores all that is in the sources again, whatever the caches say. One that is gone is passed
+    /// over.
     pub(crate) fn restock(&self, sources: Sources) -> Result<()> {
         self.forget_caches()?;
         if let Some(location) = sources.project.and_then(|root| Location::find(root).ok()) {
-            let manifest_of = |files: &_| manifest::digest_of_project(self.context, &location.root, files);
+            let manifest_of =
+                |files: &_| manifest::digest_of_project(self.context, &location.root, files);
             let _ = Project::freeze(&self.context.store, &location, &[], false, manifest_of);
         }
         let _ = sources.sprite.map(|sprite| self.restock_from(sprite));
         Ok(())
     }
 
-    /// A snapshot has other trees than a checkpoint, where a folder holds something that is ignored.
+    /// A snapshot has other trees than a checkpoint, where a folder holds something that is
+    /// ignored.
     fn restock_from(&self, sprite: &str) -> BackendResult<()> {
         self.context.workspace.restock(sprite)?;
-        let Some(project) = self.context.sprites().sprite_record(sprite)?.project else { return Ok(()) };
+        let Some(project) = self.context.sprites().sprite_record(sprite)?.project else {
+            return Ok(());
+        };
         let base = self.whole_or_empty(project.tree)?;
-        let selection = Selection { base, excludes: project.excludes.as_bytes(), tracked: &PathSet::default() };
+        let selection = Selection {
+            base,
+            excludes: project.excludes.as_bytes(),
+            tracked: &PathSet::default(),
+        };
         self.context.workspace.snapshot(sprite, selection).map(drop)
     }
 
@@ -97,7 +112,11 @@ impl Repairs<'_> {
     }
 
     /// Runs `act`, and again after `mend` if it failed on damage. It must be safe to repeat.
-    fn retrying<T, E>(&self, mend: impl FnOnce() -> Result<()>, mut act: impl FnMut() -> Result<T, E>) -> Result<T, E> {
+    fn retrying<T, E>(
+        &self,
+        mend: impl FnOnce() -> Result<()>,
+        mut act: impl FnMut() -> Result<T, E>,
+    ) -> Result<T, E> {
         let before = self.context.store.damage.count();
         match act() {
             Err(_) if self.context.store.damage.count() > before && mend().is_ok() => act(),
@@ -105,7 +124,11 @@ impl Repairs<'_> {
         }
     }
 
-    pub(crate) fn mending<T, E>(&self, sources: Sources, act: impl FnMut() -> Result<T, E>) -> Result<T, E> {
+    pub(crate) fn mending<T, E>(
+        &self,
+        sources: Sources,
+        act: impl FnMut() -> Result<T, E>,
+    ) -> Result<T, E> {
         self.retrying(|| self.repair(sources), act)
     }
 
@@ -113,7 +136,10 @@ impl Repairs<'_> {
     pub(crate) fn mending_turn<T>(&self, turn: &Turn, act: impl FnMut() -> Result<T>) -> Result<T> {
         let mend = || {
             let _hold = self.context.store.hold()?;
-            self.repair(Sources { project: turn.project.as_deref(), sprite: None })?;
+            self.repair(Sources {
+                project: turn.project.as_deref(),
+                sprite: None,
+            })?;
             // The second attempt says what is still missing.
             let _ = self.rewrite_patch(turn);
             Ok(())

@@ -16,7 +16,8 @@ use crate::sprites::{Held, SpriteChange};
 /// What to roll back.
 #[derive(Clone, Debug)]
 pub enum Rollback {
-    /// A turn, by chant's result as [`Component::parse_result`](run_agent_component::Component::parse_result) reads it.
+    /// A turn, by chant's result as
+    /// [`Component::parse_result`](run_agent_component::Component::parse_result) reads it.
     Result(Box<TurnResult>),
     /// A sprite, to its newest checkpoint with a comment. The default is `pre-run`.
     Sprite {
@@ -63,7 +64,10 @@ pub(crate) enum RestorePoint {
 fn is_made_after(sprite: &SpriteRecord, time: Option<&str>) -> bool {
     // A turn's times are cut to milliseconds.
     let time = time.and_then(|time| humantime::parse_rfc3339(time).ok());
-    sprite.made.zip(time).is_some_and(|(made, time)| time + std::time::Duration::from_millis(1) < made)
+    sprite
+        .made
+        .zip(time)
+        .is_some_and(|(made, time)| time + std::time::Duration::from_millis(1) < made)
 }
 
 /// Puts sprites back as they were.
@@ -75,35 +79,59 @@ impl Rollbacks<'_> {
     pub fn rollback_turn(&self, turn: &Turn, save_first: bool) -> Result<RolledBack> {
         if !turn.has_receipt() {
             let _held = self.hold_for_rollback(turn.sprite())?;
-            if is_made_after(&self.context.sprites().sprite_record(turn.sprite())?, Some(turn.started_at())) {
-                return Err(Error::sprite("restore", turn.sprite())(BackendError::NoSuchCheckpoint));
+            if is_made_after(
+                &self.context.sprites().sprite_record(turn.sprite())?,
+                Some(turn.started_at()),
+            ) {
+                return Err(Error::sprite("restore", turn.sprite())(
+                    BackendError::NoSuchCheckpoint,
+                ));
             }
             return self.restore_if_there(turn.sprite(), turn.checkpoint(), save_first);
         }
-        let saved = self.context.component()?.parse_result(turn.result.to_string().as_bytes())?;
+        let saved = self
+            .context
+            .component()?
+            .parse_result(turn.result.to_string().as_bytes())?;
         self.rollback(Rollback::Result(saved.into()), save_first)
     }
 
     pub fn rollback(&self, target: Rollback, save_first: bool) -> Result<RolledBack> {
         let (name, to, saved) = match target {
-            Rollback::Result(saved) => {
-                (saved.sprite_id.clone(), RestorePoint::Id(saved.checkpoint_id.clone()), Some(*saved))
-            }
+            Rollback::Result(saved) => (
+                saved.sprite_id.clone(),
+                RestorePoint::Id(saved.checkpoint_id.clone()),
+                Some(*saved),
+            ),
             Rollback::Sprite { name, comment } => (name, RestorePoint::Comment(comment), None),
         };
         self.context.component()?.check_sprite_name(&name)?;
         let _held = self.hold_for_rollback(&name)?;
-        let Some(saved) = saved else { return self.restore(&name, to.clone(), save_first, || self.go_to(&name, &to)) };
-        if is_made_after(&self.context.sprites().sprite_record(&name)?, saved.turn.ended_at.as_deref()) {
-            return Err(Error::sprite("restore", &name)(BackendError::NoSuchCheckpoint));
+        let Some(saved) = saved else {
+            return self.restore(&name, to.clone(), save_first, || self.go_to(&name, &to));
+        };
+        if is_made_after(
+            &self.context.sprites().sprite_record(&name)?,
+            saved.turn.ended_at.as_deref(),
+        ) {
+            return Err(Error::sprite("restore", &name)(
+                BackendError::NoSuchCheckpoint,
+            ));
         }
-        let request = RollbackRequest { saved: Some(saved), sprite_name: None, checkpoint_comment: None };
+        let request = RollbackRequest {
+            saved: Some(saved),
+            sprite_name: None,
+            checkpoint_comment: None,
+        };
         self.restore(&name, to, save_first, || self.ask_component(&request))
     }
 
     pub fn rollback_unfinished(&self, turn: &Unfinished, save_first: bool) -> Result<RolledBack> {
         if turn.scope != self.context.capabilities.scope {
-            return Err(Error::invalid("backend", format!("turn `{}` ran on `{}`", turn.id, turn.scope)));
+            return Err(Error::invalid(
+                "backend",
+                format!("turn `{}` ran on `{}`", turn.id, turn.scope),
+            ));
         }
         let mut rolled_back = RolledBack::default();
         if let Some(name) = &turn.sprite {
@@ -123,14 +151,20 @@ impl Rollbacks<'_> {
     /// A rollback that was cut short need not be finished before another.
     fn hold_for_rollback(&self, name: &str) -> Result<Held> {
         let held = self.context.sprites().hold_as_it_is(name)?;
-        if let Ok(Some(SpriteChange::Create | SpriteChange::Destroy)) = self.context.sprites().unsettled_change(name) {
+        if let Ok(Some(SpriteChange::Create | SpriteChange::Destroy)) =
+            self.context.sprites().unsettled_change(name)
+        {
             self.context.sprites().settle_sprite(name)?;
         }
         Ok(held)
     }
 
     fn ask_component(&self, request: &RollbackRequest) -> Result<Option<String>> {
-        match self.context.component()?.rollback(self.context.backend.clone(), request)? {
+        match self
+            .context
+            .component()?
+            .rollback(self.context.backend.clone(), request)?
+        {
             turns::RolledBack::Restored(id) => Ok(Some(id)),
             turns::RolledBack::NothingToRestore => Ok(None),
         }
@@ -139,9 +173,11 @@ impl Rollbacks<'_> {
     /// Returns the checkpoint's id, or `None` if the sprite is gone and that is no error.
     fn go_to(&self, name: &str, point: &RestorePoint) -> Result<Option<String>> {
         match point.clone() {
-            RestorePoint::Comment(checkpoint_comment) => {
-                self.ask_component(&RollbackRequest { saved: None, sprite_name: Some(name.into()), checkpoint_comment })
-            }
+            RestorePoint::Comment(checkpoint_comment) => self.ask_component(&RollbackRequest {
+                saved: None,
+                sprite_name: Some(name.into()),
+                checkpoint_comment,
+            }),
             RestorePoint::Id(id) => match self.context.backend.restore(name, &Checkpoint::Id(id)) {
                 Err(BackendError::NoSuchSprite) => Ok(None),
                 restored => restored.map(Some).map_err(Error::sprite("restore", name)),
@@ -149,7 +185,12 @@ impl Rollbacks<'_> {
         }
     }
 
-    fn restore_if_there(&self, name: &str, checkpoint: &str, save_first: bool) -> Result<RolledBack> {
+    fn restore_if_there(
+        &self,
+        name: &str,
+        checkpoint: &str,
+        save_first: bool,
+    ) -> Result<RolledBack> {
         let to = RestorePoint::Id(checkpoint.into());
         self.restore(name, to.clone(), save_first, || self.go_to(name, &to))
     }
@@ -172,14 +213,23 @@ impl Rollbacks<'_> {
                 .named_sprites()
                 .checkpoint_held(&mut self.context.sprites().sprite_record(name)?, &comment)
             {
-                Err(Error::Sprite { cause: BackendError::NoSuchSprite, .. }) => None,
+                Err(Error::Sprite {
+                    cause: BackendError::NoSuchSprite,
+                    ..
+                }) => None,
                 saved => saved.map(|_| Some(comment))?,
             },
         };
         let restore = Restore { to, saved_as };
-        let record = self.context.sprites().intend_change(name, &SpriteChange::Restore(restore.clone()))?;
+        let record = self
+            .context
+            .sprites()
+            .intend_change(name, &SpriteChange::Restore(restore.clone()))?;
         let restored = self.carry_out(name, &restore, act);
-        if let Err(Error::Sprite { cause: BackendError::NoSuchSprite | BackendError::NoSuchCheckpoint, .. }) = restored
+        if let Err(Error::Sprite {
+            cause: BackendError::NoSuchSprite | BackendError::NoSuchCheckpoint,
+            ..
+        }) = restored
         {
             self.context.store.drop_intent(record)?;
         }
@@ -189,28 +239,65 @@ impl Rollbacks<'_> {
     /// Carries out a restore that is on record, and says in words how that ended.
     pub(crate) fn finish_restore(&self, name: &str, restore: &Restore) -> Result<String> {
         match self.carry_out(name, restore, || self.go_to(name, &restore.to)) {
-            Err(Error::Sprite { cause: BackendError::NoSuchSprite, .. }) => {
-                self.context.sprites().note_whole(name).map(|()| "the sprite is gone".into())
-            }
+            Err(Error::Sprite {
+                cause: BackendError::NoSuchSprite,
+                ..
+            }) => self
+                .context
+                .sprites()
+                .note_whole(name)
+                .map(|()| "the sprite is gone".into()),
             // It was cut short before it found that out. An earlier one may have changed something.
-            Err(Error::Sprite { cause: BackendError::NoSuchCheckpoint, .. }) => {
-                self.context.sprites().drop_last_change(name).map(|()| "it had changed nothing".into())
-            }
-            restored => Ok(restored?.saved_as.map_or("it has been completed".into(), |comment| {
-                format!("it has been completed. To undo it: `run-agent rollback --sprite {name} --checkpoint-comment {comment}`")
-            })),
+            Err(Error::Sprite {
+                cause: BackendError::NoSuchCheckpoint,
+                ..
+            }) => self
+                .context
+                .sprites()
+                .drop_last_change(name)
+                .map(|()| "it had changed nothing".into()),
+            restored => Ok(restored?
+                .saved_as
+                .map_or("it has been completed".into(), |comment| {
+                    format!(
+                        "it has been completed. To undo it: `run-agent rollback --sprite {name} \
+                         --checkpoint-comment {comment}`"
+                    )
+                })),
         }
     }
 
     /// It can be repeated.
-    fn carry_out(&self, name: &str, restore: &Restore, act: impl Fn() -> Result<Option<String>>) -> Result<RolledBack> {
+    fn carry_out(
+        &self,
+        name: &str,
+        restore: &Restore,
+        act: impl Fn() -> Result<Option<String>>,
+    ) -> Result<RolledBack> {
         let mut sprite = self.context.sprites().sprite_record(name)?;
-        let project = sprite.project.as_ref().and_then(|project| project.root.as_deref());
-        let restored = self.context.repairs().mending(Sources { project, sprite: Some(name) }, act)?;
-        let mut rolled_back =
-            RolledBack { sprite: name.into(), restored, saved_as: restore.saved_as.clone(), undone: Vec::new() };
+        let project = sprite
+            .project
+            .as_ref()
+            .and_then(|project| project.root.as_deref());
+        let restored = self.context.repairs().mending(
+            Sources {
+                project,
+                sprite: Some(name),
+            },
+            act,
+        )?;
+        let mut rolled_back = RolledBack {
+            sprite: name.into(),
+            restored,
+            saved_as: restore.saved_as.clone(),
+            undone: Vec::new(),
+        };
         let Some(id) = &rolled_back.restored else {
-            return self.context.sprites().note_whole(name).map(|()| rolled_back);
+            return self
+                .context
+                .sprites()
+                .note_whole(name)
+                .map(|()| rolled_back);
         };
         self.context
             .sprites()
@@ -219,12 +306,26 @@ impl Rollbacks<'_> {
 
         // Of a checkpoint that was taken elsewhere, nothing is known.
         let head = sprite.heads.get(id).cloned().flatten();
-        let (before, after) = (self.lineage(sprite.head.clone())?, self.lineage(head.clone())?);
-        let shared = before.iter().rev().zip(after.iter().rev()).take_while(|(was, is)| was == is).count();
-        let (undone, redone) = (&before[..before.len() - shared], &after[..after.len() - shared]);
+        let (before, after) = (
+            self.lineage(sprite.head.clone())?,
+            self.lineage(head.clone())?,
+        );
+        let shared = before
+            .iter()
+            .rev()
+            .zip(after.iter().rev())
+            .take_while(|(was, is)| was == is)
+            .count();
+        let (undone, redone) = (
+            &before[..before.len() - shared],
+            &after[..after.len() - shared],
+        );
         for (ids, is_undone) in [(undone, true), (redone, false)] {
-            ids.iter()
-                .try_for_each(|id| self.context.history().update_turn(id, |turn| turn.rolled_back = is_undone))?;
+            ids.iter().try_for_each(|id| {
+                self.context
+                    .history()
+                    .update_turn(id, |turn| turn.rolled_back = is_undone)
+            })?;
         }
         rolled_back.undone = undone.into();
         sprite.head = head;
@@ -248,12 +349,22 @@ impl Rollbacks<'_> {
             .rev()
             .filter(|turn| turn.resume_key.as_deref() == Some(resume_key))
         {
-            if turn.checkpoint.as_ref().and_then(|id| record.heads.get(id)).is_some_and(|head| *head != record.head) {
+            if turn
+                .checkpoint
+                .as_ref()
+                .and_then(|id| record.heads.get(id))
+                .is_some_and(|head| *head != record.head)
+            {
                 return Err(refuse(&turn.id));
             }
             self.rollback_unfinished(turn, true)?;
         }
-        match self.context.queries().resumable(resume_key)?.filter(|turn| !turn.rolled_back) {
+        match self
+            .context
+            .queries()
+            .resumable(resume_key)?
+            .filter(|turn| !turn.rolled_back)
+        {
             Some(turn) if record.head.as_ref() != Some(&turn.id) => Err(refuse(&turn.id)),
             turn => turn.map_or(Ok(()), |turn| self.rollback_turn(&turn, true).map(drop)),
         }
@@ -263,7 +374,11 @@ impl Rollbacks<'_> {
     fn lineage(&self, mut next: Option<String>) -> Result<Vec<String>> {
         let mut ids = Vec::new();
         while let Some(id) = next {
-            next = self.context.history().turn(&id)?.and_then(|turn| turn.previous);
+            next = self
+                .context
+                .history()
+                .turn(&id)?
+                .and_then(|turn| turn.previous);
             ids.push(id);
         }
         Ok(ids)

@@ -26,12 +26,19 @@ pub struct Command {
 impl Command {
     /// Marks it as harmless to start twice.
     pub fn repeatable(self) -> Self {
-        Self { repeatable: true, ..self }
+        Self {
+            repeatable: true,
+            ..self
+        }
     }
 
     /// A command with nothing added to its environment.
     pub fn new<T: Into<String>>(argv: impl IntoIterator<Item = T>, dir: &str) -> Self {
-        Self { argv: argv.into_iter().map(Into::into).collect(), dir: dir.into(), ..Self::default() }
+        Self {
+            argv: argv.into_iter().map(Into::into).collect(),
+            dir: dir.into(),
+            ..Self::default()
+        }
     }
 }
 
@@ -66,7 +73,13 @@ pub struct Shared {
 impl Shared {
     /// At its own path, with nothing hidden.
     pub fn new(path: PathBuf, form: Form, reason: &str) -> Self {
-        Self { source: path.clone(), target: path, form, hidden: Vec::new(), reason: reason.into() }
+        Self {
+            source: path.clone(),
+            target: path,
+            form,
+            hidden: Vec::new(),
+            reason: reason.into(),
+        }
     }
 }
 
@@ -103,7 +116,8 @@ pub struct Resources {
     pub tmp_bytes: Option<u64>,
     /// The default is three quarters of the machine's.
     pub memory_bytes: Option<u64>,
-    /// The size of the files that a command makes or changes. The default is a third of the store's free space.
+    /// The size of the files that a command makes or changes. The default is a third of the store's
+    /// free space.
     pub disk_bytes: Option<u64>,
 }
 
@@ -163,7 +177,8 @@ pub trait Process: Send {
         None
     }
 
-    /// With [`Network::Gateway`](super::Network::Gateway), the way into and out of the sandbox's network.
+    /// With [`Network::Gateway`](super::Network::Gateway), the way into and out of the sandbox's
+    /// network.
     #[doc(hidden)]
     fn take_network(&mut self) -> Option<SandboxNetwork> {
         None
@@ -199,8 +214,16 @@ impl Output {
     #[doc(hidden)]
     pub fn into_failure(self) -> BackendError {
         let said = String::from_utf8_lossy_owned([self.stderr, self.stdout].concat());
-        let said: String = said.trim().chars().take_while(|&c| c != '\0').take(500).collect();
-        BackendError::failed(format!("a script in the sprite exited with {}: {said}", self.code))
+        let said: String = said
+            .trim()
+            .chars()
+            .take_while(|&c| c != '\0')
+            .take(500)
+            .collect();
+        BackendError::failed(format!(
+            "a script in the sprite exited with {}: {said}",
+            self.code
+        ))
     }
 
     /// Ends the process's input and waits for its exit, for no longer than `limit`.
@@ -210,7 +233,11 @@ impl Output {
 
     /// As [`Output::of`], keeping this much of each stream.
     #[doc(hidden)]
-    pub fn up_to(max_bytes: usize, process: &mut dyn Process, limit: Duration) -> BackendResult<Self> {
+    pub fn up_to(
+        max_bytes: usize,
+        process: &mut dyn Process,
+        limit: Duration,
+    ) -> BackendResult<Self> {
         let (mut output, started) = (Self::default(), std::time::Instant::now());
         process.close_stdin();
         while started.elapsed() < limit {
@@ -222,6 +249,9 @@ impl Output {
             };
             kept.extend_from_slice(&bytes[..bytes.len().min(max_bytes - kept.len())]);
         }
-        Err(BackendError::failed(format!("the command did not end within {}", humantime::format_duration(limit))))
+        Err(BackendError::failed(format!(
+            "the command did not end within {}",
+            humantime::format_duration(limit)
+        )))
     }
 }

@@ -9,7 +9,8 @@ use std::time::Duration;
 use run_agent_base::lock;
 
 use super::{
-    Backend, BackendError, BackendResult, Capabilities, Checkpoint, Command, Contents, Event, File, Network, Process,
+    Backend, BackendError, BackendResult, Capabilities, Checkpoint, Command, Contents, Event, File,
+    Network, Process,
 };
 
 /// A sprite's files, by path.
@@ -82,7 +83,11 @@ impl Default for Fake {
 impl Fake {
     /// Every command does what `script` says.
     pub fn scripted(script: impl Fn(&Command) -> Behaviour + Send + Sync + 'static) -> Self {
-        Self { sprites: Mutex::default(), faults: Mutex::default(), script: Box::new(script) }
+        Self {
+            sprites: Mutex::default(),
+            faults: Mutex::default(),
+            script: Box::new(script),
+        }
     }
 
     /// Makes the next call of an operation fail.
@@ -92,7 +97,9 @@ impl Fake {
 
     /// A sprite's files, if it exists.
     pub fn files(&self, sprite: &str) -> Option<Files> {
-        lock(&self.sprites).get(sprite).map(|sprite| sprite.files.clone())
+        lock(&self.sprites)
+            .get(sprite)
+            .map(|sprite| sprite.files.clone())
     }
 
     fn perform<T>(
@@ -100,11 +107,15 @@ impl Fake {
         operation: Operation,
         act: impl FnOnce(&mut HashMap<String, Sprite>) -> BackendResult<T>,
     ) -> BackendResult<T> {
-        let Some(fault) = lock(&self.faults).remove(&operation) else { return act(&mut lock(&self.sprites)) };
+        let Some(fault) = lock(&self.faults).remove(&operation) else {
+            return act(&mut lock(&self.sprites));
+        };
         if fault == Fault::After {
             let _ = act(&mut lock(&self.sprites));
         }
-        Err(BackendError::failed(format!("a fault was injected at {operation:?}")))
+        Err(BackendError::failed(format!(
+            "a fault was injected at {operation:?}"
+        )))
     }
 
     fn on_sprite<T>(
@@ -113,13 +124,18 @@ impl Fake {
         name: &str,
         act: impl FnOnce(&mut Sprite) -> BackendResult<T>,
     ) -> BackendResult<T> {
-        self.perform(operation, |sprites| act(sprites.get_mut(name).ok_or(BackendError::NoSuchSprite)?))
+        self.perform(operation, |sprites| {
+            act(sprites.get_mut(name).ok_or(BackendError::NoSuchSprite)?)
+        })
     }
 }
 
 impl Backend for Fake {
     fn capabilities(&self) -> Capabilities {
-        Capabilities { network: Network::Absent, ..Capabilities::new("fake", "urn:run-agent:builder:fake") }
+        Capabilities {
+            network: Network::Absent,
+            ..Capabilities::new("fake", "urn:run-agent:builder:fake")
+        }
     }
 
     fn create(&self, name: &str, _: Option<&str>) -> BackendResult<()> {
@@ -134,7 +150,9 @@ impl Backend for Fake {
 
     fn checkpoint(&self, sprite: &str, comment: &str) -> BackendResult<String> {
         self.on_sprite(Operation::Checkpoint, sprite, |sprite| {
-            sprite.checkpoints.push((comment.into(), sprite.files.clone()));
+            sprite
+                .checkpoints
+                .push((comment.into(), sprite.files.clone()));
             Ok(format!("v{}", sprite.checkpoints.len()))
         })
     }
@@ -146,14 +164,25 @@ impl Backend for Fake {
             Ok(())
         })?;
         let cut = self.perform(Operation::Stream, |_| Ok(())).err();
-        let output = [(false, std::mem::take(&mut behaviour.stdout)), (true, std::mem::take(&mut behaviour.stderr))];
-        Ok(Box::new(Scripted { behaviour, cut, output: output.into(), current: Vec::new() }))
+        let output = [
+            (false, std::mem::take(&mut behaviour.stdout)),
+            (true, std::mem::take(&mut behaviour.stderr)),
+        ];
+        Ok(Box::new(Scripted {
+            behaviour,
+            cut,
+            output: output.into(),
+            current: Vec::new(),
+        }))
     }
 
     fn restore(&self, sprite: &str, checkpoint: &Checkpoint) -> BackendResult<String> {
         self.on_sprite(Operation::Restore, sprite, |sprite| {
-            let mut numbered =
-                sprite.checkpoints.iter().enumerate().map(|(index, saved)| (format!("v{}", index + 1), saved));
+            let mut numbered = sprite
+                .checkpoints
+                .iter()
+                .enumerate()
+                .map(|(index, saved)| (format!("v{}", index + 1), saved));
             let found = numbered.rfind(|(id, (comment, _))| match checkpoint {
                 Checkpoint::Id(wanted) => id == wanted,
                 Checkpoint::Comment(wanted) => comment == wanted,
@@ -174,7 +203,9 @@ impl Backend for Fake {
     fn write_files(&self, sprite: &str, files: &[File]) -> BackendResult<()> {
         self.on_sprite(Operation::WriteFiles, sprite, |sprite| {
             for File { path, contents } in files {
-                sprite.files.retain(|known, _| !std::path::Path::new(known).starts_with(path));
+                sprite
+                    .files
+                    .retain(|known, _| !std::path::Path::new(known).starts_with(path));
                 sprite.files.extend(match contents {
                     Contents::Bytes(bytes) => Some((path.clone(), bytes.clone())),
                     Contents::HostFile(source) => Some((path.clone(), std::fs::read(source)?)),
@@ -186,12 +217,18 @@ impl Backend for Fake {
     }
 
     fn read_file(&self, sprite: &str, path: &str) -> BackendResult<Box<dyn Read + Send>> {
-        self.on_sprite(Operation::ReadFile, sprite, |sprite| match sprite.files.get(path) {
-            Some(bytes) => Ok(Box::new(Cursor::new(bytes.clone())) as Box<dyn Read + Send>),
-            None if sprite.files.keys().any(|known| std::path::Path::new(known).starts_with(path)) => {
-                Err(BackendError::NotAFile)
+        self.on_sprite(Operation::ReadFile, sprite, |sprite| {
+            match sprite.files.get(path) {
+                Some(bytes) => Ok(Box::new(Cursor::new(bytes.clone())) as Box<dyn Read + Send>),
+                None if sprite
+                    .files
+                    .keys()
+                    .any(|known| std::path::Path::new(known).starts_with(path)) =>
+                {
+                    Err(BackendError::NotAFile)
+                }
+                None => Err(BackendError::NoSuchFile),
             }
-            None => Err(BackendError::NoSuchFile),
         })
     }
 
@@ -210,7 +247,8 @@ struct Scripted {
 
 impl Process for Scripted {
     fn write(&mut self, bytes: &[u8]) {
-        self.output.extend(self.behaviour.echoes.then(|| (false, bytes.into())));
+        self.output
+            .extend(self.behaviour.echoes.then(|| (false, bytes.into())));
     }
 
     fn close_stdin(&mut self) {}
@@ -219,13 +257,19 @@ impl Process for Scripted {
         self.output.retain(|(_, bytes)| !bytes.is_empty());
         if let Some((is_stderr, bytes)) = self.output.pop_front() {
             self.current = bytes;
-            return Ok(if is_stderr { Event::Stderr(&self.current) } else { Event::Stdout(&self.current) });
+            return Ok(if is_stderr {
+                Event::Stderr(&self.current)
+            } else {
+                Event::Stdout(&self.current)
+            });
         }
         if self.behaviour.hangs && self.cut.is_none() {
             std::thread::sleep(wait);
             return Ok(Event::Idle);
         }
-        self.cut.clone().map_or(Ok(Event::Exited(self.behaviour.exit_code)), Err)
+        self.cut
+            .clone()
+            .map_or(Ok(Event::Exited(self.behaviour.exit_code)), Err)
     }
 
     fn kill(&mut self) -> BackendResult<()> {

@@ -21,17 +21,28 @@ pub struct Job<'a> {
 
 impl<'a> Job<'a> {
     pub fn new(backend: &'a dyn Backend, sprite: &'a str) -> Self {
-        Self { backend, sprite, dir: format!("{SCRATCH}-{}", run_agent_base::id::random_name()) }
+        Self {
+            backend,
+            sprite,
+            dir: format!("{SCRATCH}-{}", run_agent_base::id::random_name()),
+        }
     }
 
     /// Runs the script in the job's folder, and returns its stdout. A script that was killed is
     /// run again.
-    pub fn run(&self, script: &str, inputs: Vec<(&str, Contents)>) -> BackendResult<Box<dyn Read + Send>> {
+    pub fn run(
+        &self,
+        script: &str,
+        inputs: Vec<(&str, Contents)>,
+    ) -> BackendResult<Box<dyn Read + Send>> {
         self.stage(script, inputs)?;
-        self.attempt("[ -e done ] || { sh -e script >part 9>&- && mv part done; }", |_| match self.read("done") {
-            Err(BackendError::NoSuchFile) => Ok(None),
-            done => done.map(Some),
-        })
+        self.attempt(
+            "[ -e done ] || { sh -e script >part 9>&- && mv part done; }",
+            |_| match self.read("done") {
+                Err(BackendError::NoSuchFile) => Ok(None),
+                done => done.map(Some),
+            },
+        )
     }
 
     /// Runs the script until its stream brings an output that is `complete`.
@@ -43,24 +54,34 @@ impl<'a> Job<'a> {
     ) -> BackendResult<Vec<u8>> {
         self.stage(script, inputs)?;
         self.attempt("sh -e script 9>&-", |output| {
-            Ok(output.map(|output| output.stdout.clone()).filter(|stdout| complete(stdout)))
+            Ok(output
+                .map(|output| output.stdout.clone())
+                .filter(|stdout| complete(stdout)))
         })
     }
 
     pub fn read(&self, name: &str) -> BackendResult<Box<dyn Read + Send>> {
-        self.backend.read_file(self.sprite, &format!("{}/{name}", self.dir))
+        self.backend
+            .read_file(self.sprite, &format!("{}/{name}", self.dir))
     }
 
     fn stage(&self, script: &str, mut inputs: Vec<(&str, Contents)>) -> BackendResult<()> {
         inputs.push(("script", Contents::Bytes(script.into())));
         let files: Vec<File> = inputs
             .into_iter()
-            .map(|(name, contents)| File { path: format!("{}/{name}", self.dir), contents })
+            .map(|(name, contents)| File {
+                path: format!("{}/{name}", self.dir),
+                contents,
+            })
             .collect();
         self.backend.write_files(self.sprite, &files)
     }
 
-    fn attempt<T>(&self, line: &str, result: impl Fn(Option<&Output>) -> BackendResult<Option<T>>) -> BackendResult<T> {
+    fn attempt<T>(
+        &self,
+        line: &str,
+        result: impl Fn(Option<&Output>) -> BackendResult<Option<T>>,
+    ) -> BackendResult<T> {
         let line = format!("cd {} && exec 9>lock && flock 9 && {{ {line}; }}", self.dir);
         let command = Command::new(["sh", "-c", &line], WORK).repeatable();
         let mut last_problem = BackendError::failed("a script in the sprite gave no result");
@@ -85,6 +106,8 @@ impl<'a> Job<'a> {
 impl Drop for Job<'_> {
     fn drop(&mut self) {
         // It holds nothing but copies of the sprite's own files.
-        let _ = self.backend.write_files(self.sprite, &[File::absent(&self.dir)]);
+        let _ = self
+            .backend
+            .write_files(self.sprite, &[File::absent(&self.dir)]);
     }
 }

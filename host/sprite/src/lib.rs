@@ -1,5 +1,5 @@
-//! The contract of a backend, whose sandboxes are called sprites; the fake; and a scripted default for all that a
-//! backend need not do itself. It knows nothing of turns, agents or receipts.
+//! The contract of a backend, whose sandboxes are called sprites; the fake; and a scripted default
+//! for all that a backend need not do itself. It knows nothing of turns, agents or receipts.
 
 mod command;
 pub mod fake;
@@ -12,7 +12,8 @@ use std::io::Read;
 use std::path::PathBuf;
 
 pub use command::{
-    Command, Event, Form, Hidden, Output, Process, Resource, Resources, SandboxNetwork, Shared, SocketSource, View,
+    Command, Event, Form, Hidden, Output, Process, Resource, Resources, SandboxNetwork, Shared,
+    SocketSource, View,
 };
 pub use run_agent_base::error::BackendError;
 
@@ -162,11 +163,17 @@ pub enum Contents {
 impl File {
     /// A file with these bytes.
     pub fn new(path: impl Into<String>, bytes: impl Into<Vec<u8>>) -> Self {
-        Self { path: path.into(), contents: Contents::Bytes(bytes.into()) }
+        Self {
+            path: path.into(),
+            contents: Contents::Bytes(bytes.into()),
+        }
     }
 
     /// The removal of a path.
     pub fn absent(path: impl Into<String>) -> Self {
-        Self { path: path.into(), contents: Contents::Absent }
+        Self {
+            path: path.into(),
+            contents: Contents::Absent,
+        }
     }
 }

@@ -18,7 +18,8 @@ use run_agent_project::Seed;
 use run_agent_store::tree::object::Sink;
 use run_agent_store::tree::select::{Selection, Snapshot};
 use run_agent_store::tree::{
-    DIRECTORY, LINK, MAX_DEPTH, MAX_ENTRIES, Node, REGULAR, Stamp, TOO_DEEP, Unhashed, cache, object, select,
+    DIRECTORY, LINK, MAX_DEPTH, MAX_ENTRIES, Node, REGULAR, Stamp, TOO_DEEP, Unhashed, cache,
+    object, select,
 };
 use run_agent_store::{Objects, Store};
 
@@ -27,8 +28,8 @@ use super::workspace::{INSPECTION_TIME, MAX_INSPECTION_BYTES, Workspace};
 use super::{Backend, BackendError, BackendResult, Command, Contents};
 
 /// Prints each path's kind, permissions, size, ctime and inode. The pause lets the clock tick, so
-/// that any later change gives another ctime. Of a git repository, the small files are enough to tell
-/// whether it has been written.
+/// that any later change gives another ctime. Of a git repository, the small files are enough to
+/// tell whether it has been written.
 const LIST: &str = r"
 : >list
 if [ -d /work/project ] && [ ! -L /work/project ]; then
@@ -40,8 +41,8 @@ fi
 sleep 0.02
 gzip -1 <list";
 /// Gives each repository's index the stat data of its files. A sprite need not have git.
-const REFRESH: &str =
-    "xargs -0 -I {} git -C {} update-index -q --unmerged --refresh <repositories >/dev/null 2>&1 || true";
+const REFRESH: &str = "xargs -0 -I {} git -C {} update-index -q --unmerged --refresh \
+                       <repositories >/dev/null 2>&1 || true";
 const LONGEST_LISTED_BYTES: u64 = 64 << 10;
 const FIFO: u32 = 0o010_000;
 const UNPACKING: &str = "read the files that the sprite sent";
@@ -57,40 +58,68 @@ impl Scripted {
     }
 
     fn cache(&self, sprite: &str) -> PathBuf {
-        self.store
-            .path(format!("cache/remote-{}", Id::of(format!("{} {sprite}", self.backend.capabilities().scope)).short()))
+        self.store.path(format!(
+            "cache/remote-{}",
+            Id::of(format!("{} {sprite}", self.backend.capabilities().scope)).short()
+        ))
     }
 
     fn fetch(&self, sprite: &str, objects: &Objects, unhashed: Vec<Unhashed>) -> Result<()> {
-        let paths: Vec<u8> = unhashed.iter().flat_map(|(path, _)| path.iter().chain(&[0])).copied().collect();
+        let paths: Vec<u8> = unhashed
+            .iter()
+            .flat_map(|(path, _)| path.iter().chain(&[0]))
+            .copied()
+            .collect();
         // Headers, padding and long names, at their most.
-        let most_bytes: u64 = unhashed.iter().map(|(path, node)| node.stamp.size + path.len() as u64 + 8192).sum();
+        let most_bytes: u64 = unhashed
+            .iter()
+            .map(|(path, node)| node.stamp.size + path.len() as u64 + 8192)
+            .sum();
         let mut wanted: HashMap<Vec<u8>, &mut Node> = unhashed.into_iter().collect();
         let script = format!(
-            "tar -C {PROJECT} --format=gnu --no-recursion --hard-dereference --null --verbatim-files-from -T \"$PWD/paths\" -I 'gzip -1' -cf -"
+            "tar -C {PROJECT} --format=gnu --no-recursion --hard-dereference --null \
+             --verbatim-files-from -T \"$PWD/paths\" -I 'gzip -1' -cf -"
         );
         let job = self.job(sprite);
-        let packed =
-            job.run(&script, vec![("paths", Contents::Bytes(paths))]).map_err(Error::sprite("collect from", sprite))?;
+        let packed = job
+            .run(&script, vec![("paths", Contents::Bytes(paths))])
+            .map_err(Error::sprite("collect from", sprite))?;
 
         let mut archive = tar::Archive::new(GzDecoder::new(packed).take(most_bytes));
         for entry in archive.entries().doing(UNPACKING)? {
             let entry = entry.doing(UNPACKING)?;
-            let Some(node) = wanted.remove(&*entry.path_bytes()) else { break };
-            node.id = Some(match (node.kind(), entry.header().entry_type(), entry.link_name_bytes()) {
-                (LINK, tar::EntryType::Symlink, Some(target)) => Sink::Store(objects).put_bytes(&target)?,
-                (REGULAR, tar::EntryType::Regular, _) if entry.size() == node.stamp.size => {
-                    Sink::Store(objects).put_blob(entry, node.stamp.size)?
-                }
-                _ => return Err(changed_meanwhile()),
-            });
+            let Some(node) = wanted.remove(&*entry.path_bytes()) else {
+                break;
+            };
+            node.id = Some(
+                match (
+                    node.kind(),
+                    entry.header().entry_type(),
+                    entry.link_name_bytes(),
+                ) {
+                    (LINK, tar::EntryType::Symlink, Some(target)) => {
+                        Sink::Store(objects).put_bytes(&target)?
+                    }
+                    (REGULAR, tar::EntryType::Regular, _) if entry.size() == node.stamp.size => {
+                        Sink::Store(objects).put_blob(entry, node.stamp.size)?
+                    }
+                    _ => return Err(changed_meanwhile()),
+                },
+            );
         }
-        if wanted.is_empty() { Ok(()) } else { Err(changed_meanwhile()) }
+        if wanted.is_empty() {
+            Ok(())
+        } else {
+            Err(changed_meanwhile())
+        }
     }
 }
 
 fn changed_meanwhile() -> Error {
-    Error::Io { action: UNPACKING.into(), source: std::io::Error::other("they changed while they were collected") }
+    Error::Io {
+        action: UNPACKING.into(),
+        source: std::io::Error::other("they changed while they were collected"),
+    }
 }
 
 fn list_script() -> String {
@@ -111,11 +140,14 @@ impl Workspace for Scripted {
         created?;
         packed?;
         let script = format!(
-            "mkdir -p {PROJECT}\ntar -C {PROJECT} --touch --no-same-owner -xpzf project.tar.gz\n{REFRESH}\n{}",
+            "mkdir -p {PROJECT}\ntar -C {PROJECT} --touch --no-same-owner -xpzf \
+             project.tar.gz\n{REFRESH}\n{}",
             list_script()
         );
-        let repositories =
-            seed.repositories.iter().flat_map(|(path, _)| [PROJECT.as_bytes(), b"/", path, b"\0"].concat());
+        let repositories = seed
+            .repositories
+            .iter()
+            .flat_map(|(path, _)| [PROJECT.as_bytes(), b"/", path, b"\0"].concat());
         let inputs = vec![
             ("project.tar.gz", Contents::HostFile(archive.path().into())),
             ("repositories", Contents::Bytes(repositories.collect())),
@@ -129,29 +161,44 @@ impl Workspace for Scripted {
     }
 
     fn snapshot(&self, sprite: &str, selection: Selection) -> BackendResult<Snapshot> {
-        let mut tree = parse_listing(GzDecoder::new(self.job(sprite).run(&list_script(), Vec::new())?))?;
+        let mut tree = parse_listing(GzDecoder::new(
+            self.job(sprite).run(&list_script(), Vec::new())?,
+        ))?;
         if let Some((_, known)) = cache::load(&self.cache(sprite)) {
             carry_ids(&known, &mut tree, &|old, new| old.stamp == new.stamp);
         }
         let objects = self.store.objects();
-        let snapshot =
-            select::snapshot(&objects, &mut tree, selection, |unhashed| self.fetch(sprite, &objects, unhashed))?;
+        let snapshot = select::snapshot(&objects, &mut tree, selection, |unhashed| {
+            self.fetch(sprite, &objects, unhashed)
+        })?;
         let _ = cache::save(&self.cache(sprite), b"", &tree);
         Ok(snapshot)
     }
 
-    fn inspect(&self, sprite: &str, script: &str, _: &dyn Fn(&mut Command)) -> BackendResult<Vec<u8>> {
-        let (job, line) = (self.job(sprite), format!("timeout {} sh inspection", INSPECTION_TIME.as_secs()));
+    fn inspect(
+        &self,
+        sprite: &str,
+        script: &str,
+        _: &dyn Fn(&mut Command),
+    ) -> BackendResult<Vec<u8>> {
+        let (job, line) = (
+            self.job(sprite),
+            format!("timeout {} sh inspection", INSPECTION_TIME.as_secs()),
+        );
         let output = job.run(&line, vec![("inspection", Contents::Bytes(script.into()))])?;
         Ok(files::read_at_most(output, MAX_INSPECTION_BYTES)?)
     }
 
     fn resolve(&self, sprite: &str, path: &str) -> BackendResult<String> {
         let job = self.job(sprite);
-        let resolved =
-            job.run("xargs -0 realpath -qez -- <path || true", vec![("path", Contents::Bytes(path.into()))])?;
+        let resolved = job.run(
+            "xargs -0 realpath -qez -- <path || true",
+            vec![("path", Contents::Bytes(path.into()))],
+        )?;
         let resolved = String::from_utf8(files::read_at_most(resolved, LONGEST_LISTED_BYTES)?).ok();
-        resolved.and_then(|text| Some(text.strip_suffix('\0')?.into())).ok_or(BackendError::NoSuchFile)
+        resolved
+            .and_then(|text| Some(text.strip_suffix('\0')?.into()))
+            .ok_or(BackendError::NoSuchFile)
     }
 
     fn open_resolved(&self, sprite: &str, path: &str) -> BackendResult<Box<dyn Read + Send>> {
@@ -164,13 +211,20 @@ path=$(cat path; echo .) && path=${path%.}
 rm -f copy && set -C && exec 4>copy
 tee /dev/fd/4 <&3 | sha256sum"#;
         let job = self.job(sprite);
-        let said = job.run_for_stream(SCRIPT, vec![("path", Contents::Bytes(path.into()))], |said| {
-            said.ends_with(b"  -\n") && said.len() == 68 || said == b"not-a-file\n"
-        })?;
-        let expected: Id =
-            String::from_utf8_lossy(&said).get(..64).and_then(|hex| hex.parse().ok()).ok_or(BackendError::NotAFile)?;
+        let said = job.run_for_stream(
+            SCRIPT,
+            vec![("path", Contents::Bytes(path.into()))],
+            |said| said.ends_with(b"  -\n") && said.len() == 68 || said == b"not-a-file\n",
+        )?;
+        let expected: Id = String::from_utf8_lossy(&said)
+            .get(..64)
+            .and_then(|hex| hex.parse().ok())
+            .ok_or(BackendError::NotAFile)?;
         let mut copy = Hashing::new(tempfile::tempfile_in(self.store.path("cache"))?);
-        id::copy(&mut job.read("copy")?.take(super::workspace::MAX_FILE_BYTES), &mut copy)?;
+        id::copy(
+            &mut job.read("copy")?.take(super::workspace::MAX_FILE_BYTES),
+            &mut copy,
+        )?;
         if copy.id() != expected {
             return Err(BackendError::NotAFile);
         }
@@ -218,14 +272,28 @@ fn pack(objects: &Objects, tree: &Node, file: &std::fs::File) -> Result<()> {
         appended.doing(PACKING)?;
     }
     let mut compressed = archive.into_inner().doing(PACKING)?;
-    compressed.flush().and_then(|()| compressed.get_mut().try_finish()).doing(PACKING)
+    compressed
+        .flush()
+        .and_then(|()| compressed.get_mut().try_finish())
+        .doing(PACKING)
 }
 
 pub fn parse_listing(listing: impl Read) -> BackendResult<Node> {
-    let senseless = || BackendError::failed("the sprite's list of its files makes no sense, or is past a limit");
+    let senseless = || {
+        BackendError::failed("the sprite's list of its files makes no sense, or is past a limit")
+    };
     let (mut listing, mut entries, mut line) = (BufReader::new(listing), Vec::new(), Vec::new());
-    while listing.by_ref().take(LONGEST_LISTED_BYTES).read_until(0, &mut line)? > 0 {
-        entries.push(parse_entry(&line).filter(|_| entries.len() < MAX_ENTRIES).ok_or_else(senseless)?);
+    while listing
+        .by_ref()
+        .take(LONGEST_LISTED_BYTES)
+        .read_until(0, &mut line)?
+        > 0
+    {
+        entries.push(
+            parse_entry(&line)
+                .filter(|_| entries.len() < MAX_ENTRIES)
+                .ok_or_else(senseless)?,
+        );
         line.clear();
     }
     Node::from_paths(entries).ok_or_else(senseless)
@@ -234,10 +302,17 @@ pub fn parse_listing(listing: impl Read) -> BackendResult<Node> {
 fn parse_entry(line: &[u8]) -> Option<(Vec<u8>, Node)> {
     let mut fields = line.strip_suffix(&[0])?.splitn(6, |&byte| byte == b' ');
     let mut text = || str::from_utf8(fields.next()?).ok();
-    let (kind, permissions, size) = (text()?, u32::from_str_radix(text()?, 8).ok()? & 0o1777, text()?.parse().ok()?);
+    let (kind, permissions, size) = (
+        text()?,
+        u32::from_str_radix(text()?, 8).ok()? & 0o1777,
+        text()?.parse().ok()?,
+    );
     let ((seconds, fraction), inode) = (text()?.split_once('.')?, text()?.parse().ok()?);
-    let ctime =
-        seconds.parse::<i64>().ok()?.checked_mul(1_000_000_000)?.checked_add(fraction.get(..9)?.parse().ok()?)?;
+    let ctime = seconds
+        .parse::<i64>()
+        .ok()?
+        .checked_mul(1_000_000_000)?
+        .checked_add(fraction.get(..9)?.parse().ok()?)?;
     let path = fields.next()?;
     let mode = match kind {
         "f" => REGULAR | permissions,
@@ -246,13 +321,28 @@ fn parse_entry(line: &[u8]) -> Option<(Vec<u8>, Node)> {
         "l" => LINK,
         _ => FIFO,
     };
-    Some((path.into(), Node { mode, stamp: Stamp { ctime, mtime: 0, inode, size }, ..Node::default() }))
+    Some((
+        path.into(),
+        Node {
+            mode,
+            stamp: Stamp {
+                ctime,
+                mtime: 0,
+                inode,
+                size,
+            },
+            ..Node::default()
+        },
+    ))
 }
 
 /// Gives the files in `new` the ids of those in `old` that are the same.
 fn carry_ids(old: &Node, new: &mut Node, is_same: &impl Fn(&Node, &Node) -> bool) {
     for child in &mut new.children {
-        match old.child(&child.name).filter(|known| known.kind() == child.kind()) {
+        match old
+            .child(&child.name)
+            .filter(|known| known.kind() == child.kind())
+        {
             Some(known) if child.is_dir() => carry_ids(known, child, is_same),
             Some(known) if is_same(known, child) => child.id = known.id,
             _ => {}

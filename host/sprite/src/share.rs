@@ -8,7 +8,8 @@ use run_agent_project::Project;
 
 use crate::{Resources, View};
 
-/// What a backend can do if its sandboxes run on this machine. One that cannot has only the project's copy.
+/// What a backend can do if its sandboxes run on this machine. One that cannot has only the
+/// project's copy.
 pub trait SharesHost {
     /// Chooses all that the sandboxes of one turn get.
     fn share(&self, request: ShareRequest) -> Result<HostShare>;
@@ -37,7 +38,8 @@ pub struct ShareRequest<'a> {
 pub struct HostShare {
     pub view: View,
     pub env: Vec<(String, String)>,
-    /// The host's folders that can be read through the view, besides the project and the read roots.
+    /// The host's folders that can be read through the view, besides the project and the read
+    /// roots.
     pub host_roots: Vec<PathBuf>,
     /// Where the sandbox has the project, if that is not `/work/project` alone.
     pub own_path: Option<PathBuf>,

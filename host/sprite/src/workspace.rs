@@ -30,7 +30,12 @@ pub trait Workspace: Send + Sync {
 
     /// Runs a shell script that only reads the sprite, and returns its stdout. `confine` gives a
     /// command the tools that the agent had.
-    fn inspect(&self, sprite: &str, script: &str, confine: &dyn Fn(&mut Command)) -> BackendResult<Vec<u8>>;
+    fn inspect(
+        &self,
+        sprite: &str,
+        script: &str,
+        confine: &dyn Fn(&mut Command),
+    ) -> BackendResult<Vec<u8>>;
 
     /// Where a path leads, as the running agent sees it.
     fn resolve(&self, sprite: &str, path: &str) -> BackendResult<String>;
@@ -45,8 +50,8 @@ pub trait Workspace: Send + Sync {
         Ok(())
     }
 
-    /// Whether nobody but this store can have touched a sprite, or have taken its name. Only then is
-    /// a change that was cut short finished unasked.
+    /// Whether nobody but this store can have touched a sprite, or have taken its name. Only then
+    /// is a change that was cut short finished unasked.
     fn is_private(&self) -> bool {
         false
     }

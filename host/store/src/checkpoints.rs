@@ -16,7 +16,8 @@ pub struct Saved {
 
 pub fn add(store: &Store, sprite: &str, comment: &str, tree: Id) -> Result<String> {
     let number: i64 = store.database().query_one(
-        "INSERT INTO checkpoints SELECT ?1, coalesce(max(number), 0) + 1, ?2, ?3, ?4 FROM checkpoints WHERE sprite = ?1 RETURNING number",
+        "INSERT INTO checkpoints SELECT ?1, coalesce(max(number), 0) + 1, ?2, ?3, ?4 FROM \
+         checkpoints WHERE sprite = ?1 RETURNING number",
         params![sprite, comment, tree.0, unix_seconds()],
         |row| row.get(0),
     )?;
@@ -26,16 +27,25 @@ pub fn add(store: &Store, sprite: &str, comment: &str, tree: Id) -> Result<Strin
 /// Newest first.
 pub fn of(store: &Store, sprite: &str) -> Result<Vec<Saved>> {
     let database = store.database();
-    let mut query = database
-        .prepare("SELECT 'v' || number, comment, tree, time FROM checkpoints WHERE sprite = ? ORDER BY number DESC")?;
+    let mut query = database.prepare(
+        "SELECT 'v' || number, comment, tree, time FROM checkpoints WHERE sprite = ? ORDER BY \
+         number DESC",
+    )?;
     let rows = query.query_map([sprite], |row| {
-        Ok(Saved { id: row.get(0)?, comment: row.get(1)?, tree: Id(row.get(2)?), time: row.get(3)? })
+        Ok(Saved {
+            id: row.get(0)?,
+            comment: row.get(1)?,
+            tree: Id(row.get(2)?),
+            time: row.get(3)?,
+        })
     })?;
     Ok(rows.collect::<Result<_, _>>()?)
 }
 
 pub fn forget(store: &Store, sprite: &str) -> Result<()> {
-    store.database().execute("DELETE FROM checkpoints WHERE sprite = ?", [sprite])?;
+    store
+        .database()
+        .execute("DELETE FROM checkpoints WHERE sprite = ?", [sprite])?;
     Ok(())
 }
 
@@ -43,12 +53,18 @@ pub fn forget(store: &Store, sprite: &str) -> Result<()> {
 pub fn trees(store: &Store) -> Result<Vec<Id>> {
     let database = store.database();
     let mut query = database.prepare("SELECT DISTINCT tree FROM checkpoints")?;
-    Ok(query.query_map([], |row| row.get(0).map(Id))?.collect::<Result<_, _>>()?)
+    Ok(query
+        .query_map([], |row| row.get(0).map(Id))?
+        .collect::<Result<_, _>>()?)
 }
 
 /// Each sprite's newest stays, so that no id is ever used twice.
 pub fn forget_until(store: &Store, time: i64) -> Result<()> {
-    let newest = "SELECT max(number) FROM checkpoints AS others WHERE others.sprite = checkpoints.sprite";
-    store.database().execute(&format!("DELETE FROM checkpoints WHERE time <= ? AND number < ({newest})"), [time])?;
+    let newest =
+        "SELECT max(number) FROM checkpoints AS others WHERE others.sprite = checkpoints.sprite";
+    store.database().execute(
+        &format!("DELETE FROM checkpoints WHERE time <= ? AND number < ({newest})"),
+        [time],
+    )?;
     Ok(())
 }

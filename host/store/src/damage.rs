@@ -28,8 +28,8 @@ impl Damage {
 }
 
 impl Store {
-    /// Reads every object, and forgets those that are missing or not what their ids say. Returns how
-    /// many those were. `forget_caches` is called first, since caches name objects too.
+    /// Reads every object, and forgets those that are missing or not what their ids say. Returns
+    /// how many those were. `forget_caches` is called first, since caches name objects too.
     pub fn set_aside_damage(&self, forget_caches: impl FnOnce() -> Result<()>) -> Result<usize> {
         let (objects, mut damaged, mut after) = (self.objects(), Vec::new(), Vec::new());
         loop {
@@ -50,8 +50,8 @@ impl Store {
         let transaction = database.transaction()?;
         for (id, place) in &damaged {
             // Another process may have stored it again by now.
-            let mut delete =
-                transaction.prepare_cached("DELETE FROM objects WHERE id = ? AND pack = ? AND offset = ?")?;
+            let mut delete = transaction
+                .prepare_cached("DELETE FROM objects WHERE id = ? AND pack = ? AND offset = ?")?;
             delete.execute(params![id.0, place.pack, place.offset as i64])?;
         }
         transaction.commit()?;
@@ -60,9 +60,12 @@ impl Store {
 
     fn places_after(&self, id: &[u8]) -> Result<Vec<(Id, Place)>> {
         let database = self.database();
-        let mut query =
-            database.prepare_cached("SELECT pack, offset, size, id FROM objects WHERE id > ? ORDER BY id LIMIT ?")?;
-        let rows = query.query_map(params![id, ROWS_AT_A_TIME], |row| Ok((Id(row.get(3)?), Place::of(row)?)))?;
+        let mut query = database.prepare_cached(
+            "SELECT pack, offset, size, id FROM objects WHERE id > ? ORDER BY id LIMIT ?",
+        )?;
+        let rows = query.query_map(params![id, ROWS_AT_A_TIME], |row| {
+            Ok((Id(row.get(3)?), Place::of(row)?))
+        })?;
         Ok(rows.collect::<Result<_, _>>()?)
     }
 }

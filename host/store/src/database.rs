@@ -22,7 +22,12 @@ pub struct Database {
 impl Database {
     pub fn open(path: &Path, migrations: &[&str]) -> Result<Self> {
         // SQLite gives its log the permissions of this file.
-        match OpenOptions::new().write(true).create_new(true).mode(0o600).open(path) {
+        match OpenOptions::new()
+            .write(true)
+            .create_new(true)
+            .mode(0o600)
+            .open(path)
+        {
             Err(error) if error.kind() == std::io::ErrorKind::AlreadyExists => {}
             created => drop(created.at("make", path)?),
         }
@@ -36,8 +41,15 @@ impl Database {
             migrate(&mut connection, path, migrations)?;
         }
         match format_of(&connection)? {
-            found if found > known => Err(Error::NewerFormat { path: path.into(), found, known }),
-            _ => Ok(Self { connection, log: path.with_extension("db-wal") }),
+            found if found > known => Err(Error::NewerFormat {
+                path: path.into(),
+                found,
+                known,
+            }),
+            _ => Ok(Self {
+                connection,
+                log: path.with_extension("db-wal"),
+            }),
         }
     }
 
@@ -72,7 +84,11 @@ fn migrate(connection: &mut Connection, path: &Path, migrations: &[&str]) -> Res
         connection.pragma_update(None, "journal_mode", "WAL")?;
     }
     let transaction = connection.transaction()?;
-    for (index, migration) in migrations.iter().enumerate().skip(format_of(&transaction)? as usize) {
+    for (index, migration) in migrations
+        .iter()
+        .enumerate()
+        .skip(format_of(&transaction)? as usize)
+    {
         transaction.execute_batch(migration)?;
         transaction.pragma_update(None, "user_version", index as u32 + 1)?;
     }

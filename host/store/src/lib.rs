@@ -1,5 +1,6 @@
-//! What is kept between commands: objects, trees, snapshots and patches, and the database. It is one private folder,
-//! safe for many processes at once, and knows nothing of turns or of git. `docs/architecture.md` lists what is in it.
+//! What is kept between commands: objects, trees, snapshots and patches, and the database. It is
+//! one private folder, safe for many processes at once, and knows nothing of turns or of git.
+//! `docs/architecture.md` lists what is in it.
 
 pub mod checkpoints;
 mod damage;
@@ -47,7 +48,10 @@ impl Store {
         let path = home.join("store.db");
         // To a new database every pack is garbage, and a backup of the old one would find none.
         // It is asked twice, since another process may be making the store.
-        let is_new = || files::if_there(path.metadata()).is_ok_and(|found| found.is_none_or(|file| file.len() == 0));
+        let is_new = || {
+            files::if_there(path.metadata())
+                .is_ok_and(|found| found.is_none_or(|file| file.len() == 0))
+        };
         if is_new() && !files::entries(&home.join("packs")).is_empty() && is_new() {
             return Err(Error::DatabaseLost(path));
         }
@@ -56,13 +60,22 @@ impl Store {
             Err(Error::Database(_)) if std::fs::remove_file(home.join(RESERVE)).is_ok() => open(),
             opened => opened,
         }?;
-        Ok(Self { home, database: Mutex::new(database), damage: Default::default() })
+        Ok(Self {
+            home,
+            database: Mutex::new(database),
+            damage: Default::default(),
+        })
     }
 
     /// Sets room aside, if there is any, so that `gc` can work on a full disk.
     pub fn keep_reserve(&self) {
-        if let Ok(file) = std::fs::OpenOptions::new().write(true).create_new(true).mode(0o600).open(self.path(RESERVE))
-            && rustix::fs::fallocate(file, rustix::fs::FallocateFlags::empty(), 0, RESERVE_BYTES).is_err()
+        if let Ok(file) = std::fs::OpenOptions::new()
+            .write(true)
+            .create_new(true)
+            .mode(0o600)
+            .open(self.path(RESERVE))
+            && rustix::fs::fallocate(file, rustix::fs::FallocateFlags::empty(), 0, RESERVE_BYTES)
+                .is_err()
         {
             self.release_reserve();
         }
@@ -72,12 +85,18 @@ impl Store {
         let _ = std::fs::remove_file(self.path(RESERVE));
     }
 
-    /// Stat caches name objects, and so must go before any object does. A warm copy keeps its own, since its ids
-    /// are only ever compared with those of a tree that has just been stored.
+    /// Stat caches name objects, and so must go before any object does. A warm copy keeps its own,
+    /// since its ids are only ever compared with those of a tree that has just been stored.
     pub fn forget_stat_caches(&self) -> Result<()> {
-        let of_sprites = files::entries(&self.path("sprites")).into_iter().map(|dir| dir.join(STAT_CACHE));
-        let others = files::entries(&self.path("cache")).into_iter().filter(|path| is_stat_cache(path));
-        of_sprites.chain(others).try_for_each(|path| files::remove_path(&path).at("remove", &path))
+        let of_sprites = files::entries(&self.path("sprites"))
+            .into_iter()
+            .map(|dir| dir.join(STAT_CACHE));
+        let others = files::entries(&self.path("cache"))
+            .into_iter()
+            .filter(|path| is_stat_cache(path));
+        of_sprites
+            .chain(others)
+            .try_for_each(|path| files::remove_path(&path).at("remove", &path))
     }
 
     pub fn home(&self) -> &Path {

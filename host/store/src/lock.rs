@@ -56,7 +56,12 @@ impl Store {
 
     fn try_with(path: &Path, lock: fn(&File) -> Result<(), TryLockError>) -> Result<Option<File>> {
         loop {
-            let file = File::options().read(true).append(true).create(true).open(path).at("make", path)?;
+            let file = File::options()
+                .read(true)
+                .append(true)
+                .create(true)
+                .open(path)
+                .at("make", path)?;
             match lock(&file) {
                 Err(TryLockError::WouldBlock) => return Ok(None),
                 locked => locked.at("lock", path)?,

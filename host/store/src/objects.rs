@@ -32,7 +32,11 @@ pub(super) struct Place {
 impl Place {
     /// From a row that starts with `pack`, `offset` and `size`.
     pub fn of(row: &rusqlite::Row) -> rusqlite::Result<Self> {
-        Ok(Self { pack: row.get(0)?, offset: row.get::<_, i64>(1)? as u64, size: row.get::<_, i64>(2)? as u64 })
+        Ok(Self {
+            pack: row.get(0)?,
+            offset: row.get::<_, i64>(1)? as u64,
+            size: row.get::<_, i64>(2)? as u64,
+        })
     }
 }
 
@@ -63,7 +67,11 @@ struct Pack {
 
 impl Store {
     pub fn objects(&self) -> Objects<'_> {
-        Objects { store: self, batch: Mutex::default(), open_packs: Mutex::default() }
+        Objects {
+            store: self,
+            batch: Mutex::default(),
+            open_packs: Mutex::default(),
+        }
     }
 
     pub(super) fn pack_path(&self, number: i64) -> PathBuf {
@@ -73,22 +81,31 @@ impl Store {
     fn new_pack(&self, make: impl FnOnce(&Path) -> io::Result<File>) -> io::Result<Pack> {
         let number = (id::random_u64() >> 1) as i64 | 1;
         let path = self.pack_path(number);
-        Ok(Pack { number, file: make(&path)?, path: tempfile::TempPath::try_from_path(path)? })
+        Ok(Pack {
+            number,
+            file: make(&path)?,
+            path: tempfile::TempPath::try_from_path(path)?,
+        })
     }
 
     /// Makes the pack durable, and only then names it.
     fn record_pack(&self, pack: Pack, mut placed: Vec<(Id, (u64, u64))>) -> Result<()> {
-        pack.file.sync_data().and_then(|()| files::sync_dir(&self.path("packs"))).doing(WRITING)?;
+        pack.file
+            .sync_data()
+            .and_then(|()| files::sync_dir(&self.path("packs")))
+            .doing(WRITING)?;
         placed.sort_unstable();
         let mut database = self.database();
         let transaction = database.transaction()?;
         {
-            let mut insert = transaction.prepare_cached("INSERT OR REPLACE INTO objects VALUES (?, ?, ?, ?)")?;
+            let mut insert =
+                transaction.prepare_cached("INSERT OR REPLACE INTO objects VALUES (?, ?, ?, ?)")?;
             for (id, (offset, size)) in placed {
                 insert.execute(params![id.0, pack.number, offset as i64, size as i64])?;
             }
         }
-        // A commit that reports a failure may still have happened. `gc` removes a pack that no row names.
+        // A commit that reports a failure may still have happened. `gc` removes a pack that no row
+        // names.
         pack.path.keep().doing(WRITING)?;
         Ok(transaction.commit()?)
     }
@@ -99,7 +116,11 @@ const READING: &str = "read from the store";
 
 fn create_private(path: &Path) -> io::Result<File> {
     use std::os::unix::fs::OpenOptionsExt;
-    File::options().write(true).create_new(true).mode(0o600).open(path)
+    File::options()
+        .write(true)
+        .create_new(true)
+        .mode(0o600)
+        .open(path)
 }
 
 impl<'a> Objects<'a> {
@@ -125,7 +146,9 @@ impl<'a> Objects<'a> {
                 none => none.insert(self.store.new_pack(create_private).doing(WRITING)?),
             };
             // At its own offset, so that a write which failed half way is simply made again.
-            pack.file.write_all_at(&batch.unwritten, batch.size - batch.unwritten.len() as u64).doing(WRITING)?;
+            pack.file
+                .write_all_at(&batch.unwritten, batch.size - batch.unwritten.len() as u64)
+                .doing(WRITING)?;
             batch.unwritten.clear();
         }
         Ok(())
@@ -133,7 +156,12 @@ impl<'a> Objects<'a> {
 
     /// For an object of any size.
     pub fn writer(&self) -> ObjectWriter<'_, 'a> {
-        ObjectWriter { objects: self, small: Vec::new(), large: None, size: 0 }
+        ObjectWriter {
+            objects: self,
+            small: Vec::new(),
+            large: None,
+            size: 0,
+        }
     }
 
     pub fn put_reader(&self, mut reader: impl Read) -> Result<Id> {
@@ -151,14 +179,23 @@ impl<'a> Objects<'a> {
         let link = |pack: &Path| std::fs::hard_link(path, pack).and_then(|()| File::open(pack));
         match (size > LARGE_BYTES as u64).then(|| self.store.new_pack(link)) {
             Some(Ok(pack)) => self.store.record_pack(pack, vec![(id, (0, size))]),
-            _ => self.put_reader(File::open(path).at("read", path)?).map(drop),
+            _ => self
+                .put_reader(File::open(path).at("read", path)?)
+                .map(drop),
         }
     }
 
     pub fn commit(&self) -> Result<()> {
-        let Batch { placed, size, unwritten, pack } = std::mem::take(&mut *lock(&self.batch));
+        let Batch {
+            placed,
+            size,
+            unwritten,
+            pack,
+        } = std::mem::take(&mut *lock(&self.batch));
         if let Some(pack) = pack {
-            pack.file.write_all_at(&unwritten, size - unwritten.len() as u64).doing(WRITING)?;
+            pack.file
+                .write_all_at(&unwritten, size - unwritten.len() as u64)
+                .doing(WRITING)?;
             return self.store.record_pack(pack, placed.into_iter().collect());
         }
         if placed.is_empty() {
@@ -168,8 +205,11 @@ impl<'a> Objects<'a> {
         let transaction = database.transaction()?;
         for (id, (offset, size)) in placed {
             let bytes = &unwritten[offset as usize..][..size as usize];
-            let row = transaction.prepare_cached("INSERT INTO inline_objects (bytes) VALUES (?)")?.insert([bytes])?;
-            let mut insert = transaction.prepare_cached("INSERT OR REPLACE INTO objects VALUES (?, ?, ?, ?)")?;
+            let row = transaction
+                .prepare_cached("INSERT INTO inline_objects (bytes) VALUES (?)")?
+                .insert([bytes])?;
+            let mut insert =
+                transaction.prepare_cached("INSERT OR REPLACE INTO objects VALUES (?, ?, ?, ?)")?;
             insert.execute(params![id.0, INLINE, row, size as i64])?;
         }
         Ok(transaction.commit()?)
@@ -177,7 +217,8 @@ impl<'a> Objects<'a> {
 
     fn place(&self, id: Id) -> Result<Option<Place>> {
         let database = self.store.database();
-        let mut query = database.prepare_cached("SELECT pack, offset, size FROM objects WHERE id = ?")?;
+        let mut query =
+            database.prepare_cached("SELECT pack, offset, size FROM objects WHERE id = ?")?;
         Ok(query.query_row([id.0], Place::of).optional()?)
     }
 
@@ -196,7 +237,8 @@ impl<'a> Objects<'a> {
     }
 
     fn is_intact(&self, id: Id) -> Result<bool> {
-        self.place(id)?.map_or(Ok(false), |place| self.is_intact_at(id, place))
+        self.place(id)?
+            .map_or(Ok(false), |place| self.is_intact_at(id, place))
     }
 
     pub(super) fn is_intact_at(&self, id: Id, place: Place) -> Result<bool> {
@@ -222,17 +264,38 @@ impl<'a> Objects<'a> {
     fn open_at(&self, id: Id, place: Place) -> Result<ObjectReader> {
         let source: Option<Box<dyn Read + Send>> = if place.pack == INLINE {
             let database = self.store.database();
-            let mut query =
-                database.prepare_cached("SELECT CAST(bytes AS BLOB) FROM inline_objects WHERE number = ?")?;
-            let bytes = query.query_row([place.offset as i64], |row| row.get::<_, Vec<u8>>(0)).optional()?;
-            bytes.filter(|bytes| bytes.len() as u64 == place.size).map(|bytes| Box::new(Cursor::new(bytes)) as _)
+            let mut query = database.prepare_cached(
+                "SELECT CAST(bytes AS BLOB) FROM inline_objects WHERE number = ?",
+            )?;
+            let bytes = query
+                .query_row([place.offset as i64], |row| row.get::<_, Vec<u8>>(0))
+                .optional()?;
+            bytes
+                .filter(|bytes| bytes.len() as u64 == place.size)
+                .map(|bytes| Box::new(Cursor::new(bytes)) as _)
         } else {
-            let pack =
-                self.open_pack(place.pack)?.filter(|(_, length)| place.offset.saturating_add(place.size) <= *length);
-            pack.map(|(file, _)| Box::new(Span { file, offset: place.offset }.take(place.size)) as _)
+            let pack = self
+                .open_pack(place.pack)?
+                .filter(|(_, length)| place.offset.saturating_add(place.size) <= *length);
+            pack.map(|(file, _)| {
+                Box::new(
+                    Span {
+                        file,
+                        offset: place.offset,
+                    }
+                    .take(place.size),
+                ) as _
+            })
         };
-        let source = source.filter(|_| place.size > 0 || id == Id::of("")).ok_or_else(|| self.damaged(id))?;
-        Ok(ObjectReader { source: Hashing::new(source), id, remaining: place.size, damage: self.store.damage.clone() })
+        let source = source
+            .filter(|_| place.size > 0 || id == Id::of(""))
+            .ok_or_else(|| self.damaged(id))?;
+        Ok(ObjectReader {
+            source: Hashing::new(source),
+            id,
+            remaining: place.size,
+            damage: self.store.damage.clone(),
+        })
     }
 
     pub fn read(&self, id: Id) -> Result<Vec<u8>> {
@@ -253,7 +316,11 @@ impl<'a> Objects<'a> {
             file => file.doing(READING)?,
         };
         let length = file.metadata().doing(READING)?.len();
-        Ok(Some(open.entry(number).or_insert((Arc::new(file), length)).clone()))
+        Ok(Some(
+            open.entry(number)
+                .or_insert((Arc::new(file), length))
+                .clone(),
+        ))
     }
 }
 
@@ -277,7 +344,9 @@ impl ObjectWriter<'_, '_> {
         writer.flush().doing(WRITING)?;
         let id = writer.id();
         if !self.objects.is_intact(id)? {
-            self.objects.store.record_pack(pack, vec![(id, (0, self.size))])?;
+            self.objects
+                .store
+                .record_pack(pack, vec![(id, (0, self.size))])?;
         }
         Ok(id)
     }
@@ -288,7 +357,8 @@ impl Write for ObjectWriter<'_, '_> {
         self.size += bytes.len() as u64;
         if self.large.is_none() && self.size > LARGE_BYTES as u64 {
             let pack = self.objects.store.new_pack(create_private)?;
-            let mut writer = Hashing::new(BufWriter::with_capacity(128 << 10, pack.file.try_clone()?));
+            let mut writer =
+                Hashing::new(BufWriter::with_capacity(128 << 10, pack.file.try_clone()?));
             writer.write_all(&std::mem::take(&mut self.small))?;
             self.large = Some((pack, writer));
         }
@@ -342,7 +412,10 @@ impl Read for ObjectReader {
         if self.remaining == 0 || buffer.is_empty() {
             return Ok(0);
         }
-        let count = self.source.read(buffer).inspect_err(|_| self.damage.note())?;
+        let count = self
+            .source
+            .read(buffer)
+            .inspect_err(|_| self.damage.note())?;
         self.remaining = self.remaining.saturating_sub(count as u64);
         if count == 0 || (self.remaining == 0 && self.source.id() != self.id) {
             self.damage.note();

@@ -36,7 +36,11 @@ type Carried = Option<Vec<NetworkRule>>;
 impl Activities {
     /// Takes `{request, component?}`, and gives the turn's result. A failed turn is a result.
     #[activity(name = "run")]
-    pub async fn run(self: Arc<Self>, context: ActivityContext, input: Value) -> Result<Value, ActivityError> {
+    pub async fn run(
+        self: Arc<Self>,
+        context: ActivityContext,
+        input: Value,
+    ) -> Result<Value, ActivityError> {
         let shared = self.0.clone();
         let request = shared
             .runner
@@ -44,9 +48,17 @@ impl Activities {
             .and_then(|component| component.parse_request(input["request"].to_string().as_bytes()))
             .map_err(failure)?;
         let mut options = shared.options.clone();
-        options.component = input["component"].as_str().map(Into::into).or(options.component);
+        options.component = input["component"]
+            .as_str()
+            .map(Into::into)
+            .or(options.component);
 
-        let mut carried: Carried = context.heartbeat_details().deserialize::<Carried>().ok().flatten().flatten();
+        let mut carried: Carried = context
+            .heartbeat_details()
+            .deserialize::<Carried>()
+            .ok()
+            .flatten()
+            .flatten();
         if let Some(name) = request.sprite_name.clone() {
             let (shared, marker, retry, earlier) = (
                 shared.clone(),
@@ -62,7 +74,11 @@ impl Activities {
         let control = Control::default();
         let (steering, working) = (control.clone(), shared.clone());
         let run = move || {
-            let turn = working.runner.turns().run_with(&request, &options, Arc::new(()), &steering)?;
+            let turn =
+                working
+                    .runner
+                    .turns()
+                    .run_with(&request, &options, Arc::new(()), &steering)?;
             let _ = working.runner.collector().tidy();
             working.runner.queries().result_json(&turn)
         };
@@ -74,38 +90,57 @@ impl Activities {
             stopping.cancel();
             std::future::pending().await
         };
-        let result = tokio::select! { result = beating(&context, &carried, &control, run) => result?, never = pass_on_stop => never };
+        let result = tokio::select! {
+            result = beating(&context, &carried, &control, run) => result?,
+            never = pass_on_stop => never,
+        };
         match (
             result["stopped"] == "cancelled" || result["check"]["stopped"] == "cancelled",
             shared.stop.is_cancelled(),
         ) {
-            (true, true) => Err(ActivityError::application(ApplicationFailure::new("the worker was stopped"))),
+            (true, true) => Err(ActivityError::application(ApplicationFailure::new(
+                "the worker was stopped",
+            ))),
             (true, false) => Err(ActivityError::cancelled()),
             (false, _) => Ok(for_history(result, shared.own_queue.as_deref())),
         }
     }
 
-    /// Takes `run`'s result; or `{spriteId, activityId}`, for a `run` of this workflow that gave none.
+    /// Takes `run`'s result; or `{spriteId, activityId}`, for a `run` of this workflow that gave
+    /// none.
     #[activity(name = "rollback")]
-    pub async fn rollback(self: Arc<Self>, context: ActivityContext, input: Value) -> Result<Value, ActivityError> {
+    pub async fn rollback(
+        self: Arc<Self>,
+        context: ActivityContext,
+        input: Value,
+    ) -> Result<Value, ActivityError> {
         let shared = self.0.clone();
-        if let Some(queue) = input["taskQueue"]
-            .as_str()
-            .filter(|queue| input["activityId"].is_null() && Some(*queue) != shared.own_queue.as_deref())
-        {
-            return Err(ActivityError::application(ApplicationFailure::new(format!(
-                "the turn ran on another machine; use the task queue `{queue}`"
-            ))));
+        if let Some(queue) = input["taskQueue"].as_str().filter(|queue| {
+            input["activityId"].is_null() && Some(*queue) != shared.own_queue.as_deref()
+        }) {
+            return Err(ActivityError::application(ApplicationFailure::new(
+                format!("the turn ran on another machine; use the task queue `{queue}`"),
+            )));
         }
         let marker = input["activityId"].as_str().map(|id| marker(&context, id));
         let roll_back = move || match marker {
-            Some(marker) => shared.restore_marker(input["spriteId"].as_str().unwrap_or_default(), &marker),
+            Some(marker) => {
+                shared.restore_marker(input["spriteId"].as_str().unwrap_or_default(), &marker)
+            }
             None => shared.runner.rollbacks().rollback(
-                Rollback::Result(shared.runner.component()?.parse_result(input.to_string().as_bytes())?.into()),
+                Rollback::Result(
+                    shared
+                        .runner
+                        .component()?
+                        .parse_result(input.to_string().as_bytes())?
+                        .into(),
+                ),
                 true,
             ),
         };
-        Ok(json!(beating(&context, &None, &Control::default(), roll_back).await?))
+        Ok(json!(
+            beating(&context, &None, &Control::default(), roll_back).await?
+        ))
     }
 }
 
@@ -114,32 +149,52 @@ fn marker(context: &ActivityContext, activity_id: &str) -> String {
     let info = context.info();
     format!(
         "temporal-{}",
-        Id::of(format!("{:?} {activity_id}", info.workflow_run_id.as_ref().or(info.activity_run_id.as_ref()))).short()
+        Id::of(format!(
+            "{:?} {activity_id}",
+            info.workflow_run_id
+                .as_ref()
+                .or(info.activity_run_id.as_ref())
+        ))
+        .short()
     )
 }
 
 impl Shared {
     /// Undoes whatever an earlier attempt did to the sprite, and marks its state for a later one.
-    fn start_clean(&self, sprite: &str, marker: &str, retry: bool, carried: Carried) -> Result<Carried> {
+    fn start_clean(
+        &self,
+        sprite: &str,
+        marker: &str,
+        retry: bool,
+        carried: Carried,
+    ) -> Result<Carried> {
         let (backend, failed) = (&self.runner.backend, || Error::sprite("prepare", sprite));
         if !retry || self.restore_marker(sprite, marker)?.restored.is_none() {
             self.runner.named_sprites().checkpoint(sprite, marker)?;
         }
         match carried {
             _ if self.runner.capabilities.network != Network::Policy => Ok(None),
-            Some(rules) => backend.set_network_policy(sprite, &rules).map(|()| Some(rules)).map_err(failed()),
+            Some(rules) => backend
+                .set_network_policy(sprite, &rules)
+                .map(|()| Some(rules))
+                .map_err(failed()),
             None => backend.network_policy(sprite).map(Some).map_err(failed()),
         }
     }
 
     /// With no such checkpoint, no attempt got as far as changing anything.
     fn restore_marker(&self, sprite: &str, marker: &str) -> Result<RolledBack> {
-        match self
-            .runner
-            .rollbacks()
-            .rollback(Rollback::Sprite { name: sprite.into(), comment: Some(marker.into()) }, false)
-        {
-            Err(Error::Sprite { cause: BackendError::NoSuchCheckpoint, .. }) => Ok(RolledBack::default()),
+        match self.runner.rollbacks().rollback(
+            Rollback::Sprite {
+                name: sprite.into(),
+                comment: Some(marker.into()),
+            },
+            false,
+        ) {
+            Err(Error::Sprite {
+                cause: BackendError::NoSuchCheckpoint,
+                ..
+            }) => Ok(RolledBack::default()),
             restored => restored,
         }
     }
@@ -168,8 +223,8 @@ async fn beating<T: Send + 'static>(
     }
 }
 
-/// Bad input is not retried, and nor is a turn whose work is waiting in its sprite. A sprite that is
-/// missing or busy may be another worker's, or soon free.
+/// Bad input is not retried, and nor is a turn whose work is waiting in its sprite. A sprite that
+/// is missing or busy may be another worker's, or soon free.
 fn failure(error: Error) -> ActivityError {
     let is_final = match &error {
         Error::Sprite { cause, .. } => *cause == BackendError::NoSuchCheckpoint,
@@ -186,7 +241,9 @@ fn failure(error: Error) -> ActivityError {
 
 /// The patch stays in the worker's store, where `run-agent diff` finds it by the turn's id.
 fn for_history(mut result: Value, own_queue: Option<&str>) -> Value {
-    result["artifacts"].as_object_mut().map(|artifacts| artifacts.remove("diff"));
+    result["artifacts"]
+        .as_object_mut()
+        .map(|artifacts| artifacts.remove("diff"));
     if let Some(Value::Array(files)) = result.pointer_mut("/changes/files") {
         files.truncate(MOST_FILES_LISTED);
     }

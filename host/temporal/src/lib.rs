@@ -24,32 +24,58 @@ pub struct Settings {
 }
 
 /// Works until `stop` is cancelled. Every turn gets `options`, so no secret travels in a request.
-pub fn work(runner: Context, options: Options, settings: &Settings, stop: &Control, say: &dyn Fn(&str)) -> Result<()> {
+pub fn work(
+    runner: Context,
+    options: Options,
+    settings: &Settings,
+    stop: &Control,
+    say: &dyn Fn(&str),
+) -> Result<()> {
     // Local sprites exist on one machine, which therefore also listens on a queue of its own.
     let machine = (
         rustix::system::uname().nodename().to_owned(),
         std::fs::read("/etc/machine-id").ok(),
         runner.home().to_owned(),
     );
-    let own_queue = runner
-        .workspace
-        .is_private()
-        .then(|| format!("{}@{}", settings.task_queue, Id::of(format!("{machine:?}")).short()));
-    let shared = Arc::new(Shared { runner, options, own_queue, stop: stop.clone() });
+    let own_queue = runner.workspace.is_private().then(|| {
+        format!(
+            "{}@{}",
+            settings.task_queue,
+            Id::of(format!("{machine:?}")).short()
+        )
+    });
+    let shared = Arc::new(Shared {
+        runner,
+        options,
+        own_queue,
+        stop: stop.clone(),
+    });
     let served = tokio::runtime::Builder::new_multi_thread()
         .enable_all()
         .build()
         .map_err(Into::into)
         .and_then(|runtime| runtime.block_on(serve(shared, settings, say)));
-    served.map_err(|error| Error::Service { service: "Temporal", problem: error.to_string() })
+    served.map_err(|error| Error::Service {
+        service: "Temporal",
+        problem: error.to_string(),
+    })
 }
 
-async fn serve(shared: Arc<Shared>, settings: &Settings, say: &dyn Fn(&str)) -> Result<(), Box<dyn std::error::Error>> {
+async fn serve(
+    shared: Arc<Shared>,
+    settings: &Settings,
+    say: &dyn Fn(&str),
+) -> Result<(), Box<dyn std::error::Error>> {
     run_agent_gate::install_tls();
     let runtime = Runtime::from_current_tokio(Default::default())?;
-    let (mut connection, mut client) = ClientOptions::load_from_config(LoadClientConfigProfileOptions::default())?;
+    let (mut connection, mut client) =
+        ClientOptions::load_from_config(LoadClientConfigProfileOptions::default())?;
     if let Some(address) = &settings.address {
-        let scheme = if address.contains("://") { String::new() } else { format!("{}://", connection.target.scheme()) };
+        let scheme = if address.contains("://") {
+            String::new()
+        } else {
+            format!("{}://", connection.target.scheme())
+        };
         connection.target = format!("{scheme}{address}").parse()?;
     }
     client.namespace = settings.namespace.clone().unwrap_or(client.namespace);
@@ -61,7 +87,10 @@ async fn serve(shared: Arc<Shared>, settings: &Settings, say: &dyn Fn(&str)) -> 
         let tuner = TunerHolder::builder()
             .activity_task_slot_supplier(slots(settings.jobs))
             .workflow_task_slot_supplier(slots(100));
-        let tuner = tuner.local_activity_task_slot_supplier(slots(1)).nexus_task_slot_supplier(slots(1)).build();
+        let tuner = tuner
+            .local_activity_task_slot_supplier(slots(1))
+            .nexus_task_slot_supplier(slots(1))
+            .build();
         let options = WorkerOptions::new(queue)
             .register_workflow::<saga::Saga>()?
             .register_activities(Activities(shared.clone()));
@@ -81,8 +110,9 @@ async fn serve(shared: Arc<Shared>, settings: &Settings, say: &dyn Fn(&str)) -> 
         shutdowns.iter().for_each(|shut_down| shut_down());
         std::future::pending().await
     };
+    let work = futures_util::future::try_join_all(workers.iter_mut().map(Worker::run));
     tokio::select! {
         () = watch => Ok(()),
-        ran = futures_util::future::try_join_all(workers.iter_mut().map(Worker::run)) => Ok(ran.map(drop)?),
+        ran = work => Ok(ran.map(drop)?),
     }
 }

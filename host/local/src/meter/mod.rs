@@ -30,7 +30,10 @@ impl Meter {
     /// `folders` are all that the command can write to on disk. What has changed in them from the
     /// file system's time `since` is its doing.
     pub fn new(limits: &Limits, folders: [PathBuf; 2], since: i64) -> Self {
-        Self { memory_bytes: limits.measured_memory_bytes(), disk: Disk::new(limits.disk_bytes, folders, since) }
+        Self {
+            memory_bytes: limits.measured_memory_bytes(),
+            disk: Disk::new(limits.disk_bytes, folders, since),
+        }
     }
 
     /// `root` is the running sandbox's.
@@ -38,11 +41,16 @@ impl Meter {
         let began = Instant::now();
         let processes = Processes::list(root);
         let nameless = processes.nameless_files();
-        let is_past_memory = self.memory_bytes.is_some_and(|limit| processes.hold_more_than(limit, root, &nameless));
+        let is_past_memory = self
+            .memory_bytes
+            .is_some_and(|limit| processes.hold_more_than(limit, root, &nameless));
         let cost = began.elapsed();
         let exceeded = match is_past_memory {
             true => Some(Resource::Memory),
-            false => self.disk.is_exceeded(Some(&nameless)).then_some(Resource::Disk),
+            false => self
+                .disk
+                .is_exceeded(Some(&nameless))
+                .then_some(Resource::Disk),
         };
         Reading { exceeded, cost }
     }

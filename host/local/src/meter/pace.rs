@@ -6,8 +6,9 @@ use std::time::Duration;
 const SHORTEST_PAUSE: Duration = Duration::from_millis(25);
 /// Looking at a great many processes takes at most this share of one processor.
 const SHARE_OF_TIME: u32 = 20;
-/// More commands than this share the measurements that this many would get. Otherwise a hundred idle ones
-/// take a whole processor, and each sandbox, being a fork, keeps its own copy of every page that their meters write.
+/// More commands than this share the measurements that this many would get. Otherwise a hundred
+/// idle ones take a whole processor, and each sandbox, being a fork, keeps its own copy of every
+/// page that their meters write.
 const MOST_AT_FULL_PACE: u32 = 16;
 
 static MEASURED: AtomicU32 = AtomicU32::new(0);
@@ -44,7 +45,10 @@ mod tests {
     #[test]
     fn the_pause_grows_only_with_a_costly_measurement_or_many_commands() {
         for (cost, commands, expected) in [(0, 1, 25), (1, 16, 25), (10, 1, 200), (1, 160, 250)] {
-            assert_eq!(pause(Duration::from_millis(cost), commands), Duration::from_millis(expected));
+            assert_eq!(
+                pause(Duration::from_millis(cost), commands),
+                Duration::from_millis(expected)
+            );
         }
     }
 }

@@ -15,8 +15,16 @@ const SUPERVISOR: &str = "run-agent";
 
 static DELEGATED: LazyLock<Option<PathBuf>> = LazyLock::new(|| {
     let membership = fs::read_to_string("/proc/self/cgroup").ok()?;
-    let own = Path::new("/sys/fs/cgroup").join(membership.lines().find_map(|line| line.strip_prefix("0::/"))?);
-    let unit = if own.ends_with(SUPERVISOR) { own.parent()? } else { &own };
+    let own = Path::new("/sys/fs/cgroup").join(
+        membership
+            .lines()
+            .find_map(|line| line.strip_prefix("0::/"))?,
+    );
+    let unit = if own.ends_with(SUPERVISOR) {
+        own.parent()?
+    } else {
+        &own
+    };
     take_charge(unit, is_delegated).map(|()| unit.into())
 });
 
@@ -26,18 +34,29 @@ fn is_delegated(unit: &Path) -> bool {
         return mark == *b"1";
     }
     // A user's own systemd may leave no mark, as version 252 does not.
-    let is_users =
-        unit.parent().is_some_and(|above| above.iter().any(|name| name.as_encoded_bytes().starts_with(b"user@")));
+    let is_users = unit.parent().is_some_and(|above| {
+        above
+            .iter()
+            .any(|name| name.as_encoded_bytes().starts_with(b"user@"))
+    });
     let mut question = Command::new("systemctl");
-    question.args(["--user", "show", "--property=Delegate", "--"]).args(unit.file_name());
-    is_users && question.output().is_ok_and(|answer| answer.stdout == b"Delegate=yes\n")
+    question
+        .args(["--user", "show", "--property=Delegate", "--"])
+        .args(unit.file_name());
+    is_users
+        && question
+            .output()
+            .is_ok_and(|answer| answer.stdout == b"Delegate=yes\n")
 }
 
-/// `None` if the unit has no memory controller, has processes that are not ours to move, or is not delegated.
+/// `None` if the unit has no memory controller, has processes that are not ours to move, or is not
+/// delegated.
 fn take_charge(unit: &Path, is_delegated: fn(&Path) -> bool) -> Option<()> {
     let read = |name: &str| fs::read_to_string(unit.join(name)).ok();
     let (controllers, ours) = (read("cgroup.controllers")?, std::process::id().to_string());
-    controllers.split_whitespace().find(|name| *name == "memory")?;
+    controllers
+        .split_whitespace()
+        .find(|name| *name == "memory")?;
     if read("cgroup.procs")?.lines().any(|pid| pid != ours) || !is_delegated(unit) {
         return None;
     }
@@ -61,17 +80,24 @@ impl Cgroup {
         let parent = DELEGATED.as_deref()?;
         // A runner that was killed has left its own. The kernel removes only an empty one.
         for path in files::entries(parent) {
-            let owner = path.file_name().and_then(|name| name.to_str()?.strip_prefix(PREFIX)?.split_once('-'));
+            let owner = path
+                .file_name()
+                .and_then(|name| name.to_str()?.strip_prefix(PREFIX)?.split_once('-'));
             if owner.is_some_and(|(pid, _)| !Path::new("/proc").join(pid).exists()) {
                 let _ = fs::remove_dir(&path);
             }
         }
-        let path = parent.join(format!("{PREFIX}{}-{}", std::process::id(), id::random_name()));
+        let path = parent.join(format!(
+            "{PREFIX}{}-{}",
+            std::process::id(),
+            id::random_name()
+        ));
         let cgroup = fs::create_dir(&path).ok().map(|()| Self(path))?;
         // A kernel without swap has no such setting.
         cgroup.set("memory.swap.max", 0);
         // The whole command is stopped, as it is where memory is measured.
-        (cgroup.set("memory.oom.group", 1) && cgroup.set("memory.max", memory_bytes)).then_some(cgroup)
+        (cgroup.set("memory.oom.group", 1) && cgroup.set("memory.max", memory_bytes))
+            .then_some(cgroup)
     }
 
     /// Returns whether the kernel took it.
@@ -86,7 +112,10 @@ impl Cgroup {
 
     pub fn was_out_of_memory(&self) -> bool {
         let events = fs::read_to_string(self.0.join("memory.events")).unwrap_or_default();
-        events.lines().filter_map(|line| line.strip_prefix("oom_kill ")).any(|count| count != "0")
+        events
+            .lines()
+            .filter_map(|line| line.strip_prefix("oom_kill "))
+            .any(|count| count != "0")
     }
 }
 

@@ -13,7 +13,9 @@ use run_agent_base::paths::GATEWAY_ADDRESS;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::fs::{self, CWD, Mode, OFlags};
 use rustix::io::{self, Errno};
-use rustix::mount::{self, FsMountFlags, FsOpenFlags, MountAttrFlags, MoveMountFlags, OpenTreeFlags};
+use rustix::mount::{
+    self, FsMountFlags, FsOpenFlags, MountAttrFlags, MoveMountFlags, OpenTreeFlags,
+};
 use rustix::net::{self, SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
 use rustix::path::DecInt;
 use rustix::process::{self, Pid, Resource, Rlimit, WaitOptions};
@@ -65,7 +67,9 @@ impl From<Errno> for Failure {
 
 impl Init<'_> {
     pub fn run(&mut self) -> i32 {
-        if sys::close_all_but(&self.descriptors).is_err() || io::read(&self.control, &mut [0]) != Ok(1) {
+        if sys::close_all_but(&self.descriptors).is_err()
+            || io::read(&self.control, &mut [0]) != Ok(1)
+        {
             return 1;
         }
         let report = match self.start() {
@@ -83,15 +87,29 @@ impl Init<'_> {
         let listener = listen()?;
         // Each mount holds a descriptor until it is in place.
         let descriptors = process::getrlimit(Resource::Nofile);
-        process::setrlimit(Resource::Nofile, Rlimit { current: descriptors.maximum, ..descriptors })?;
+        process::setrlimit(
+            Resource::Nofile,
+            Rlimit {
+                current: descriptors.maximum,
+                ..descriptors
+            },
+        )?;
         let root = build_root(self.plan)?;
         process::setrlimit(Resource::Nofile, descriptors)?;
         let signals = sys::child_signals()?;
         let removals = self.removal_filter.and_then(removal::listen);
         let command = sys::fork(0, || self.become_command())?;
-        let (dispenser, theirs) =
-            net::socketpair(net::AddressFamily::UNIX, net::SocketType::SEQPACKET, net::SocketFlags::CLOEXEC, None)?;
-        send(&self.control, [READY, 0, 0], &[root.as_fd(), listener.as_fd(), theirs.as_fd()])?;
+        let (dispenser, theirs) = net::socketpair(
+            net::AddressFamily::UNIX,
+            net::SocketType::SEQPACKET,
+            net::SocketFlags::CLOEXEC,
+            None,
+        )?;
+        send(
+            &self.control,
+            [READY, 0, 0],
+            &[root.as_fd(), listener.as_fd(), theirs.as_fd()],
+        )?;
         // Held open, so that the dispenser never reads as hung up.
         std::mem::forget(theirs);
         // With the pipes closed here, the host sees their end once the last process is gone.
@@ -99,32 +117,63 @@ impl Init<'_> {
         for pipe in &mut self.stdio {
             io::dup2(&null, pipe)?;
         }
-        Ok(Started { command, signals, dispenser, removals })
+        Ok(Started {
+            command,
+            signals,
+            dispenser,
+            removals,
+        })
     }
 
     /// Returns the command's exit code, once no process is left.
-    fn supervise(&self, Started { command, signals, dispenser, removals }: &Started) -> i32 {
+    fn supervise(
+        &self,
+        Started {
+            command,
+            signals,
+            dispenser,
+            removals,
+        }: &Started,
+    ) -> i32 {
         let mut code = None;
         while code.is_none() {
-            let watched = [&self.control, dispenser, signals, removals.as_ref().unwrap_or(signals)];
+            let watched = [
+                &self.control,
+                dispenser,
+                signals,
+                removals.as_ref().unwrap_or(signals),
+            ];
             let mut waiting = watched.map(|fd| PollFd::new(fd, PollFlags::IN));
             let _ = poll(&mut waiting, None);
-            if let Some(listener) = removals.as_ref().filter(|_| !waiting[3].revents().is_empty()) {
+            if let Some(listener) = removals
+                .as_ref()
+                .filter(|_| !waiting[3].revents().is_empty())
+            {
                 removal::answer(listener, &self.plan.removable);
             }
             if !waiting[0].revents().is_empty() {
                 let mut signal = [0];
                 let host_is_there = io::read(&self.control, &mut signal) == Ok(1);
-                sys::signal_namespace(if host_is_there { signal[0].into() } else { libc::SIGKILL });
+                sys::signal_namespace(if host_is_there {
+                    signal[0].into()
+                } else {
+                    libc::SIGKILL
+                });
             }
             if !waiting[1].revents().is_empty() && io::read(dispenser, &mut [0]).is_ok() {
                 let socket = tcp_socket().ok();
-                let _ = send(dispenser, [READY, 0, 0], socket.as_ref().map(AsFd::as_fd).as_slice());
+                let _ = send(
+                    dispenser,
+                    [READY, 0, 0],
+                    socket.as_ref().map(AsFd::as_fd).as_slice(),
+                );
             }
             let _ = io::read(signals, &mut [0; 1024]);
             while let Ok(Some((pid, status))) = process::wait(WaitOptions::NOHANG) {
                 if pid == *command {
-                    code = status.exit_status().or(status.terminating_signal().map(|signal| 128 + signal));
+                    code = status
+                        .exit_status()
+                        .or(status.terminating_signal().map(|signal| 128 + signal));
                 }
             }
         }
@@ -144,15 +193,25 @@ impl Init<'_> {
             return complain(&[b"run-agent: cannot confine the command\n"], 126);
         }
         if process::chdir(self.plan.dir.as_c_str()).is_err() {
-            return complain(&[b"run-agent: cannot enter ", self.plan.dir.as_bytes(), b"\n"], 126);
+            return complain(
+                &[b"run-agent: cannot enter ", self.plan.dir.as_bytes(), b"\n"],
+                126,
+            );
         }
         sys::reset_signals();
         let mut found = false;
         for program in &self.plan.programs {
-            found |= ![Errno::NOENT, Errno::NOTDIR].contains(&sys::execute(program, &self.argv, &self.env));
+            found |= ![Errno::NOENT, Errno::NOTDIR]
+                .contains(&sys::execute(program, &self.argv, &self.env));
         }
-        let name = self.plan.programs.last().map_or(&b""[..], |path| run_agent_base::files::split(path.as_bytes()).1);
-        if found { complain(&[name, b": cannot be run\n"], 126) } else { complain(&[name, b": not found\n"], 127) }
+        let name = self.plan.programs.last().map_or(&b""[..], |path| {
+            run_agent_base::files::split(path.as_bytes()).1
+        });
+        if found {
+            complain(&[name, b": cannot be run\n"], 126)
+        } else {
+            complain(&[name, b": not found\n"], 127)
+        }
     }
 
     fn drop_privileges(&self) -> io::Result<()> {
@@ -164,14 +223,39 @@ impl Init<'_> {
         if let Some(cgroup) = &self.plan.cgroup {
             io::write(cgroup, b"0")?;
         }
-        let processes = process::getrlimit(Resource::Nproc).maximum.unwrap_or(u64::MAX).min(self.plan.max_processes);
-        process::setrlimit(Resource::Nproc, Rlimit { current: Some(processes), maximum: Some(processes) })?;
-        process::setrlimit(Resource::Core, Rlimit { current: Some(0), maximum: Some(0) })?;
+        let processes = process::getrlimit(Resource::Nproc)
+            .maximum
+            .unwrap_or(u64::MAX)
+            .min(self.plan.max_processes);
+        process::setrlimit(
+            Resource::Nproc,
+            Rlimit {
+                current: Some(processes),
+                maximum: Some(processes),
+            },
+        )?;
+        process::setrlimit(
+            Resource::Core,
+            Rlimit {
+                current: Some(0),
+                maximum: Some(0),
+            },
+        )?;
         let none = CapabilitySet::empty();
-        let bounding =
-            (0..64).map(|bit| thread::remove_capability_from_bounding_set(CapabilitySet::from_bits_retain(1 << bit)));
-        bounding.take_while(|removed| *removed != Err(Errno::INVAL)).collect::<io::Result<()>>()?;
-        thread::set_capabilities(None, CapabilitySets { effective: none, permitted: none, inheritable: none })?;
+        let bounding = (0..64).map(|bit| {
+            thread::remove_capability_from_bounding_set(CapabilitySet::from_bits_retain(1 << bit))
+        });
+        bounding
+            .take_while(|removed| *removed != Err(Errno::INVAL))
+            .collect::<io::Result<()>>()?;
+        thread::set_capabilities(
+            None,
+            CapabilitySets {
+                effective: none,
+                permitted: none,
+                inheritable: none,
+            },
+        )?;
         seccompiler::apply_filter(self.filter).map_err(|_| Errno::PERM)
     }
 }
@@ -191,7 +275,12 @@ fn send(socket: &OwnedFd, report: Report, descriptors: &[BorrowedFd]) -> io::Res
 }
 
 fn tcp_socket() -> io::Result<OwnedFd> {
-    net::socket_with(net::AddressFamily::INET, net::SocketType::STREAM, net::SocketFlags::CLOEXEC, None)
+    net::socket_with(
+        net::AddressFamily::INET,
+        net::SocketType::STREAM,
+        net::SocketFlags::CLOEXEC,
+        None,
+    )
 }
 
 fn listen() -> io::Result<OwnedFd> {
@@ -203,10 +292,19 @@ fn listen() -> io::Result<OwnedFd> {
 }
 
 fn build_root(plan: &mut Plan) -> Result<OwnedFd, Failure> {
-    mount::mount_change(c"/", mount::MountPropagationFlags::PRIVATE | mount::MountPropagationFlags::REC)?;
+    mount::mount_change(
+        c"/",
+        mount::MountPropagationFlags::PRIVATE | mount::MountPropagationFlags::REC,
+    )?;
     for (index, entry) in plan.entries.iter_mut().enumerate() {
-        if let Item::Mount { source, tree: tree @ None, .. } = &mut entry.item {
-            *tree = detached(source, plan.pid_max.as_deref()).map_err(|errno| Failure(index as i32, errno))?;
+        if let Item::Mount {
+            source,
+            tree: tree @ None,
+            ..
+        } = &mut entry.item
+        {
+            *tree = detached(source, plan.pid_max.as_deref())
+                .map_err(|errno| Failure(index as i32, errno))?;
         }
     }
     let root = match &plan.root {
@@ -229,19 +327,36 @@ fn build_root(plan: &mut Plan) -> Result<OwnedFd, Failure> {
 /// Opens what is to be mounted, while the host's root is still there.
 fn detached(source: &Source, pid_max: Option<&str>) -> io::Result<Option<OwnedFd>> {
     Ok(Some(match source {
-        Source::Bind { path, writable: true } => bind(path, NO_SETUID | NO_DEVICES)?,
-        Source::Bind { path, .. } | Source::System(path) => bind(path, NO_SETUID | NO_DEVICES | READ_ONLY)?,
+        Source::Bind {
+            path,
+            writable: true,
+        } => bind(path, NO_SETUID | NO_DEVICES)?,
+        Source::Bind { path, .. } | Source::System(path) => {
+            bind(path, NO_SETUID | NO_DEVICES | READ_ONLY)?
+        }
         Source::Device(path) => bind(path, NO_SETUID | READ_ONLY)?,
         Source::Overlay(folders) => overlay(folders)?,
-        Source::Tmpfs { bytes, mode } => {
-            new_mount(c"tmpfs", &[(c"size", bytes), (c"nr_inodes", c"1000000"), (c"mode", mode)], &[])?
-        }
+        Source::Tmpfs { bytes, mode } => new_mount(
+            c"tmpfs",
+            &[
+                (c"size", bytes),
+                (c"nr_inodes", c"1000000"),
+                (c"mode", mode),
+            ],
+            &[],
+        )?,
         Source::Terminals => new_mount(c"devpts", &[(c"ptmxmode", c"666"), (c"max", c"64")], &[])?,
         Source::Proc => {
             let proc = new_mount(c"proc", &[(c"hidepid", c"ptraceable")], &[])?;
             if let Some(limit) = pid_max {
-                for (setting, value) in [(c"sys/kernel/pid_max", limit), (c"sys/kernel/ns_last_pid", FIRST_PID)] {
-                    io::write(fs::openat(&proc, setting, OFlags::WRONLY, Mode::empty())?, value.as_bytes())?;
+                for (setting, value) in [
+                    (c"sys/kernel/pid_max", limit),
+                    (c"sys/kernel/ns_last_pid", FIRST_PID),
+                ] {
+                    io::write(
+                        fs::openat(&proc, setting, OFlags::WRONLY, Mode::empty())?,
+                        value.as_bytes(),
+                    )?;
                 }
             }
             // When root starts the sandbox, the files under /proc/sys would be the command's own.
@@ -256,7 +371,9 @@ pub fn clone_tree(path: &CStr) -> io::Result<OwnedFd> {
     mount::open_tree(
         CWD,
         path,
-        OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC | OpenTreeFlags::AT_RECURSIVE,
+        OpenTreeFlags::OPEN_TREE_CLONE
+            | OpenTreeFlags::OPEN_TREE_CLOEXEC
+            | OpenTreeFlags::AT_RECURSIVE,
     )
 }
 
@@ -268,19 +385,33 @@ fn bind(path: &CStr, attributes: u64) -> io::Result<OwnedFd> {
 
 /// An option holds at most 255 bytes, so each folder is named by its descriptor.
 fn overlay([lower, upper, work]: &[CString; 3]) -> io::Result<OwnedFd> {
-    let open = |path: &CStr| fs::open(path, OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty());
+    let open = |path: &CStr| {
+        fs::open(
+            path,
+            OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC,
+            Mode::empty(),
+        )
+    };
     let folders = [open(lower)?, open(upper)?, open(work)?];
     let [lower, upper, work] = folders.each_ref().map(DecInt::from_fd);
     process::chdir(c"/proc/self/fd")?;
-    let options = [(c"lowerdir", lower.as_c_str()), (c"upperdir", upper.as_c_str()), (c"workdir", work.as_c_str())];
+    let options = [
+        (c"lowerdir", lower.as_c_str()),
+        (c"upperdir", upper.as_c_str()),
+        (c"workdir", work.as_c_str()),
+    ];
     // `volatile` spares a sync of the whole disk when the sandbox ends.
     new_mount(c"overlay", &options, &[c"userxattr", c"volatile"])
 }
 
 fn new_mount(kind: &CStr, options: &[(&CStr, &CStr)], flags: &[&CStr]) -> io::Result<OwnedFd> {
     let context = mount::fsopen(kind, FsOpenFlags::FSOPEN_CLOEXEC)?;
-    options.iter().try_for_each(|&(key, value)| mount::fsconfig_set_string(&context, key, value))?;
-    flags.iter().try_for_each(|&flag| mount::fsconfig_set_flag(&context, flag))?;
+    options
+        .iter()
+        .try_for_each(|&(key, value)| mount::fsconfig_set_string(&context, key, value))?;
+    flags
+        .iter()
+        .try_for_each(|&flag| mount::fsconfig_set_flag(&context, flag))?;
     mount::fsconfig_create(&context)?;
     let mut attributes = MountAttrFlags::MOUNT_ATTR_NOSUID;
     attributes.set(MountAttrFlags::MOUNT_ATTR_NODEV, kind != c"devpts");
@@ -305,9 +436,19 @@ fn place(entry: &mut Entry) -> io::Result<()> {
         let _ = fs::mkdir(parent.as_c_str(), permissions);
     }
     let create = |flags| {
-        fs::open(target, flags | OFlags::CREATE | OFlags::NONBLOCK | OFlags::CLOEXEC, Mode::from_raw_mode(0o644))
+        fs::open(
+            target,
+            flags | OFlags::CREATE | OFlags::NONBLOCK | OFlags::CLOEXEC,
+            Mode::from_raw_mode(0o644),
+        )
     };
-    let unless_there = |made: io::Result<()>| if made == Err(Errno::EXIST) { Ok(()) } else { made };
+    let unless_there = |made: io::Result<()>| {
+        if made == Err(Errno::EXIST) {
+            Ok(())
+        } else {
+            made
+        }
+    };
     // A sprite that is reused has the files and links of its command before.
     match &mut entry.item {
         Item::File(contents) => {
@@ -319,8 +460,16 @@ fn place(entry: &mut Entry) -> io::Result<()> {
             unless_there(fs::symlink(destination.as_c_str(), target))
         }
         Item::Folder => unless_there(fs::mkdir(target, permissions)),
-        Item::Mount { source, is_file, tree } => {
-            let _ = if *is_file { create(OFlags::RDONLY).map(drop) } else { fs::mkdir(target, permissions) };
+        Item::Mount {
+            source,
+            is_file,
+            tree,
+        } => {
+            let _ = if *is_file {
+                create(OFlags::RDONLY).map(drop)
+            } else {
+                fs::mkdir(target, permissions)
+            };
             let tree = match source {
                 Source::Inside(path) => clone_tree(path)?,
                 _ => tree.take().ok_or(Errno::BADF)?,

@@ -44,55 +44,102 @@ pub struct Started {
 
 pub fn start(mut plan: Plan) -> Result<Started> {
     const STARTING: &str = "start a sandbox";
-    let filter = seccomp::FILTER.as_ref().map_err(|error| Error::Sandbox { problem: error.to_string(), fix: None })?;
-    let socket = net::socketpair(net::AddressFamily::UNIX, net::SocketType::SEQPACKET, net::SocketFlags::CLOEXEC, None);
+    let filter = seccomp::FILTER.as_ref().map_err(|error| Error::Sandbox {
+        problem: error.to_string(),
+        fix: None,
+    })?;
+    let socket = net::socketpair(
+        net::AddressFamily::UNIX,
+        net::SocketType::SEQPACKET,
+        net::SocketFlags::CLOEXEC,
+        None,
+    );
     let (control, their_control) = socket.doing(STARTING)?;
     let pipe = || pipe_with(PipeFlags::CLOEXEC).doing(STARTING);
-    let ((their_stdin, stdin), (stdout, their_stdout), (stderr, their_stderr)) = (pipe()?, pipe()?, pipe()?);
+    let ((their_stdin, stdin), (stdout, their_stdout), (stderr, their_stderr)) =
+        (pipe()?, pipe()?, pipe()?);
     let stdio = [their_stdin, their_stdout, their_stderr];
 
     let system_trees = open_system_trees(&mut plan);
-    let mut descriptors: Vec<_> =
-        stdio.iter().chain([&their_control]).chain(&plan.cgroup).map(AsRawFd::as_raw_fd).collect();
+    let mut descriptors: Vec<_> = stdio
+        .iter()
+        .chain([&their_control])
+        .chain(&plan.cgroup)
+        .map(AsRawFd::as_raw_fd)
+        .collect();
     descriptors.extend(system_trees);
     descriptors.sort_unstable();
-    let (argv, env) =
-        (sys::Strings::new(std::mem::take(&mut plan.argv)), sys::Strings::new(std::mem::take(&mut plan.env)));
-    let removal_filter = if plan.removable.is_empty() { None } else { removal::FILTER.as_ref().ok() };
-    let mut init =
-        Init { plan: &mut plan, argv, env, filter, removal_filter, control: their_control, stdio, descriptors };
+    let (argv, env) = (
+        sys::Strings::new(std::mem::take(&mut plan.argv)),
+        sys::Strings::new(std::mem::take(&mut plan.env)),
+    );
+    let removal_filter = if plan.removable.is_empty() {
+        None
+    } else {
+        removal::FILTER.as_ref().ok()
+    };
+    let mut init = Init {
+        plan: &mut plan,
+        argv,
+        env,
+        filter,
+        removal_filter,
+        control: their_control,
+        stdio,
+        descriptors,
+    };
     let sandbox = Sandbox {
-        init: sys::fork(sys::NAMESPACES, || init.run()).map_err(|errno| refused("making namespaces", errno))?,
+        init: sys::fork(sys::NAMESPACES, || init.run())
+            .map_err(|errno| refused("making namespaces", errno))?,
         control,
     };
     drop(init);
 
-    sandbox
-        .map_user()
-        .map_err(|error| refused("mapping the user", Errno::from_io_error(&error).unwrap_or(Errno::IO)))?;
+    sandbox.map_user().map_err(|error| {
+        refused(
+            "mapping the user",
+            Errno::from_io_error(&error).unwrap_or(Errno::IO),
+        )
+    })?;
     sandbox.disown_system_trees(&plan);
-    // Should the machine run out of memory, the kernel then picks the sandbox's processes before the user's.
+    // Should the machine run out of memory, the kernel then picks the sandbox's processes before
+    // the user's.
     let _ = std::fs::write(sandbox.proc_path("oom_score_adj"), "1000");
     sandbox.send(0);
     match receive(&sandbox.control).doing(STARTING)? {
         ([READY, ..], descriptors) => {
-            let [root, listener, dispenser] = descriptors.try_into().map_err(|_| Errno::MFILE).doing(STARTING)?;
+            let [root, listener, dispenser] = descriptors
+                .try_into()
+                .map_err(|_| Errno::MFILE)
+                .doing(STARTING)?;
             let dispenser = Mutex::new(dispenser);
             let new_socket = move || {
                 let dispenser = run_agent_base::lock(&dispenser);
-                net::send(&*dispenser, &[0], SendFlags::NOSIGNAL).and_then(|_| receive(&dispenser)).ok()?.1.pop()
+                net::send(&*dispenser, &[0], SendFlags::NOSIGNAL)
+                    .and_then(|_| receive(&dispenser))
+                    .ok()?
+                    .1
+                    .pop()
             };
             Ok(Started {
                 sandbox,
                 root,
-                network: SandboxNetwork { listener: listener.into(), new_socket: Arc::new(new_socket) },
+                network: SandboxNetwork {
+                    listener: listener.into(),
+                    new_socket: Arc::new(new_socket),
+                },
                 stdio: [stdin, stdout, stderr],
             })
         }
         ([FAILED, index, errno], _) => {
-            let step =
-                plan.entries.get(index as usize).map(|entry| format!("{PLACING} {}", entry.target.to_string_lossy()));
-            Err(refused(step.as_deref().unwrap_or("setting it up"), Errno::from_raw_os_error(errno)))
+            let step = plan
+                .entries
+                .get(index as usize)
+                .map(|entry| format!("{PLACING} {}", entry.target.to_string_lossy()));
+            Err(refused(
+                step.as_deref().unwrap_or("setting it up"),
+                Errno::from_raw_os_error(errno),
+            ))
         }
         _ => Err(Errno::PROTO).doing(STARTING),
     }
@@ -102,12 +149,21 @@ pub fn start(mut plan: Plan) -> Result<Started> {
 /// Root can mount the system folders with other owners, and does so where the kernel lets it.
 fn open_system_trees(plan: &mut Plan) -> Vec<i32> {
     let mut descriptors = Vec::new();
-    for entry in plan.entries.iter_mut().filter(|_| process::geteuid().is_root()) {
-        if let Item::Mount { source: Source::System(path), tree, .. } = &mut entry.item {
+    for entry in plan
+        .entries
+        .iter_mut()
+        .filter(|_| process::geteuid().is_root())
+    {
+        if let Item::Mount {
+            source: Source::System(path),
+            tree,
+            ..
+        } = &mut entry.item
+        {
             let attributes = sys::READ_ONLY | sys::NO_SETUID | sys::NO_DEVICES;
-            *tree = init::clone_tree(path)
-                .ok()
-                .filter(|tree| sys::set_mount_attributes(tree.as_fd(), attributes, true, None).is_ok());
+            *tree = init::clone_tree(path).ok().filter(|tree| {
+                sys::set_mount_attributes(tree.as_fd(), attributes, true, None).is_ok()
+            });
             descriptors.extend(tree.as_ref().map(AsRawFd::as_raw_fd));
         }
     }
@@ -120,15 +176,23 @@ impl Sandbox {
     }
 
     fn map_user(&self) -> std::io::Result<()> {
-        std::fs::write(self.proc_path("uid_map"), format!("{USER_ID} {} 1", process::geteuid().as_raw()))?;
+        std::fs::write(
+            self.proc_path("uid_map"),
+            format!("{USER_ID} {} 1", process::geteuid().as_raw()),
+        )?;
         std::fs::write(self.proc_path("setgroups"), "deny")?;
-        std::fs::write(self.proc_path("gid_map"), format!("{USER_ID} {} 1", process::getegid().as_raw()))
+        std::fs::write(
+            self.proc_path("gid_map"),
+            format!("{USER_ID} {} 1", process::getegid().as_raw()),
+        )
     }
 
     /// The sandbox's namespace has no uid 0, so through it root's files have no known owner.
     fn disown_system_trees(&self, plan: &Plan) {
         for entry in &plan.entries {
-            if let Item::Mount { tree: Some(tree), .. } = &entry.item
+            if let Item::Mount {
+                tree: Some(tree), ..
+            } = &entry.item
                 && let Ok(namespace) = std::fs::File::open(self.proc_path("ns/user"))
             {
                 let _ = sys::set_mount_attributes(tree.as_fd(), 0, true, Some(namespace.as_fd()));
@@ -171,55 +235,85 @@ fn receive(socket: &OwnedFd) -> rustix::io::Result<(Report, Vec<OwnedFd>)> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(3))];
     let mut ancillary = RecvAncillaryBuffer::new(&mut space);
     let mut receive = || {
-        net::recvmsg(socket, &mut [IoSliceMut::new(bytes.as_flattened_mut())], &mut ancillary, RecvFlags::CMSG_CLOEXEC)
+        net::recvmsg(
+            socket,
+            &mut [IoSliceMut::new(bytes.as_flattened_mut())],
+            &mut ancillary,
+            RecvFlags::CMSG_CLOEXEC,
+        )
     };
     // A signal that was sent too late to be read shows as a reset, ahead of the last report.
-    let received =
-        retry_on_intr(&mut receive).or_else(|errno| if errno == Errno::CONNRESET { receive() } else { Err(errno) })?;
+    let received = retry_on_intr(&mut receive).or_else(|errno| {
+        if errno == Errno::CONNRESET {
+            receive()
+        } else {
+            Err(errno)
+        }
+    })?;
     if received.bytes != size_of::<Report>() {
         return Err(Errno::PIPE);
     }
-    let rights = ancillary
-        .drain()
-        .filter_map(|message| if let RecvAncillaryMessage::ScmRights(fds) = message { Some(fds) } else { None });
+    let rights = ancillary.drain().filter_map(|message| {
+        if let RecvAncillaryMessage::ScmRights(fds) = message {
+            Some(fds)
+        } else {
+            None
+        }
+    });
     Ok((bytes.map(i32::from_ne_bytes), rights.flatten().collect()))
 }
 
 fn refused(step: &str, errno: Errno) -> Error {
     let fix = match errno {
-        Errno::ACCESS if step.starts_with(PLACING) => {
-            Some("In a sandbox even root has only its own permissions, so every folder above the store, the project and each read root must be open to the user who runs this".into())
-        }
-        Errno::INVAL if step.starts_with(PLACING) => {
-            Some("The kernel cannot lend a folder that has a mount in it, nor keep the writes in a store on an overlay or a network file system. --no-caches leaves package caches out, and RUN_AGENT_HOME moves the store".into())
-        }
+        Errno::ACCESS if step.starts_with(PLACING) => Some(
+            "In a sandbox even root has only its own permissions, so every folder above the \
+             store, the project and each read root must be open to the user who runs this"
+                .into(),
+        ),
+        Errno::INVAL if step.starts_with(PLACING) => Some(
+            "The kernel cannot lend a folder that has a mount in it, nor keep the writes in a \
+             store on an overlay or a network file system. --no-caches leaves package caches out, \
+             and RUN_AGENT_HOME moves the store"
+                .into(),
+        ),
         Errno::PERM | Errno::ACCESS | Errno::NOSPC | Errno::USERS => {
-            Some(how_to_allow_namespaces(|path| std::fs::read_to_string(path).ok()))
+            Some(how_to_allow_namespaces(|path| {
+                std::fs::read_to_string(path).ok()
+            }))
         }
         Errno::NOSYS => Some("The local backend needs a newer kernel, such as Linux 6.1".into()),
         _ => None,
     };
-    Error::Sandbox { problem: format!("{step} failed: {}", std::io::Error::from(errno)), fix }
+    Error::Sandbox {
+        problem: format!("{step} failed: {}", std::io::Error::from(errno)),
+        fix,
+    }
 }
 
 fn how_to_allow_namespaces(read: impl Fn(&str) -> Option<String>) -> String {
-    let is =
-        |setting: &str, value: &str| read(&format!("/proc/sys/{setting}")).is_some_and(|text| text.trim() == value);
+    let is = |setting: &str, value: &str| {
+        read(&format!("/proc/sys/{setting}")).is_some_and(|text| text.trim() == value)
+    };
     if is("kernel/apparmor_restrict_unprivileged_userns", "1") {
         let program = std::env::current_exe().unwrap_or_else(|_| "/path/to/run-agent".into());
         format!(
             "AppArmor restricts user namespaces here. To allow them for this program alone, put \
-             `abi <abi/4.0>, profile run-agent \"{}\" flags=(unconfined) {{ userns, }}` in /etc/apparmor.d/run-agent, \
-             and run `sudo apparmor_parser -r /etc/apparmor.d/run-agent`",
+             `abi <abi/4.0>, profile run-agent \"{}\" flags=(unconfined) {{ userns, }}` in \
+             /etc/apparmor.d/run-agent, and run `sudo apparmor_parser -r \
+             /etc/apparmor.d/run-agent`",
             program.display()
         )
     } else if is("user/max_user_namespaces", "0") {
-        "User namespaces are off. Turn them on with `sudo sysctl user.max_user_namespaces=15000`".into()
+        "User namespaces are off. Turn them on with `sudo sysctl user.max_user_namespaces=15000`"
+            .into()
     } else if is("kernel/unprivileged_userns_clone", "0") {
-        "User namespaces are off. Turn them on with `sudo sysctl kernel.unprivileged_userns_clone=1`".into()
+        "User namespaces are off. Turn them on with `sudo sysctl \
+         kernel.unprivileged_userns_clone=1`"
+            .into()
     } else {
-        "User namespaces are refused here. In Docker, start the container with `--security-opt seccomp=unconfined \
-         --security-opt apparmor=unconfined --security-opt systempaths=unconfined`; or use `--backend fly`"
+        "User namespaces are refused here. In Docker, start the container with `--security-opt \
+         seccomp=unconfined --security-opt apparmor=unconfined --security-opt \
+         systempaths=unconfined`; or use `--backend fly`"
             .into()
     }
 }
@@ -231,12 +325,27 @@ mod tests {
     #[test]
     fn each_way_of_refusing_namespaces_gets_its_own_fix() {
         for (setting, value, fix) in [
-            ("apparmor_restrict_unprivileged_userns", "1\n", "apparmor_parser"),
-            ("max_user_namespaces", "0\n", "sysctl user.max_user_namespaces"),
-            ("unprivileged_userns_clone", "0\n", "sysctl kernel.unprivileged_userns_clone"),
+            (
+                "apparmor_restrict_unprivileged_userns",
+                "1\n",
+                "apparmor_parser",
+            ),
+            (
+                "max_user_namespaces",
+                "0\n",
+                "sysctl user.max_user_namespaces",
+            ),
+            (
+                "unprivileged_userns_clone",
+                "0\n",
+                "sysctl kernel.unprivileged_userns_clone",
+            ),
             ("nothing", "", "In Docker"),
         ] {
-            assert!(how_to_allow_namespaces(|path| path.ends_with(setting).then(|| value.into())).contains(fix));
+            assert!(
+                how_to_allow_namespaces(|path| path.ends_with(setting).then(|| value.into()))
+                    .contains(fix)
+            );
         }
     }
 }

@@ -28,7 +28,11 @@ pub enum Source {
 }
 
 pub enum Item {
-    Mount { source: Source, is_file: bool, tree: Option<OwnedFd> },
+    Mount {
+        source: Source,
+        is_file: bool,
+        tree: Option<OwnedFd>,
+    },
     File(Vec<u8>),
     Link(CString),
     Folder,
@@ -79,24 +83,46 @@ pub fn c_path(path: impl AsRef<Path>) -> Result<CString> {
 
 impl Source {
     pub fn tmpfs(bytes: u64, mode: &'static std::ffi::CStr) -> Result<Self> {
-        Ok(Self::Tmpfs { bytes: c_text(bytes.to_string())?, mode })
+        Ok(Self::Tmpfs {
+            bytes: c_text(bytes.to_string())?,
+            mode,
+        })
     }
 
     pub fn overlay(lower: &Path, upper: &Path, work: &Path) -> Result<Self> {
-        Ok(Self::Overlay([c_path(lower)?, c_path(upper)?, c_path(work)?]))
+        Ok(Self::Overlay([
+            c_path(lower)?,
+            c_path(upper)?,
+            c_path(work)?,
+        ]))
     }
 }
 
 impl Entry {
     pub fn new(target: impl AsRef<Path>, item: Item) -> Result<Self> {
         let target = target.as_ref();
-        let mut parents: Vec<CString> =
-            target.ancestors().skip(1).filter(|path| path.parent().is_some()).map(c_path).collect::<Result<_>>()?;
+        let mut parents: Vec<CString> = target
+            .ancestors()
+            .skip(1)
+            .filter(|path| path.parent().is_some())
+            .map(c_path)
+            .collect::<Result<_>>()?;
         parents.reverse();
-        Ok(Self { item, target: c_path(target)?, parents })
+        Ok(Self {
+            item,
+            target: c_path(target)?,
+            parents,
+        })
     }
 
     pub fn folder(target: impl AsRef<Path>, source: Source) -> Result<Self> {
-        Self::new(target, Item::Mount { source, is_file: false, tree: None })
+        Self::new(
+            target,
+            Item::Mount {
+                source,
+                is_file: false,
+                tree: None,
+            },
+        )
     }
 }

@@ -1,6 +1,9 @@
 //! The system calls that rustix does not wrap safely. None allocates, so all can be used between
 //! `fork` and `exec`.
-#![expect(unsafe_code, reason = "this is the sandbox's one module of raw system calls")]
+#![expect(
+    unsafe_code,
+    reason = "this is the sandbox's one module of raw system calls"
+)]
 
 use std::ffi::{CStr, CString, c_char};
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
@@ -24,7 +27,9 @@ fn last_error() -> Errno {
 }
 
 fn checked(result: impl Into<i64>) -> Result<i64, Errno> {
-    Some(result.into()).filter(|result| *result >= 0).ok_or_else(last_error)
+    Some(result.into())
+        .filter(|result| *result >= 0)
+        .ok_or_else(last_error)
 }
 
 fn all_signals() -> libc::sigset_t {
@@ -40,7 +45,8 @@ fn all_signals() -> libc::sigset_t {
 /// Other threads' locks stay held there, so `child` must not allocate, lock or panic.
 pub fn fork(namespaces: i32, child: impl FnOnce() -> i32) -> Result<Pid, Errno> {
     let mut before = all_signals();
-    // SAFETY: without CLONE_VM the child has its own copy of memory, and it never returns from here.
+    // SAFETY: without CLONE_VM the child has its own copy of memory, and it never returns from
+    // here.
     unsafe {
         libc::pthread_sigmask(libc::SIG_SETMASK, &all_signals(), &mut before);
         let forked = checked(libc::syscall(
@@ -107,8 +113,14 @@ pub fn bring_up_loopback(socket: BorrowedFd) -> Result<(), Errno> {
     unsafe {
         let mut request: libc::ifreq = mem::zeroed();
         request.ifr_name[..2].copy_from_slice(&[b'l' as c_char, b'o' as c_char]);
-        request.ifr_ifru.ifru_flags = (libc::IFF_UP | libc::IFF_LOOPBACK | libc::IFF_RUNNING) as i16;
-        checked(libc::ioctl(socket.as_raw_fd(), libc::SIOCSIFFLAGS as _, &request)).map(drop)
+        request.ifr_ifru.ifru_flags =
+            (libc::IFF_UP | libc::IFF_LOOPBACK | libc::IFF_RUNNING) as i16;
+        checked(libc::ioctl(
+            socket.as_raw_fd(),
+            libc::SIOCSIFFLAGS as _,
+            &request,
+        ))
+        .map(drop)
     }
 }
 
@@ -120,8 +132,12 @@ pub fn child_signals() -> Result<OwnedFd, Errno> {
         let mut set = mem::zeroed();
         libc::sigemptyset(&mut set);
         libc::sigaddset(&mut set, libc::SIGCHLD);
-        checked(libc::signalfd(-1, &set, libc::SFD_CLOEXEC | libc::SFD_NONBLOCK))
-            .map(|fd| OwnedFd::from_raw_fd(fd as RawFd))
+        checked(libc::signalfd(
+            -1,
+            &set,
+            libc::SFD_CLOEXEC | libc::SFD_NONBLOCK,
+        ))
+        .map(|fd| OwnedFd::from_raw_fd(fd as RawFd))
     }
 }
 
@@ -140,8 +156,15 @@ pub fn reset_signals() {
     // SAFETY: default actions run no code of ours, and the set is initialized before use.
     unsafe {
         for signal in 1..=64 {
-            // libc will not touch the signals that it reserves, and its `posix_spawn` leaves them ignored.
-            libc::syscall(libc::SYS_rt_sigaction, signal, &raw const default, ptr::null_mut::<u64>(), size_of::<u64>());
+            // libc will not touch the signals that it reserves, and its `posix_spawn` leaves them
+            // ignored.
+            libc::syscall(
+                libc::SYS_rt_sigaction,
+                signal,
+                &raw const default,
+                ptr::null_mut::<u64>(),
+                size_of::<u64>(),
+            );
         }
         libc::sigprocmask(libc::SIG_UNBLOCK, &all_signals(), ptr::null_mut());
     }
@@ -150,8 +173,14 @@ pub fn reset_signals() {
 /// Puts a filter on this process and all that it starts. Returns the descriptor on which the calls
 /// that the filter holds up arrive.
 pub fn listen_to_calls(filter: &[seccompiler::sock_filter]) -> Result<OwnedFd, Errno> {
-    let program = libc::sock_fprog { len: filter.len() as u16, filter: filter.as_ptr().cast_mut().cast() };
-    let (operation, flags) = (libc::SECCOMP_SET_MODE_FILTER, libc::SECCOMP_FILTER_FLAG_NEW_LISTENER);
+    let program = libc::sock_fprog {
+        len: filter.len() as u16,
+        filter: filter.as_ptr().cast_mut().cast(),
+    };
+    let (operation, flags) = (
+        libc::SECCOMP_SET_MODE_FILTER,
+        libc::SECCOMP_FILTER_FLAG_NEW_LISTENER,
+    );
     // SAFETY: the kernel only reads the program, whose two types have one layout, and the new
     // descriptor has no other owner.
     unsafe {
@@ -164,24 +193,47 @@ pub fn next_call(listener: BorrowedFd) -> Result<libc::seccomp_notif, Errno> {
     // SAFETY: the kernel wants the structure zeroed, and it outlives the call.
     unsafe {
         let mut call: libc::seccomp_notif = mem::zeroed();
-        checked(libc::ioctl(listener.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_RECV, &mut call)).map(|_| call)
+        checked(libc::ioctl(
+            listener.as_raw_fd(),
+            libc::SECCOMP_IOCTL_NOTIF_RECV,
+            &mut call,
+        ))
+        .map(|_| call)
     }
 }
 
 /// Lets a call go on as if it had never been held up.
 pub fn let_through(listener: BorrowedFd, call: &libc::seccomp_notif) {
     let flags = libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE as u32;
-    let mut answer = libc::seccomp_notif_resp { id: call.id, val: 0, error: 0, flags };
+    let mut answer = libc::seccomp_notif_resp {
+        id: call.id,
+        val: 0,
+        error: 0,
+        flags,
+    };
     // SAFETY: the structure outlives the call, which fails only if the caller is gone.
-    unsafe { libc::ioctl(listener.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_SEND, &mut answer) };
+    unsafe {
+        libc::ioctl(
+            listener.as_raw_fd(),
+            libc::SECCOMP_IOCTL_NOTIF_SEND,
+            &mut answer,
+        )
+    };
 }
 
 /// Returns how many bytes could be read before the end of the mapping.
 pub fn read_memory(pid: u32, address: u64, buffer: &mut [u8]) -> Result<usize, Errno> {
-    let ours = libc::iovec { iov_base: buffer.as_mut_ptr().cast(), iov_len: buffer.len() };
-    let theirs = libc::iovec { iov_base: ptr::without_provenance_mut(address as usize), iov_len: buffer.len() };
+    let ours = libc::iovec {
+        iov_base: buffer.as_mut_ptr().cast(),
+        iov_len: buffer.len(),
+    };
+    let theirs = libc::iovec {
+        iov_base: ptr::without_provenance_mut(address as usize),
+        iov_len: buffer.len(),
+    };
     // SAFETY: only the buffer is written, and the kernel checks the other address.
-    checked(unsafe { libc::process_vm_readv(pid as i32, &ours, 1, &theirs, 1, 0) } as i64).map(|count| count as usize)
+    checked(unsafe { libc::process_vm_readv(pid as i32, &ours, 1, &theirs, 1, 0) } as i64)
+        .map(|count| count as usize)
 }
 
 /// A null-terminated array of C strings.
@@ -192,13 +244,26 @@ pub struct Strings {
 
 impl Strings {
     pub fn new(owned: Vec<CString>) -> Self {
-        Self { pointers: owned.iter().map(|text| text.as_ptr()).chain([ptr::null()]).collect(), _owned: owned }
+        Self {
+            pointers: owned
+                .iter()
+                .map(|text| text.as_ptr())
+                .chain([ptr::null()])
+                .collect(),
+            _owned: owned,
+        }
     }
 }
 
 /// Returns only if it fails.
 pub fn execute(program: &CStr, argv: &Strings, env: &Strings) -> Errno {
     // SAFETY: the arrays end in null, and own the strings that they point to.
-    unsafe { libc::execve(program.as_ptr(), argv.pointers.as_ptr(), env.pointers.as_ptr()) };
+    unsafe {
+        libc::execve(
+            program.as_ptr(),
+            argv.pointers.as_ptr(),
+            env.pointers.as_ptr(),
+        )
+    };
     last_error()
 }

@@ -28,7 +28,9 @@ const END: &str = "-----END CERTIFICATE-----";
 impl Finder<'_> {
     pub(super) fn certificates(&mut self) {
         for variable in VARIABLES {
-            let Some(value) = self.wanted.environment.path(variable) else { continue };
+            let Some(value) = self.wanted.environment.path(variable) else {
+                continue;
+            };
             for path in std::env::split_paths(&value) {
                 self.show_certificates(&path);
             }
@@ -38,17 +40,32 @@ impl Finder<'_> {
 
     /// `path` is a file, or a folder of them. A key beside a certificate stays out.
     pub(super) fn show_certificates(&mut self, path: &Path) {
-        let is_in_view =
-            |finder: &Self, path: &Path| path.canonicalize().is_ok_and(|resolved| finder.is_shown(&resolved));
+        let is_in_view = |finder: &Self, path: &Path| {
+            path.canonicalize()
+                .is_ok_and(|resolved| finder.is_shown(&resolved))
+        };
         if !path.is_absolute() || (self.is_shown(path) && is_in_view(self, path)) {
             return;
         }
-        for file in if path.is_dir() { files::entries(path) } else { vec![path.into()] } {
+        for file in if path.is_dir() {
+            files::entries(path)
+        } else {
+            vec![path.into()]
+        } {
             let text = logins::read_text(&file).unwrap_or_default();
-            let bodies = text.split(BEGIN).skip(1).filter_map(|rest| rest.split_once(END));
-            let certificates: String = bodies.map(|(body, _)| format!("{BEGIN}{body}{END}\n")).collect();
+            let bodies = text
+                .split(BEGIN)
+                .skip(1)
+                .filter_map(|rest| rest.split_once(END));
+            let certificates: String = bodies
+                .map(|(body, _)| format!("{BEGIN}{body}{END}\n"))
+                .collect();
             if !certificates.is_empty() {
-                self.show_text(&file, certificates, "the certificates in it, which you trust");
+                self.show_text(
+                    &file,
+                    certificates,
+                    "the certificates in it, which you trust",
+                );
             }
         }
     }

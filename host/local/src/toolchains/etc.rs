@@ -1,7 +1,8 @@
 //! The settings that the system's packages put in `/etc`. A file that is still as its package
 //! shipped it is public, whereas any other may hold a secret, even if all can read it.
 //!
-//! They are hundreds, so a sandbox gets one copy of them all, which is kept until a package changes.
+//! They are hundreds, so a sandbox gets one copy of them all, which is kept until a package
+//! changes.
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
@@ -21,25 +22,36 @@ const MOUNT_POINT: &str = "/etc/.packaged";
 const MAX_FILE_BYTES: u64 = 4 << 20;
 const REASON: &str = "only what is as its package shipped it";
 
-/// Nothing, on a system without dpkg or if the copy cannot be made. `others` keep their own places in `/etc`.
+/// Nothing, on a system without dpkg or if the copy cannot be made. `others` keep their own places
+/// in `/etc`.
 pub fn packaged_settings(cache: &Path, others: &[Shared]) -> Vec<Shared> {
-    let Some(copy) = copy_in(cache) else { return Vec::new() };
+    let Some(copy) = copy_in(cache) else {
+        return Vec::new();
+    };
     let link = |path: PathBuf| {
         let name = path.file_name()?.to_str()?;
         let place = Path::new("/etc").join(name);
-        let is_free = !others.iter().any(|other| other.target.starts_with(&place) || place.starts_with(&other.target));
+        let is_free = !others
+            .iter()
+            .any(|other| other.target.starts_with(&place) || place.starts_with(&other.target));
         is_free.then(|| Shared::new(place, Form::Link(Path::new(MOUNT_POINT).join(name)), REASON))
     };
     let mut shared: Vec<Shared> = files::entries(&copy).into_iter().filter_map(link).collect();
     if !shared.is_empty() {
-        shared.push(Shared { target: MOUNT_POINT.into(), ..Shared::new(copy, Form::ReadOnly, REASON) });
+        shared.push(Shared {
+            target: MOUNT_POINT.into(),
+            ..Shared::new(copy, Form::ReadOnly, REASON)
+        });
     }
     shared
 }
 
 fn copy_in(cache: &Path) -> Option<PathBuf> {
     let list = fs::metadata(PACKAGES).ok()?;
-    let version = Id::of(format!("{:?}", (list.ino(), list.ctime(), list.ctime_nsec(), list.len())));
+    let version = Id::of(format!(
+        "{:?}",
+        (list.ino(), list.ctime(), list.ctime_nsec(), list.len())
+    ));
     let copy = cache.join(format!("etc-{}", version.short()));
     // Of a batch's turns, one makes the copy and the others wait for it.
     static COPYING: Mutex<()> = Mutex::new(());
@@ -56,12 +68,21 @@ fn copy_in(cache: &Path) -> Option<PathBuf> {
 
 fn copy_unchanged(packages: &str, etc: &Path, copy: &Path) -> std::io::Result<()> {
     let etc = files::open_root(etc)?;
-    for (path, digest) in packages.lines().filter_map(|line| line.strip_prefix(" /etc/")?.split_once(' ')) {
+    for (path, digest) in packages
+        .lines()
+        .filter_map(|line| line.strip_prefix(" /etc/")?.split_once(' '))
+    {
         let top = path.split('/').next().unwrap_or(path);
-        let Ok(Some((file, _))) = files::open_regular(&etc, path.as_bytes()) else { continue };
+        let Ok(Some((file, _))) = files::open_regular(&etc, path.as_bytes()) else {
+            continue;
+        };
         let permissions = file.metadata()?.permissions();
-        let Ok(bytes) = files::read_at_most(file, MAX_FILE_BYTES) else { continue };
-        if !system::is_taken_in_etc(top) && digest.starts_with(&const_hex::encode(Md5::digest(&bytes))) {
+        let Ok(bytes) = files::read_at_most(file, MAX_FILE_BYTES) else {
+            continue;
+        };
+        if !system::is_taken_in_etc(top)
+            && digest.starts_with(&const_hex::encode(Md5::digest(&bytes)))
+        {
             let place = copy.join(path);
             fs::create_dir_all(place.parent().unwrap_or(copy))?;
             fs::write(&place, bytes)?;
@@ -83,8 +104,17 @@ mod tests {
             fs::write(etc.path().join("tool").join(name), text).unwrap();
         }
         let digest = const_hex::encode(Md5::digest("a"));
-        let listed = ["shipped", "edited", "gone"].map(|name| format!(" /etc/tool/{name} {digest}\n"));
-        copy_unchanged(&format!("Package: tool\nConffiles:\n{}", listed.concat()), etc.path(), copy.path()).unwrap();
-        assert_eq!(files::entries(&copy.path().join("tool")), [copy.path().join("tool/shipped")]);
+        let listed =
+            ["shipped", "edited", "gone"].map(|name| format!(" /etc/tool/{name} {digest}\n"));
+        copy_unchanged(
+            &format!("Package: tool\nConffiles:\n{}", listed.concat()),
+            etc.path(),
+            copy.path(),
+        )
+        .unwrap();
+        assert_eq!(
+            files::entries(&copy.path().join("tool")),
+            [copy.path().join("tool/shipped")]
+        );
     }
 }

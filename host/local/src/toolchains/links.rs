@@ -23,10 +23,12 @@ pub fn follow(path: &Path) -> Option<(PathBuf, Vec<Link>)> {
             Err(error) if error.kind() == ErrorKind::InvalidInput => resolved = next,
             Ok(destination) if links.len() < MOST_LINKS => {
                 // A sandbox has a `/home` of its own, so a link at the top is made one level down.
-                links.push(match pending.last().filter(|_| resolved == Path::new("/")) {
-                    Some(below) => (next.join(below), resolved.join(&destination).join(below)),
-                    None => (next, destination.clone()),
-                });
+                links.push(
+                    match pending.last().filter(|_| resolved == Path::new("/")) {
+                        Some(below) => (next.join(below), resolved.join(&destination).join(below)),
+                        None => (next, destination.clone()),
+                    },
+                );
                 pending.extend(names(&destination));
             }
             _ => return None,
@@ -46,14 +48,34 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let root = folder.path().canonicalize().unwrap();
         std::fs::create_dir_all(root.join("a/b")).unwrap();
-        for (link, destination) in [("a/b/up", ".."), ("deep", "a/./b"), ("chain", "deep/up/b"), ("loop", "loop")] {
+        for (link, destination) in [
+            ("a/b/up", ".."),
+            ("deep", "a/./b"),
+            ("chain", "deep/up/b"),
+            ("loop", "loop"),
+        ] {
             symlink(destination, root.join(link)).unwrap();
         }
-        for path in ["a", "deep/..", "chain", "chain/up/../deep", "loop", "absent/.."] {
+        for path in [
+            "a",
+            "deep/..",
+            "chain",
+            "chain/up/../deep",
+            "loop",
+            "absent/..",
+        ] {
             let followed = follow(&root.join(path)).map(|(resolved, _)| resolved);
             assert_eq!(followed, root.join(path).canonicalize().ok(), "{path}");
         }
-        let links: Vec<PathBuf> = follow(&root.join("chain")).unwrap().1.into_iter().map(|(path, _)| path).collect();
-        assert_eq!(links, ["chain", "deep", "a/b/up"].map(|name| root.join(name)));
+        let links: Vec<PathBuf> = follow(&root.join("chain"))
+            .unwrap()
+            .1
+            .into_iter()
+            .map(|(path, _)| path)
+            .collect();
+        assert_eq!(
+            links,
+            ["chain", "deep", "a/b/up"].map(|name| root.join(name))
+        );
     }
 }

@@ -14,11 +14,24 @@ use super::{Finder, links, logins};
 use crate::layout::SYSTEM_PATH;
 
 /// Each holds packages alone, which need one another.
-const PACKAGE_ROOTS: [&str; 4] = ["/nix/store", "/gnu/store", "/home/linuxbrew/.linuxbrew", "/snap"];
-/// A folder with one of these in it is an installation: conda's, a JDK of two layouts, Go's, Rust's or Maven's.
-const MARKERS: [&str; 6] =
-    ["conda-meta/history", "lib/jrt-fs.jar", "jre/lib/rt.jar", "src/runtime/proc.go", "lib/rustlib", "bin/m2.conf"];
-/// What else a program in `PREFIX/bin` may need, if the prefix has a library folder and is no checkout.
+const PACKAGE_ROOTS: [&str; 4] = [
+    "/nix/store",
+    "/gnu/store",
+    "/home/linuxbrew/.linuxbrew",
+    "/snap",
+];
+/// A folder with one of these in it is an installation: conda's, a JDK of two layouts, Go's, Rust's
+/// or Maven's.
+const MARKERS: [&str; 6] = [
+    "conda-meta/history",
+    "lib/jrt-fs.jar",
+    "jre/lib/rt.jar",
+    "src/runtime/proc.go",
+    "lib/rustlib",
+    "bin/m2.conf",
+];
+/// What else a program in `PREFIX/bin` may need, if the prefix has a library folder and is no
+/// checkout.
 const PREFIX_PARTS: [&str; 6] = ["lib", "lib64", "libexec", "include", "share", "pyvenv.cfg"];
 /// Installers give each program a folder of its own in these, at least this deep.
 const SOFTWARE_FOLDERS: [(&str, usize); 3] = [("/opt", 1), (".local/opt", 1), (".local/share", 2)];
@@ -37,8 +50,13 @@ impl Finder<'_> {
                 kept.push(folder);
             }
         }
-        let path = std::env::join_paths(kept).ok().filter(|path| !path.is_empty());
-        self.set("PATH", Path::new(path.as_deref().unwrap_or(SYSTEM_PATH.as_ref())));
+        let path = std::env::join_paths(kept)
+            .ok()
+            .filter(|path| !path.is_empty());
+        self.set(
+            "PATH",
+            Path::new(path.as_deref().unwrap_or(SYSTEM_PATH.as_ref())),
+        );
         for program in self.wanted.programs {
             self.show_program(program);
         }
@@ -52,7 +70,11 @@ impl Finder<'_> {
         let (folder, links) = links::follow(spelled).filter(|(folder, _)| folder.is_dir())?;
         self.add_links(links, "on the way to a folder on PATH");
         // The project's own folders are there as the project has them.
-        if PACKAGED.iter().any(|packaged| folder == Path::new(packaged)) || !(self.wanted.admit)(&folder) {
+        if PACKAGED
+            .iter()
+            .any(|packaged| folder == Path::new(packaged))
+            || !(self.wanted.admit)(&folder)
+        {
             return Some(());
         }
         self.show_installation(&folder, "the installation of a folder on PATH");
@@ -61,9 +83,15 @@ impl Finder<'_> {
             self.show_executables(&folder, &entries);
         }
         let is_in_view = self.is_shown(&folder) || entries.len() <= MOST_ENTRIES;
-        for link in entries.iter().filter(|entry| is_in_view && entry.file_type().is_ok_and(|kind| kind.is_symlink())) {
+        for link in entries
+            .iter()
+            .filter(|entry| is_in_view && entry.file_type().is_ok_and(|kind| kind.is_symlink()))
+        {
             // Most links in an installation name the file beside them.
-            let leads_away = link.path().read_link().is_ok_and(|destination| destination.iter().count() > 1);
+            let leads_away = link
+                .path()
+                .read_link()
+                .is_ok_and(|destination| destination.iter().count() > 1);
             if leads_away || !self.is_shown(&folder) {
                 self.show_program(&link.path());
             }
@@ -73,10 +101,20 @@ impl Finder<'_> {
 
     fn show_executables(&mut self, folder: &Path, entries: &[std::fs::DirEntry]) {
         const REASON: &str = "a program on PATH";
-        let others = entries.iter().filter(|entry| !entry.file_type().is_ok_and(|kind| kind.is_symlink()));
-        let (programs, rest): (Vec<PathBuf>, Vec<PathBuf>) =
-            others.map(|entry| entry.path()).partition(|path| is_program(path) && !is_private_text(path));
-        if rest.is_empty() && self.show(folder, Form::ReadOnly, "a folder on PATH, with only programs in it").is_some()
+        let others = entries
+            .iter()
+            .filter(|entry| !entry.file_type().is_ok_and(|kind| kind.is_symlink()));
+        let (programs, rest): (Vec<PathBuf>, Vec<PathBuf>) = others
+            .map(|entry| entry.path())
+            .partition(|path| is_program(path) && !is_private_text(path));
+        if rest.is_empty()
+            && self
+                .show(
+                    folder,
+                    Form::ReadOnly,
+                    "a folder on PATH, with only programs in it",
+                )
+                .is_some()
         {
             return;
         }
@@ -86,8 +124,14 @@ impl Finder<'_> {
     }
 
     fn show_program(&mut self, path: &Path) {
-        let Some((program, links)) = links::follow(path).filter(|(program, _)| is_program(program)) else { return };
-        let reason = format!("the program `{}` on PATH", path.file_name().unwrap_or_default().display());
+        let Some((program, links)) = links::follow(path).filter(|(program, _)| is_program(program))
+        else {
+            return;
+        };
+        let reason = format!(
+            "the program `{}` on PATH",
+            path.file_name().unwrap_or_default().display()
+        );
         self.show_installation(program.parent().unwrap_or(&program), &reason);
         if !self.is_shown(&program) && !is_private_text(&program) {
             self.show(&program, Form::ReadOnly, &reason);
@@ -99,9 +143,15 @@ impl Finder<'_> {
 
     /// Shows the installation that a resolved folder of programs is part of, if it is part of one.
     fn show_installation(&mut self, folder: &Path, reason: &str) {
-        let Some(prefix) = folder.parent().filter(|_| self.judged.insert(folder.into())) else { return };
+        let Some(prefix) = folder
+            .parent()
+            .filter(|_| self.judged.insert(folder.into()))
+        else {
+            return;
+        };
         let package_root = PACKAGE_ROOTS.iter().find(|root| folder.starts_with(root));
-        let is_marked = MARKERS.iter().any(|marker| prefix.join(marker).exists()) && !prefix.join(".git").exists();
+        let is_marked = MARKERS.iter().any(|marker| prefix.join(marker).exists())
+            && !prefix.join(".git").exists();
         // Even one that is in view, as under `/usr/local`, has logins to hide.
         if is_marked && package_root.is_none() {
             self.show_installed(prefix, &["envs/*"], reason);
@@ -111,7 +161,11 @@ impl Finder<'_> {
         }
         if let Some(root) = package_root {
             self.show(Path::new(root), Form::ReadOnly, reason);
-        } else if let Some(packages) = folder.ancestors().filter(|above| above.ends_with("node_modules")).last() {
+        } else if let Some(packages) = folder
+            .ancestors()
+            .filter(|above| above.ends_with("node_modules"))
+            .last()
+        {
             self.show_guessed(packages, reason);
         } else if self.is_prefix(folder, prefix) {
             for part in PREFIX_PARTS {
@@ -125,35 +179,66 @@ impl Finder<'_> {
 
     fn is_prefix(&self, folder: &Path, prefix: &Path) -> bool {
         let has = |name: &str| prefix.join(name).exists();
-        let is_laid_out =
-            ["bin", "sbin", "libexec"].iter().any(|name| folder.ends_with(name)) && (has("lib") || has("libexec"));
-        is_laid_out && !self.is_too_wide(prefix) && (has("pyvenv.cfg") && !has(".git") || !self.is_in_checkout(prefix))
+        let is_laid_out = ["bin", "sbin", "libexec"]
+            .iter()
+            .any(|name| folder.ends_with(name))
+            && (has("lib") || has("libexec"));
+        is_laid_out
+            && !self.is_too_wide(prefix)
+            && (has("pyvenv.cfg") && !has(".git") || !self.is_in_checkout(prefix))
     }
 
     fn is_software_folder(&self, folder: &Path) -> bool {
         let is_deep_in = |(root, depth): &(&str, usize)| {
-            folder.strip_prefix(self.home.join(root)).is_ok_and(|inner| inner.iter().count() >= *depth)
+            folder
+                .strip_prefix(self.home.join(root))
+                .is_ok_and(|inner| inner.iter().count() >= *depth)
         };
-        SOFTWARE_FOLDERS.iter().any(is_deep_in) && !folder.ends_with("bin") && !self.is_in_checkout(folder)
+        SOFTWARE_FOLDERS.iter().any(is_deep_in)
+            && !folder.ends_with("bin")
+            && !self.is_in_checkout(folder)
     }
 
     /// A home folder that is kept in git does not make a checkout of all that is in it.
     fn is_in_checkout(&self, folder: &Path) -> bool {
-        folder.ancestors().take_while(|above| !self.home.starts_with(above)).any(|above| above.join(".git").exists())
+        folder
+            .ancestors()
+            .take_while(|above| !self.home.starts_with(above))
+            .any(|above| above.join(".git").exists())
     }
 
-    /// A virtualenv may be the project's, and so cannot have anything but a Python installation shown.
+    /// A virtualenv may be the project's, and so cannot have anything but a Python installation
+    /// shown.
     fn show_base_python(&mut self, virtualenv: &Path) -> Option<()> {
         const REASON: &str = "the Python that a virtualenv was made from";
         let settings = logins::read_text(&virtualenv.join("pyvenv.cfg"))?;
-        let named = Path::new(settings.lines().find_map(|line| line.strip_prefix("home = "))?.trim());
-        let by_link =
-            links::follow(&virtualenv.join("bin/python")).map(|(python, links)| (python.with_file_name(""), links));
-        for (folder, links) in links::follow(named).filter(|_| named.is_absolute()).into_iter().chain(by_link) {
-            let Some(prefix) = folder.parent() else { continue };
-            let is_own = |part: &&str| prefix.join(part).symlink_metadata().is_ok_and(|found| found.is_dir());
-            let has_library =
-                || files::entries(&prefix.join("lib")).iter().any(|library| library.join("os.py").is_file());
+        let named = Path::new(
+            settings
+                .lines()
+                .find_map(|line| line.strip_prefix("home = "))?
+                .trim(),
+        );
+        let by_link = links::follow(&virtualenv.join("bin/python"))
+            .map(|(python, links)| (python.with_file_name(""), links));
+        for (folder, links) in links::follow(named)
+            .filter(|_| named.is_absolute())
+            .into_iter()
+            .chain(by_link)
+        {
+            let Some(prefix) = folder.parent() else {
+                continue;
+            };
+            let is_own = |part: &&str| {
+                prefix
+                    .join(part)
+                    .symlink_metadata()
+                    .is_ok_and(|found| found.is_dir())
+            };
+            let has_library = || {
+                files::entries(&prefix.join("lib"))
+                    .iter()
+                    .any(|library| library.join("os.py").is_file())
+            };
             if !self.is_shown(&folder) && ["bin", "lib"].iter().all(is_own) && has_library() {
                 for part in ["bin", "lib", "include"].into_iter().filter(is_own) {
                     self.show_installed(&prefix.join(part), &[], REASON);
@@ -169,7 +254,8 @@ impl Finder<'_> {
 
 /// Some file systems mark every file as executable, so a secret's name counts against it.
 fn is_program(path: &Path) -> bool {
-    path.metadata().is_ok_and(|found| found.is_file() && found.permissions().mode() & 0o111 != 0)
+    path.metadata()
+        .is_ok_and(|found| found.is_file() && found.permissions().mode() & 0o111 != 0)
         && !secrets::has_secret_name(path.as_os_str().as_bytes(), false)
 }
 
@@ -178,10 +264,18 @@ fn is_private_text(path: &Path) -> bool {
     let mut start = Vec::new();
     let read = |file: std::fs::File| {
         (&file).take(4).read_to_end(&mut start)?;
-        if start == b"\x7fELF" { Ok(0) } else { file.take(secrets::SEARCHED_BYTES).read_to_end(&mut start) }
+        if start == b"\x7fELF" {
+            Ok(0)
+        } else {
+            file.take(secrets::SEARCHED_BYTES).read_to_end(&mut start)
+        }
     };
-    let is_text = std::fs::File::open(path).and_then(read).is_ok_and(|count| count > 0) && !start.contains(&0);
+    let is_text = std::fs::File::open(path)
+        .and_then(read)
+        .is_ok_and(|count| count > 0)
+        && !start.contains(&0);
     // A shell runs a script that has no `#!` too.
-    let is_script = start.starts_with(b"#!") || path.extension().is_none_or(|extension| extension == "sh");
+    let is_script =
+        start.starts_with(b"#!") || path.extension().is_none_or(|extension| extension == "sh");
     is_text && (!is_script || secrets::file_holds_secret(b"", &start))
 }

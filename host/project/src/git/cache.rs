@@ -20,10 +20,15 @@ pub struct Cached<T> {
 }
 
 pub fn get<T: DeserializeOwned>(store: &Store, name: &str) -> Result<Option<Cached<T>>> {
-    let found = store.records("SELECT record FROM git_cache WHERE name = ?", [name])?.pop();
+    let found = store
+        .records("SELECT record FROM git_cache WHERE name = ?", [name])?
+        .pop();
     // `gc` goes by the time of the last use, to within a day.
     let touch = "UPDATE git_cache SET time = ?1 WHERE name = ?2 AND time < ?1 - ?3";
-    store.database().prepare_cached(touch)?.execute(params![unix_seconds(), name, DAY])?;
+    store
+        .database()
+        .prepare_cached(touch)?
+        .execute(params![unix_seconds(), name, DAY])?;
     Ok(found)
 }
 
@@ -35,18 +40,28 @@ pub fn forget_all(store: &Store) -> Result<()> {
 /// The tree must have been committed.
 pub fn put(store: &Store, name: &str, cached: &Cached<impl Serialize>) -> Result<()> {
     let columns = params![name, unix_seconds(), sealed(cached)];
-    store.database().execute("INSERT OR REPLACE INTO git_cache VALUES (?, ?, ?)", columns)?;
+    store
+        .database()
+        .execute("INSERT OR REPLACE INTO git_cache VALUES (?, ?, ?)", columns)?;
     Ok(())
 }
 
 /// The trees that are worth keeping, after those unused since `cutoff` are forgotten.
 pub fn live_trees(store: &Store, cutoff: i64) -> Result<Vec<Id>> {
-    store.database().execute("DELETE FROM git_cache WHERE time <= ?", [cutoff])?;
-    let records = store.records::<Cached<serde::de::IgnoredAny>>("SELECT record FROM git_cache", [])?;
+    store
+        .database()
+        .execute("DELETE FROM git_cache WHERE time <= ?", [cutoff])?;
+    let records =
+        store.records::<Cached<serde::de::IgnoredAny>>("SELECT record FROM git_cache", [])?;
     Ok(records.iter().map(|cached| cached.tree).collect())
 }
 
 /// A hash that changes with any of the parts.
 pub fn key(parts: &[&[u8]]) -> Id {
-    Id::of(parts.iter().flat_map(|part| Id::of(part).0).collect::<Vec<u8>>())
+    Id::of(
+        parts
+            .iter()
+            .flat_map(|part| Id::of(part).0)
+            .collect::<Vec<u8>>(),
+    )
 }

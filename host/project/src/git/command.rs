@@ -7,8 +7,14 @@ use std::process::{Child, Command, Stdio};
 use run_agent_base::error::{Error, IoContext, Result};
 
 /// Set by git for its hooks, and about some other repository.
-const LOCATING_VARIABLES: [&str; 6] =
-    ["GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_OBJECT_DIRECTORY", "GIT_COMMON_DIR", "GIT_PREFIX"];
+const LOCATING_VARIABLES: [&str; 6] = [
+    "GIT_DIR",
+    "GIT_WORK_TREE",
+    "GIT_INDEX_FILE",
+    "GIT_OBJECT_DIRECTORY",
+    "GIT_COMMON_DIR",
+    "GIT_PREFIX",
+];
 
 pub fn forget_other_repositories(command: &mut Command) {
     for name in LOCATING_VARIABLES {
@@ -37,18 +43,30 @@ impl Git {
             .env("GIT_OPTIONAL_LOCKS", "0")
             .env("GIT_NO_LAZY_FETCH", "1")
             .env("GIT_NO_REPLACE_OBJECTS", "1");
-        command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        command
+            .stdin(Stdio::null())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped());
         forget_other_repositories(&mut command);
-        Self { command, name: args[0].into() }
+        Self {
+            command,
+            name: args[0].into(),
+        }
     }
 
     pub fn start(mut self) -> Result<Running> {
         tracing::debug!(command = self.name, "running git");
         match self.command.spawn() {
             Err(error) if error.kind() == std::io::ErrorKind::NotFound => {
-                Err(Error::MissingProgram { program: "git".into(), install: "apt install git".into() })
+                Err(Error::MissingProgram {
+                    program: "git".into(),
+                    install: "apt install git".into(),
+                })
             }
-            child => Ok(Running { child: child.doing("run git")?, name: self.name }),
+            child => Ok(Running {
+                child: child.doing("run git")?,
+                name: self.name,
+            }),
         }
     }
 
@@ -63,21 +81,34 @@ impl Git {
     /// All that git prints when it is given `input`.
     pub fn output_for(self, input: &[u8]) -> Result<Vec<u8>> {
         let mut output = Vec::new();
-        self.pipe(input, |git| git.read_to_end(&mut output).doing("read from git"))?;
+        self.pipe(input, |git| {
+            git.read_to_end(&mut output).doing("read from git")
+        })?;
         Ok(output)
     }
 
     /// Feeds `input` to git while `read` takes its output.
-    pub fn pipe<T>(mut self, input: &[u8], read: impl FnOnce(&mut dyn std::io::BufRead) -> Result<T>) -> Result<T> {
+    pub fn pipe<T>(
+        mut self,
+        input: &[u8],
+        read: impl FnOnce(&mut dyn std::io::BufRead) -> Result<T>,
+    ) -> Result<T> {
         self.command.stdin(Stdio::piped());
         let mut running = self.start()?;
-        let (mut stdin, stdout) = running.child.stdin.take().zip(running.child.stdout.take()).expect("both are piped");
+        let (mut stdin, stdout) = running
+            .child
+            .stdin
+            .take()
+            .zip(running.child.stdout.take())
+            .expect("both are piped");
         let value = std::thread::scope(|scope| {
             // If git stops reading, its exit status says why.
             scope.spawn(move || stdin.write_all(input));
             let mut stdout = std::io::BufReader::new(stdout);
             let value = read(&mut stdout)?;
-            std::io::copy(&mut stdout, &mut std::io::sink()).doing("read from git").map(|_| value)
+            std::io::copy(&mut stdout, &mut std::io::sink())
+                .doing("read from git")
+                .map(|_| value)
         });
         running.output().and(value)
     }
@@ -96,10 +127,21 @@ impl Running {
     /// For a command that answers "no" with an exit code.
     pub fn output_allowing(self, codes: &[i32]) -> Result<Vec<u8>> {
         let output = self.child.wait_with_output().doing("run git")?;
-        if output.status.code().is_some_and(|code| codes.contains(&code)) {
+        if output
+            .status
+            .code()
+            .is_some_and(|code| codes.contains(&code))
+        {
             return Ok(output.stdout);
         }
-        let said = if output.stderr.is_empty() { &output.stdout } else { &output.stderr };
-        Err(Error::Git { command: self.name, problem: String::from_utf8_lossy(said).trim().into() })
+        let said = if output.stderr.is_empty() {
+            &output.stdout
+        } else {
+            &output.stderr
+        };
+        Err(Error::Git {
+            command: self.name,
+            problem: String::from_utf8_lossy(said).trim().into(),
+        })
     }
 }

@@ -43,32 +43,51 @@ pub struct NewTree {
 
 impl Database {
     pub fn new(root: &Path, format: ObjectFormat) -> Self {
-        Self { root: root.into(), hash: format.into(), process: RefCell::default(), trees: RefCell::default() }
+        Self {
+            root: root.into(),
+            hash: format.into(),
+            process: RefCell::default(),
+            trees: RefCell::default(),
+        }
     }
 
     fn ask(&self, name: &str) -> Result<Object> {
         let mut process = self.process.borrow_mut();
         if process.is_none() {
             let mut git = Git::new(&self.root, &["cat-file", "--batch"]);
-            git.command.stdin(std::process::Stdio::piped()).stderr(std::process::Stdio::null());
+            git.command
+                .stdin(std::process::Stdio::piped())
+                .stderr(std::process::Stdio::null());
             let mut child = git.start()?.child;
             let answers = BufReader::new(child.stdout.take().expect("it is piped"));
             *process = Some((child, answers));
         }
         let (child, answers) = process.as_mut().expect("it was started");
-        child.stdin.as_ref().expect("it is piped").write_all(format!("{name}\n").as_bytes()).doing(READING)?;
+        child
+            .stdin
+            .as_ref()
+            .expect("it is piped")
+            .write_all(format!("{name}\n").as_bytes())
+            .doing(READING)?;
         let mut header = String::new();
         answers.read_line(&mut header).doing(READING)?;
         let [id, kind, size] = header.split_whitespace().collect::<Vec<_>>()[..] else {
             // In a partial clone git may have ended, rather than answer.
             stop(&mut process);
-            return Err(Error::Git { command: "cat-file".into(), problem: format!("the repository lacks {name}") });
+            return Err(Error::Git {
+                command: "cat-file".into(),
+                problem: format!("the repository lacks {name}"),
+            });
         };
         // A line end follows the object.
         let mut bytes = vec![0; size.parse::<usize>().map_err(unexpected(READING))? + 1];
         answers.read_exact(&mut bytes).doing(READING)?;
         bytes.pop();
-        Ok(Object { id: parse_id(id)?, kind: Kind::from_bytes(kind.as_bytes()).map_err(unexpected(READING))?, bytes })
+        Ok(Object {
+            id: parse_id(id)?,
+            kind: Kind::from_bytes(kind.as_bytes()).map_err(unexpected(READING))?,
+            bytes,
+        })
     }
 
     pub fn read(&self, id: ObjectId) -> Result<Vec<u8>> {
@@ -77,24 +96,37 @@ impl Database {
 
     /// With no commit, the empty tree.
     pub fn tree_of(&self, commit: Option<ObjectId>) -> Result<ObjectId> {
-        commit.map_or(Ok(self.hash.empty_tree()), |commit| Ok(self.ask(&format!("{commit}^{{tree}}"))?.id))
+        commit.map_or(Ok(self.hash.empty_tree()), |commit| {
+            Ok(self.ask(&format!("{commit}^{{tree}}"))?.id)
+        })
     }
 
     fn entries(&self, tree: ObjectId) -> Result<HashMap<Vec<u8>, GitEntry>> {
         let bytes = self.read(tree)?;
-        let entries = TreeRef::from_bytes(&bytes, self.hash).map_err(unexpected(READING))?.entries;
+        let entries = TreeRef::from_bytes(&bytes, self.hash)
+            .map_err(unexpected(READING))?
+            .entries;
         // The kind drops the odd permissions that very old trees have.
-        let entry = |entry: &gix_object::tree::EntryRef| GitEntry::existing(entry.mode.kind() as u32, entry.oid.into());
-        Ok(entries.iter().map(|found| (found.filename.to_vec(), entry(found))).collect())
+        let entry = |entry: &gix_object::tree::EntryRef| {
+            GitEntry::existing(entry.mode.kind() as u32, entry.oid.into())
+        };
+        Ok(entries
+            .iter()
+            .map(|found| (found.filename.to_vec(), entry(found)))
+            .collect())
     }
 
     /// What a tree has at a path, which may be a folder.
     pub fn entry(&self, tree: ObjectId, path: &[u8]) -> Result<Option<GitEntry>> {
         let mut found = Some(GitEntry::existing(DIRECTORY, tree));
         for name in path.split_str("/") {
-            let Some(folder) = found.filter(|entry| entry.mode == DIRECTORY) else { return Ok(None) };
+            let Some(folder) = found.filter(|entry| entry.mode == DIRECTORY) else {
+                return Ok(None);
+            };
             if !self.trees.borrow().contains_key(&folder.id) {
-                self.trees.borrow_mut().insert(folder.id, self.entries(folder.id)?);
+                self.trees
+                    .borrow_mut()
+                    .insert(folder.id, self.entries(folder.id)?);
             }
             found = self.trees.borrow()[&folder.id].get(name).copied();
         }
@@ -103,7 +135,9 @@ impl Database {
 
     /// As `entry`, but a folder counts as nothing.
     pub fn file(&self, tree: ObjectId, path: &[u8]) -> Result<Option<GitEntry>> {
-        Ok(self.entry(tree, path)?.filter(|entry| entry.mode != DIRECTORY))
+        Ok(self
+            .entry(tree, path)?
+            .filter(|entry| entry.mode != DIRECTORY))
     }
 
     /// Every file below a tree that lies at `path`.
@@ -123,23 +157,33 @@ impl Database {
     /// The tree with the edits made. Only the folders above them are read, and nothing is written.
     pub fn edit(&self, tree: ObjectId, edits: &Edits) -> Result<NewTree> {
         if edits.is_empty() {
-            return Ok(NewTree { id: tree, objects: Vec::new() });
+            return Ok(NewTree {
+                id: tree,
+                objects: Vec::new(),
+            });
         }
         let root = self.read(tree)?;
         let root = TreeRef::from_bytes(&root, self.hash).map_err(unexpected(READING))?;
         let mut editor = Editor::new(root.into(), self, self.hash);
         // Backwards, since removing a folder's last entry moves no other.
         for (path, _) in edits.iter().rev().filter(|(_, entry)| entry.is_none()) {
-            editor.remove_if_leaf(path.split_str("/").map(ByteSlice::as_bstr)).map_err(unexpected(EDITING))?;
+            editor
+                .remove_if_leaf(path.split_str("/").map(ByteSlice::as_bstr))
+                .map_err(unexpected(EDITING))?;
         }
-        for (path, entry) in edits.iter().filter_map(|(path, entry)| Some((path, (*entry)?))) {
+        for (path, entry) in edits
+            .iter()
+            .filter_map(|(path, entry)| Some((path, (*entry)?)))
+        {
             let kind = match entry.mode {
                 LINK => EntryKind::Link,
                 GITLINK => EntryKind::Commit,
                 mode if mode & 0o100 != 0 => EntryKind::BlobExecutable,
                 _ => EntryKind::Blob,
             };
-            editor.upsert(path.split_str("/").map(ByteSlice::as_bstr), kind, entry.id).map_err(unexpected(EDITING))?;
+            editor
+                .upsert(path.split_str("/").map(ByteSlice::as_bstr), kind, entry.id)
+                .map_err(unexpected(EDITING))?;
         }
         let mut objects = Vec::new();
         let id = editor.write(|tree| {
@@ -159,9 +203,15 @@ impl gix_object::Find for Database {
         id: &gix_hash::oid,
         buffer: &'a mut Vec<u8>,
     ) -> gix_error::Result<Option<gix_object::Data<'a>>> {
-        let object = self.ask(&id.to_string()).map_err(gix_error::Error::from_error)?;
+        let object = self
+            .ask(&id.to_string())
+            .map_err(gix_error::Error::from_error)?;
         *buffer = object.bytes;
-        Ok(Some(gix_object::Data { kind: object.kind, object_hash: self.hash, data: buffer }))
+        Ok(Some(gix_object::Data {
+            kind: object.kind,
+            object_hash: self.hash,
+            data: buffer,
+        }))
     }
 }
 

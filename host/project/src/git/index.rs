@@ -20,23 +20,42 @@ use super::{Edits, GITLINK, GitEntry, Repository, unexpected};
 const READING: &str = "read git's index";
 
 pub fn read(repository: &Repository) -> Result<State> {
-    let (path, hash) = (repository.git_dir.join("index"), repository.settings.format.into());
+    let (path, hash) = (
+        repository.git_dir.join("index"),
+        repository.settings.format.into(),
+    );
     // git does not check the index's checksum when it reads it, either.
-    Ok(File::at_or_default(path, hash, true, Default::default()).map_err(unexpected(READING))?.into())
+    Ok(File::at_or_default(path, hash, true, Default::default())
+        .map_err(unexpected(READING))?
+        .into())
 }
 
 pub fn decode(bytes: &[u8], format: ObjectFormat) -> Result<State> {
     let timestamp = std::time::UNIX_EPOCH.into();
-    Ok(State::from_bytes(bytes, timestamp, format.into(), Default::default()).map_err(unexpected(READING))?.0)
+    Ok(
+        State::from_bytes(bytes, timestamp, format.into(), Default::default())
+            .map_err(unexpected(READING))?
+            .0,
+    )
 }
 
 /// Of the extensions only the cached trees are kept. The others describe the user's disk.
 pub fn encode(index: State) -> Result<Vec<u8>> {
-    let extensions =
-        Extensions::Given { tree_cache: true, untracked_cache: false, resolve_undo: false, end_of_index_entry: false };
+    let extensions = Extensions::Given {
+        tree_cache: true,
+        untracked_cache: false,
+        resolve_undo: false,
+        end_of_index_entry: false,
+    };
     let mut bytes = Vec::new();
     File::from_state(index, "index")
-        .write_to(&mut bytes, Options { extensions, skip_hash: false })
+        .write_to(
+            &mut bytes,
+            Options {
+                extensions,
+                skip_hash: false,
+            },
+        )
         .map_err(unexpected("write an index for the sprite"))?;
     Ok(bytes)
 }
@@ -47,7 +66,10 @@ pub fn git_entry(entry: &Entry) -> GitEntry {
 
 /// The paths of the submodules.
 pub fn gitlinks(index: &State) -> Vec<Vec<u8>> {
-    let found = index.entries().iter().filter(|entry| entry.mode.bits() == GITLINK);
+    let found = index
+        .entries()
+        .iter()
+        .filter(|entry| entry.mode.bits() == GITLINK);
     let mut paths: Vec<Vec<u8>> = found.map(|entry| entry.path(index).to_vec()).collect();
     paths.dedup();
     paths
@@ -70,34 +92,61 @@ pub fn stat_of(stamp: Stamp) -> Stat {
         nsecs: nanoseconds.rem_euclid(1_000_000_000) as u32,
     };
     let (ino, size) = (stamp.inode as u32, stamp.size as u32);
-    Stat { mtime: time(stamp.mtime), ctime: time(stamp.ctime), ino, size, ..Stat::default() }
+    Stat {
+        mtime: time(stamp.mtime),
+        ctime: time(stamp.ctime),
+        ino,
+        size,
+        ..Stat::default()
+    }
 }
 
 /// The stat data of an entry in a template.
 pub fn template_stat(size: u32, matches_its_file: bool) -> Stat {
-    Stat { size, ino: matches_its_file.into(), ..Stat::default() }
+    Stat {
+        size,
+        ino: matches_its_file.into(),
+        ..Stat::default()
+    }
 }
 
 /// Makes the edits, as `git add` would, and leaves no conflict. Every entry then matches its file.
 pub fn edit(index: &mut State, edits: &Edits, database: &Database) -> Result<()> {
     // A sparse index has one entry for a whole folder. An edit below it needs one for each file.
     let mut unfolded = Vec::new();
-    let is_above_an_edit =
-        |folder: &[u8]| edits.range(folder.to_vec()..).next().is_some_and(|(path, _)| path.starts_with(folder));
-    for entry in index.entries().iter().filter(|entry| entry.mode.is_sparse() && is_above_an_edit(entry.path(index))) {
+    let is_above_an_edit = |folder: &[u8]| {
+        edits
+            .range(folder.to_vec()..)
+            .next()
+            .is_some_and(|(path, _)| path.starts_with(folder))
+    };
+    for entry in index
+        .entries()
+        .iter()
+        .filter(|entry| entry.mode.is_sparse() && is_above_an_edit(entry.path(index)))
+    {
         unfolded.extend(database.files_below(entry.id, entry.path(index).trim_suffix(b"/"))?);
     }
     index.remove_entries(|_, path, entry| {
-        edits.contains_key(path.as_bytes()) || !is_settled(entry) || (entry.mode.is_sparse() && is_above_an_edit(path))
+        edits.contains_key(path.as_bytes())
+            || !is_settled(entry)
+            || (entry.mode.is_sparse() && is_above_an_edit(path))
     });
-    let absent = unfolded.iter().filter(|(path, _)| !edits.contains_key(path));
+    let absent = unfolded
+        .iter()
+        .filter(|(path, _)| !edits.contains_key(path));
     let absent = absent.map(|(path, entry)| (path, *entry, Flags::SKIP_WORKTREE | Flags::EXTENDED));
-    let edited = edits.iter().filter_map(|(path, entry)| Some((path, (*entry)?, Flags::empty())));
+    let edited = edits
+        .iter()
+        .filter_map(|(path, entry)| Some((path, (*entry)?, Flags::empty())));
     for (path, entry, flags) in absent.chain(edited) {
         let mode = Mode::from_bits_retain(entry.mode);
         index.dangerously_push_entry(Stat::default(), entry.id, flags, mode, path.as_bstr());
     }
-    index.entries_mut().iter_mut().for_each(|entry| entry.stat = template_stat(0, true));
+    index
+        .entries_mut()
+        .iter_mut()
+        .for_each(|entry| entry.stat = template_stat(0, true));
     index.sort_entries();
     index.remove_tree();
     Ok(())

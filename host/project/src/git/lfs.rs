@@ -33,6 +33,9 @@ pub struct Pointer {
 
 impl Pointer {
     pub fn parse(bytes: &[u8]) -> Option<Self> {
-        Some(Self { target: target(bytes)?, blob: Sink::Nowhere.put_bytes(bytes).ok()? })
+        Some(Self {
+            target: target(bytes)?,
+            blob: Sink::Nowhere.put_bytes(bytes).ok()?,
+        })
     }
 }

@@ -2,8 +2,8 @@
 //! that a sprite gets.
 //!
 //! Two rules hold throughout. git runs on the host only in the user's own repository, never in one
-//! that an agent had. And no filter runs there but git-crypt, since any other may be a script in the
-//! project, which an agent could have written.
+//! that an agent had. And no filter runs there but git-crypt, since any other may be a script in
+//! the project, which an agent could have written.
 
 mod attributes;
 pub mod cache;
@@ -47,7 +47,11 @@ pub struct GitEntry {
 impl GitEntry {
     /// An entry whose object is in the user's repository.
     pub fn existing(mode: u32, id: ObjectId) -> Self {
-        Self { mode, id, contents: None }
+        Self {
+            mode,
+            id,
+            contents: None,
+        }
     }
 
     pub fn is_regular_file(self) -> bool {
@@ -74,7 +78,10 @@ pub fn parse_id(hex: impl AsRef<[u8]>) -> Result<ObjectId> {
 
 /// Says what was being done when one of git's formats made no sense.
 fn unexpected<E: std::fmt::Display>(action: &str) -> impl FnOnce(E) -> Error {
-    move |error| Error::Io { action: action.into(), source: std::io::Error::other(error.to_string()) }
+    move |error| Error::Io {
+        action: action.into(),
+        source: std::io::Error::other(error.to_string()),
+    }
 }
 
 mod as_hex {

@@ -13,8 +13,23 @@ use super::{GITLINK, Git, work_tree};
 
 fn resolve(root: &Path, revision: &str, kind: &str) -> Result<String> {
     let wanted = format!("{revision}^{{{kind}}}");
-    let found = Git::new(root, &["rev-parse", "--verify", "--quiet", "--end-of-options", &wanted]).text();
-    found.map_err(|_| Error::invalid("base", format!("`{revision}` is not a commit in `{}`", root.display())))
+    let found = Git::new(
+        root,
+        &[
+            "rev-parse",
+            "--verify",
+            "--quiet",
+            "--end-of-options",
+            &wanted,
+        ],
+    )
+    .text();
+    found.map_err(|_| {
+        Error::invalid(
+            "base",
+            format!("`{revision}` is not a commit in `{}`", root.display()),
+        )
+    })
 }
 
 /// git's own id for the commit's tree.
@@ -32,11 +47,22 @@ pub fn tree_id(root: &Path, revision: &str) -> Result<Id> {
     object::write_tree(Sink::Nowhere, &mut tree, Form::Source)
 }
 
-fn list(root: &Path, prefix: &[u8], commit: &str, entries: &mut Vec<(Vec<u8>, Node)>) -> Result<()> {
-    let unreadable = || Error::Git { command: "ls-tree".into(), problem: "its output makes no sense".into() };
+fn list(
+    root: &Path,
+    prefix: &[u8],
+    commit: &str,
+    entries: &mut Vec<(Vec<u8>, Node)>,
+) -> Result<()> {
+    let unreadable = || Error::Git {
+        command: "ls-tree".into(),
+        problem: "its output makes no sense".into(),
+    };
     let listing = Git::new(root, &["ls-tree", "-r", "-z", "--full-tree", commit]).output()?;
     let (mut blobs, mut wanted) = (Vec::new(), String::new());
-    for line in listing.split(|&byte| byte == 0).filter(|line| !line.is_empty()) {
+    for line in listing
+        .split(|&byte| byte == 0)
+        .filter(|line| !line.is_empty())
+    {
         let (fields, path) = line.split_once_str("\t").ok_or_else(unreadable)?;
         let [mode, _, id] = fields
             .to_str_lossy()
@@ -54,14 +80,27 @@ fn list(root: &Path, prefix: &[u8], commit: &str, entries: &mut Vec<(Vec<u8>, No
             list(&folder, &files::join(prefix, path), &id, entries)?;
         }
     }
-    Git::new(root, &["cat-file", "--batch=%(objectsize)", "--buffer"]).pipe(wanted.as_bytes(), |output| {
-        for (path, mode) in blobs {
-            let mut header = String::new();
-            output.read_line(&mut header).doing("read from git")?;
-            let id = Sink::Nowhere.put_blob(&mut *output, header.trim_end().parse().map_err(|_| unreadable())?)?;
-            output.read_exact(&mut [0]).doing("read from git")?;
-            entries.push((path, Node { mode, id: Some(id), ..Node::default() }));
-        }
-        Ok(())
-    })
+    Git::new(root, &["cat-file", "--batch=%(objectsize)", "--buffer"]).pipe(
+        wanted.as_bytes(),
+        |output| {
+            for (path, mode) in blobs {
+                let mut header = String::new();
+                output.read_line(&mut header).doing("read from git")?;
+                let id = Sink::Nowhere.put_blob(
+                    &mut *output,
+                    header.trim_end().parse().map_err(|_| unreadable())?,
+                )?;
+                output.read_exact(&mut [0]).doing("read from git")?;
+                entries.push((
+                    path,
+                    Node {
+                        mode,
+                        id: Some(id),
+                        ..Node::default()
+                    },
+                ));
+            }
+            Ok(())
+        },
+    )
 }

@@ -44,29 +44,45 @@ pub enum Filter {
     /// git-lfs, whose pointers we work out ourselves.
     Lfs,
     /// git-crypt, installed outside the project. The options name its key.
-    GitCrypt { program: PathBuf, options: Vec<String> },
-    /// Any other program, which is never run. With no smudge command, a checkout gives the stored bytes.
+    GitCrypt {
+        program: PathBuf,
+        options: Vec<String>,
+    },
+    /// Any other program, which is never run. With no smudge command, a checkout gives the stored
+    /// bytes.
     Other { smudges: bool },
 }
 
 impl Settings {
-    pub(super) fn new(root: &Path, format: ObjectFormat, config: &Config, global: Vec<u8>, own: Vec<u8>) -> Self {
+    pub(super) fn new(
+        root: &Path,
+        format: ObjectFormat,
+        config: &Config,
+        global: Vec<u8>,
+        own: Vec<u8>,
+    ) -> Self {
         let auto_crlf = match config.get("core.autocrlf") {
             Some(value) if value.eq_ignore_ascii_case("input") => AutoCrlf::Input,
             _ if config.flag("core.autocrlf") == Some(true) => AutoCrlf::True,
             _ => AutoCrlf::False,
         };
-        let names = ["clean", "smudge", "process"].into_iter().flat_map(|key| config.subsections("filter", key));
+        let names = ["clean", "smudge", "process"]
+            .into_iter()
+            .flat_map(|key| config.subsections("filter", key));
         Self {
             format,
             auto_crlf,
-            crlf: config.get("core.eol").is_some_and(|value| value.eq_ignore_ascii_case("crlf")),
+            crlf: config
+                .get("core.eol")
+                .is_some_and(|value| value.eq_ignore_ascii_case("crlf")),
             file_mode: config.flag("core.filemode").unwrap_or(true),
             symlinks: config.flag("core.symlinks").unwrap_or(true),
             ignore_case: config.flag("core.ignorecase").unwrap_or(false),
             global_attributes: String::from_utf8_lossy_owned(global),
             own_attributes: String::from_utf8_lossy_owned(own),
-            filters: names.filter_map(|name| Some((name.into(), Filter::configured(root, config, name)?))).collect(),
+            filters: names
+                .filter_map(|name| Some((name.into(), Filter::configured(root, config, name)?)))
+                .collect(),
         }
     }
 
@@ -76,7 +92,10 @@ impl Settings {
             AutoCrlf::True => eol::AutoCrlf::Enabled,
             AutoCrlf::Input => eol::AutoCrlf::Input,
         };
-        eol::Configuration { auto_crlf, eol: self.crlf.then_some(eol::Mode::CrLf) }
+        eol::Configuration {
+            auto_crlf,
+            eol: self.crlf.then_some(eol::Mode::CrLf),
+        }
     }
 }
 
@@ -84,25 +103,44 @@ impl Filter {
     /// `None` if the driver's commands change nothing.
     fn configured(root: &Path, config: &Config, name: &str) -> Option<Self> {
         let command = |key: &str| {
-            config.get(&format!("filter.{name}.{key}")).filter(|command| !["", "cat"].contains(&command.trim()))
+            config
+                .get(&format!("filter.{name}.{key}"))
+                .filter(|command| !["", "cat"].contains(&command.trim()))
         };
         let (process, clean, smudge) = (command("process"), command("clean"), command("smudge"));
-        let other = Self::Other { smudges: process.or(smudge).is_some() };
-        let Some(cleaner) = process.or(clean) else { return smudge.map(|_| other) };
+        let other = Self::Other {
+            smudges: process.or(smudge).is_some(),
+        };
+        let Some(cleaner) = process.or(clean) else {
+            return smudge.map(|_| other);
+        };
 
-        let words: Vec<&str> = cleaner.split_whitespace().map(|word| word.trim_matches('"')).collect();
+        let words: Vec<&str> = cleaner
+            .split_whitespace()
+            .map(|word| word.trim_matches('"'))
+            .collect();
         let is = |program: &str, name: &str| Path::new(program).ends_with(name);
         // An LFS extension is one more program that changes the contents.
-        let plain_lfs = config.subsections("lfs.extension", "clean").next().is_none();
+        let plain_lfs = config
+            .subsections("lfs.extension", "clean")
+            .next()
+            .is_none();
         Some(match words[..] {
-            [program, "clean" | "filter-process", ..] if is(program, "git-lfs") && plain_lfs => Self::Lfs,
+            [program, "clean" | "filter-process", ..] if is(program, "git-lfs") && plain_lfs => {
+                Self::Lfs
+            }
             ["git", "lfs", "clean" | "filter-process", ..] if plain_lfs => Self::Lfs,
             [program, "clean", ref options @ ..]
                 if is(program, "git-crypt")
-                    && options.iter().all(|option| option.starts_with("--key-name="))
+                    && options
+                        .iter()
+                        .all(|option| option.starts_with("--key-name="))
                     && let Some(program) = installed_outside(root, program) =>
             {
-                Self::GitCrypt { program, options: options.iter().map(|option| option.to_string()).collect() }
+                Self::GitCrypt {
+                    program,
+                    options: options.iter().map(|option| option.to_string()).collect(),
+                }
             }
             _ => other,
         })
@@ -110,12 +148,14 @@ impl Filter {
 }
 
 fn installed_outside(root: &Path, program: &str) -> Option<PathBuf> {
-    let named =
-        if program.contains('/') { root.join(program) } else { Environment::of_process().find_program(program)? };
-    named
-        .canonicalize()
-        .ok()
-        .filter(|path| !named.starts_with(root) && !path.starts_with(root) && path.to_str().is_some())
+    let named = if program.contains('/') {
+        root.join(program)
+    } else {
+        Environment::of_process().find_program(program)?
+    };
+    named.canonicalize().ok().filter(|path| {
+        !named.starts_with(root) && !path.starts_with(root) && path.to_str().is_some()
+    })
 }
 
 #[cfg(test)]
@@ -123,7 +163,11 @@ mod tests {
     use super::*;
 
     fn filter(root: &Path, settings: &str) -> Option<Filter> {
-        Filter::configured(root, &Config::parse(settings.replace(" = ", "\n").replace("; ", "\0").as_bytes()), "x")
+        Filter::configured(
+            root,
+            &Config::parse(settings.replace(" = ", "\n").replace("; ", "\0").as_bytes()),
+            "x",
+        )
     }
 
     #[test]
@@ -134,14 +178,41 @@ mod tests {
             std::fs::write(program, "").unwrap();
         }
         let other = Some(Filter::Other { smudges: false });
-        assert_eq!(filter(root, "filter.x.process = git-lfs filter-process"), Some(Filter::Lfs));
-        assert_eq!(filter(root, "filter.x.clean = git-lfs clean -- %f; lfs.extension.a.clean = ./a"), other);
-        assert_eq!(filter(root, "filter.x.clean = ./git-crypt clean"), other);
-        assert_eq!(filter(root, &format!("filter.x.clean = {} clean | ./a", installed.display())), other);
-        assert_eq!(filter(root, "filter.x.clean = cat; filter.x.smudge = cat"), None);
         assert_eq!(
-            filter(root, &format!("filter.x.clean = \"{}\" clean --key-name=a", installed.display())),
-            Some(Filter::GitCrypt { program: installed, options: vec!["--key-name=a".into()] })
+            filter(root, "filter.x.process = git-lfs filter-process"),
+            Some(Filter::Lfs)
+        );
+        assert_eq!(
+            filter(
+                root,
+                "filter.x.clean = git-lfs clean -- %f; lfs.extension.a.clean = ./a"
+            ),
+            other
+        );
+        assert_eq!(filter(root, "filter.x.clean = ./git-crypt clean"), other);
+        assert_eq!(
+            filter(
+                root,
+                &format!("filter.x.clean = {} clean | ./a", installed.display())
+            ),
+            other
+        );
+        assert_eq!(
+            filter(root, "filter.x.clean = cat; filter.x.smudge = cat"),
+            None
+        );
+        assert_eq!(
+            filter(
+                root,
+                &format!(
+                    "filter.x.clean = \"{}\" clean --key-name=a",
+                    installed.display()
+                )
+            ),
+            Some(Filter::GitCrypt {
+                program: installed,
+                options: vec!["--key-name=a".into()]
+            })
         );
     }
 }

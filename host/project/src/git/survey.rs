@@ -62,14 +62,21 @@ pub fn script(repositories: &[Surveyed]) -> String {
         // The script may itself be on stdin.
         format!("survey {} </dev/null\n", words.join(" "))
     };
-    repositories.iter().map(call).fold(SCRIPT.into(), |script, call| script + &call)
+    repositories
+        .iter()
+        .map(call)
+        .fold(SCRIPT.into(), |script, call| script + &call)
 }
 
 /// `None` for somebody else's commit, which the agent only rebased or picked.
 fn own_message(commit: &[u8]) -> Option<String> {
     let (author, rest) = commit.split_once_str("\n")?;
     let (committer, message) = rest.split_once_str("\n")?;
-    (author == committer).then(|| message[..message.len().min(MAX_MESSAGE_BYTES)].to_str_lossy().into())
+    (author == committer).then(|| {
+        message[..message.len().min(MAX_MESSAGE_BYTES)]
+            .to_str_lossy()
+            .into()
+    })
 }
 
 impl Survey {
@@ -90,7 +97,10 @@ impl Survey {
             let (head, messages, tracked) = (next_list()?, next_list()?, next_list()?);
             let (staged, commits, worktrees) = (next_list()?, next_list()?, next_list()?);
             if repository.path.is_empty() {
-                survey.head = head.first().and_then(|id| parse_id(id).ok()).map(|id| id.to_string());
+                survey.head = head
+                    .first()
+                    .and_then(|id| parse_id(id).ok())
+                    .map(|id| id.to_string());
                 survey.messages = messages.into_iter().filter_map(own_message).collect();
                 survey.staged = status::parse_differences(&staged).ok()?;
             } else if head.is_empty() && all_tracked.contains(&repository.path) {
@@ -104,22 +114,41 @@ impl Survey {
             survey.add_commits(repository, head.get(1).copied(), &commits)?;
             survey.add_paths("changes in a linked worktree", &worktrees);
         }
-        Some(Self { tracked: PathSet::new(all_tracked), absent: PathSet::new(absent), ..survey })
+        Some(Self {
+            tracked: PathSet::new(all_tracked),
+            absent: PathSet::new(absent),
+            ..survey
+        })
     }
 
     /// Notes work at these paths, if there are any, that no result holds.
     pub fn add_paths(&mut self, what: &str, paths: &[impl AsRef<[u8]>]) {
         let description = format!("{what} ({})", a_few(paths));
-        self.stray.extend((!paths.is_empty()).then_some(Stray { description, tree: None }));
+        self.stray.extend((!paths.is_empty()).then_some(Stray {
+            description,
+            tree: None,
+        }));
     }
 
     /// For a sprite whose repositories could not be read.
     pub fn failed(problem: &str) -> Self {
-        let description = format!("whatever is in its git repository, which could not be read ({problem})");
-        Self { stray: vec![Stray { description, tree: None }], ..Self::default() }
+        let description =
+            format!("whatever is in its git repository, which could not be read ({problem})");
+        Self {
+            stray: vec![Stray {
+                description,
+                tree: None,
+            }],
+            ..Self::default()
+        }
     }
 
-    fn add_commits(&mut self, repository: &Surveyed, head_tree: Option<&[u8]>, commits: &[&[u8]]) -> Option<()> {
+    fn add_commits(
+        &mut self,
+        repository: &Surveyed,
+        head_tree: Option<&[u8]>,
+        commits: &[&[u8]],
+    ) -> Option<()> {
         let place = if repository.path.is_empty() {
             String::new()
         } else {
@@ -134,11 +163,20 @@ impl Survey {
             }
             if source == b"refs/stash" {
                 // Its tree is only a part of it.
-                self.stray.push(Stray { description: format!("a stash{place}"), tree: None });
+                self.stray.push(Stray {
+                    description: format!("a stash{place}"),
+                    tree: None,
+                });
             } else if Some(tree) != head_tree {
                 let name = source.trim_prefix(b"refs/heads/").to_str_lossy();
-                let description = format!("commits on `{}`{place}", &name[..name.floor_char_boundary(100)]);
-                self.stray.push(Stray { description, tree: Some(tree.to_str_lossy().into()) });
+                let description = format!(
+                    "commits on `{}`{place}",
+                    &name[..name.floor_char_boundary(100)]
+                );
+                self.stray.push(Stray {
+                    description,
+                    tree: Some(tree.to_str_lossy().into()),
+                });
             }
         }
         Some(())
@@ -146,7 +184,10 @@ impl Survey {
 
     /// The work that a result with this git tree does not hold, each piece in a few words.
     pub fn other_work(&self, result: Option<&str>) -> Vec<String> {
-        let stray = self.stray.iter().filter(|stray| stray.tree.is_none() || stray.tree.as_deref() != result);
+        let stray = self
+            .stray
+            .iter()
+            .filter(|stray| stray.tree.is_none() || stray.tree.as_deref() != result);
         stray.map(|stray| stray.description.clone()).collect()
     }
 }
@@ -157,9 +198,14 @@ mod tests {
 
     #[test]
     fn only_whole_output_is_read() {
-        let repositories = [Surveyed { path: Vec::new(), base: String::new(), known: Vec::new() }];
+        let repositories = [Surveyed {
+            path: Vec::new(),
+            base: String::new(),
+            known: Vec::new(),
+        }];
         let output = format!(
-            "{}\0t1\0\0a\na\nOne\n\0a\nb\nTheirs\0\0H a\0\0\0t2 refs/heads/fix\0t0 refs/heads/fix\0t1 refs/heads/same\0\0\0",
+            "{}\0t1\0\0a\na\nOne\n\0a\nb\nTheirs\0\0H a\0\0\0t2 refs/heads/fix\0t0 \
+             refs/heads/fix\0t1 refs/heads/same\0\0\0",
             "a".repeat(40)
         );
         let survey = Survey::parse(&repositories, output.as_bytes()).unwrap();
@@ -168,7 +214,10 @@ mod tests {
         assert_eq!(survey.other_work(None), ["commits on `fix`"]);
         assert!(survey.other_work(Some("t2")).is_empty());
         for end in 0..output.len() {
-            assert!(Survey::parse(&repositories, &output.as_bytes()[..end]).is_none(), "{end}");
+            assert!(
+                Survey::parse(&repositories, &output.as_bytes()[..end]).is_none(),
+                "{end}"
+            );
         }
     }
 }

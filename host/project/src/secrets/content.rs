@@ -51,7 +51,8 @@ static TOKENS: LazyLock<Redactor> = LazyLock::new(|| {
     ])
 });
 static MORE_TOKENS: LazyLock<AhoCorasick> = LazyLock::new(|| {
-    AhoCorasick::new(TOKEN_STARTS.map(|(start, _)| start)).expect("the patterns are far below the automaton's limits")
+    AhoCorasick::new(TOKEN_STARTS.map(|(start, _)| start))
+        .expect("the patterns are far below the automaton's limits")
 });
 static LOGINS: LazyLock<Redactor> = LazyLock::new(|| Redactor::only(&[Kind::UrlCredentials]));
 
@@ -62,7 +63,8 @@ pub fn file_holds_secret(name: &[u8], start: &[u8]) -> bool {
         return false;
     }
     let text = String::from_utf8_lossy(start);
-    holds_secret(&text) || (super::is_login_file(name) && super::settings::has_secret_setting(&text))
+    holds_secret(&text)
+        || (super::is_login_file(name) && super::settings::has_secret_setting(&text))
 }
 
 pub fn holds_secret(text: &str) -> bool {
@@ -70,7 +72,9 @@ pub fn holds_secret(text: &str) -> bool {
         || has_token(text)
         || has_signed_jwt(text)
         || passwords_in_urls(text).next().is_some()
-        || DOCUMENTS.iter().any(|words| words.iter().all(|word| text.contains(word)))
+        || DOCUMENTS
+            .iter()
+            .any(|words| words.iter().all(|word| text.contains(word)))
 }
 
 /// A PEM, OpenSSH or PGP header, with a line of base64 soon after it.
@@ -80,16 +84,23 @@ fn has_private_key(text: &str) -> bool {
     text.match_indices("PRIVATE KEY").any(|(start, _)| {
         let after = &text.as_bytes()[start..text.len().min(start + 400)];
         after[..after.len().min(24)].contains(&b'-')
-            && after.split(|byte| !is_base64(byte)).any(|run| run.len() >= SHORTEST_LINE && looks_random(run))
+            && after
+                .split(|byte| !is_base64(byte))
+                .any(|run| run.len() >= SHORTEST_LINE && looks_random(run))
     })
 }
 
 fn has_token(text: &str) -> bool {
     let is_real = |token: &str| {
-        let is_public = ["pk_live_", "pk_test_"].iter().any(|start| token.starts_with(start));
+        let is_public = ["pk_live_", "pk_test_"]
+            .iter()
+            .any(|start| token.starts_with(start));
         looks_random(token.as_bytes()) && !is_public && !token.contains("EXAMPLE")
     };
-    TOKENS.find(text).iter().any(|found| is_real(found.text(text)))
+    TOKENS
+        .find(text)
+        .iter()
+        .any(|found| is_real(found.text(text)))
         || MORE_TOKENS.find_iter(text).any(|found| {
             let fewest = TOKEN_STARTS[found.pattern()].1;
             let is_token_byte = |byte: &u8| byte.is_ascii_alphanumeric() || b"-_".contains(byte);
@@ -98,8 +109,8 @@ fn has_token(text: &str) -> bool {
         })
 }
 
-/// A JSON Web Token is three words of base64 with dots between: a header, claims in JSON, and a signature.
-/// `leakguard`'s search for one can take time that grows with the square of the text.
+/// A JSON Web Token is three words of base64 with dots between: a header, claims in JSON, and a
+/// signature. `leakguard`'s search for one can take time that grows with the square of the text.
 fn has_signed_jwt(text: &str) -> bool {
     const SHORTEST_SIGNATURE: usize = 43;
     /// How the claims start in the example that documentation everywhere copies.
@@ -110,11 +121,14 @@ fn has_signed_jwt(text: &str) -> bool {
         let after = claims.trim_start_matches(is_base64).strip_prefix('.');
         let signature = after.and_then(|after| after.get(..SHORTEST_SIGNATURE));
         !claims.starts_with(EXAMPLE)
-            && signature.is_some_and(|signature| signature.chars().all(is_base64) && looks_random(signature.as_bytes()))
+            && signature.is_some_and(|signature| {
+                signature.chars().all(is_base64) && looks_random(signature.as_bytes())
+            })
     })
 }
 
-/// Tells a token from a placeholder such as `sk-your-key-goes-here` or `ghp_xxxxxxxx`, and from a name in code.
+/// Tells a token from a placeholder such as `sk-your-key-goes-here` or `ghp_xxxxxxxx`, and from a
+/// name in code.
 fn looks_random(token: &[u8]) -> bool {
     let distinct: std::collections::BTreeSet<&u8> = token.iter().collect();
     distinct.len() >= 10 && changes_of_class(token) * 8 >= token.len()
@@ -122,11 +136,20 @@ fn looks_random(token: &[u8]) -> bool {
 
 /// For a word with no known start, which must therefore look more random.
 pub(super) fn is_random_word(word: &str) -> bool {
-    word.len() >= 16 && looks_random(word.as_bytes()) && changes_of_class(word.as_bytes()) * 4 >= word.len()
+    word.len() >= 16
+        && looks_random(word.as_bytes())
+        && changes_of_class(word.as_bytes()) * 4 >= word.len()
 }
 
 fn changes_of_class(token: &[u8]) -> usize {
-    token.windows(2).filter(|pair| class(pair[0]).zip(class(pair[1])).is_some_and(|(a, b)| a != b)).count()
+    token
+        .windows(2)
+        .filter(|pair| {
+            class(pair[0])
+                .zip(class(pair[1]))
+                .is_some_and(|(a, b)| a != b)
+        })
+        .count()
 }
 
 fn class(byte: u8) -> Option<u8> {
@@ -142,9 +165,14 @@ fn class(byte: u8) -> Option<u8> {
 pub fn passwords_in_urls(text: &str) -> impl Iterator<Item = &str> {
     LOGINS.find(text).into_iter().filter_map(|found| {
         let (password, host) = (found.text(text).split_once(':')?.1, &text[found.end + 1..]);
-        let is_template = password.contains(['$', '{', '<', '*', '"', '\'']) || password.starts_with('%');
-        let is_word = password.bytes().all(|byte| byte.is_ascii_lowercase() || b"-_".contains(&byte));
-        let is_local = ["localhost", "127.0.0.1"].iter().any(|name| host.starts_with(name));
+        let is_template =
+            password.contains(['$', '{', '<', '*', '"', '\'']) || password.starts_with('%');
+        let is_word = password
+            .bytes()
+            .all(|byte| byte.is_ascii_lowercase() || b"-_".contains(&byte));
+        let is_local = ["localhost", "127.0.0.1"]
+            .iter()
+            .any(|name| host.starts_with(name));
         (password.len() >= 8 && !is_template && !is_word && !is_local).then_some(password)
     })
 }
@@ -162,13 +190,27 @@ mod tests {
     #[test]
     fn keys_tokens_logins_and_state_are_found() {
         for text in [
-            format!("-----BEGIN PRIVATE KEY-----\n{}\n-----END PRIVATE KEY-----\n", random(64)),
-            format!("{{\"key\": \"-----BEGIN RSA PRIVATE KEY-----\\n{}\\n\"}}", random(64)),
-            format!("-----BEGIN PGP PRIVATE KEY BLOCK-----\r\nComment: a\r\n\r\n{}\r\n", random(64)),
+            format!(
+                "-----BEGIN PRIVATE KEY-----\n{}\n-----END PRIVATE KEY-----\n",
+                random(64)
+            ),
+            format!(
+                "{{\"key\": \"-----BEGIN RSA PRIVATE KEY-----\\n{}\\n\"}}",
+                random(64)
+            ),
+            format!(
+                "-----BEGIN PGP PRIVATE KEY BLOCK-----\r\nComment: a\r\n\r\n{}\r\n",
+                random(64)
+            ),
             format!("token: ghp_{}", random(36)),
             format!("key = 'sk-ant-api03-{}'", random(90)),
             format!("glpat-{}", random(20)),
-            format!("Authorization: Bearer eyJ{}.eyJ{}.{}", random(30), random(80), random(43)),
+            format!(
+                "Authorization: Bearer eyJ{}.eyJ{}.{}",
+                random(30),
+                random(80),
+                random(43)
+            ),
             format!("url = https://me:{}@git.example.com/a.git", random(12)),
             "{\"terraform_version\": \"1.9.0\", \"outputs\": {}}".into(),
         ] {
@@ -183,10 +225,14 @@ mod tests {
             "{\"private_key\": \"string\"}",
             "export OPENAI_API_KEY=sk-your-key-goes-here-and-not-in-git",
             "ghp_xxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxx AKIAIOSFODNN7EXAMPLE",
-            &format!("eyJhbGciOiJIUzI1NiJ9.eyJzdWIiOiIxMjM0NTY3ODkwIn0.{}", random(43)),
+            &format!(
+                "eyJhbGciOiJIUzI1NiJ9.eyJzdWIiOiIxMjM0NTY3ODkwIn0.{}",
+                random(43)
+            ),
             "eyJhbGciOiJub25lIn0.eyJzdWIiOiJtZSJ9.",
             "npm_config_update_notifier_is_turned_off_in_the_sandbox",
-            "postgres://postgres:password@db/app redis://u:${PASSWORD}@db postgres://u:Test1234@localhost/a",
+            "postgres://postgres:password@db/app redis://u:${PASSWORD}@db \
+             postgres://u:Test1234@localhost/a",
         ] {
             assert!(!holds_secret(text), "{text}");
         }
@@ -194,8 +240,14 @@ mod tests {
 
     #[test]
     fn a_tools_settings_file_is_a_secret_only_with_a_login_in_it() {
-        assert!(file_holds_secret(b"gradle.properties", b"repositoryToken=abcdefgh\n"));
-        assert!(!file_holds_secret(b"gradle.properties", b"org.gradle.jvmargs=-Xmx2g\n"));
+        assert!(file_holds_secret(
+            b"gradle.properties",
+            b"repositoryToken=abcdefgh\n"
+        ));
+        assert!(!file_holds_secret(
+            b"gradle.properties",
+            b"org.gradle.jvmargs=-Xmx2g\n"
+        ));
         assert!(!file_holds_secret(b"form.js", b"password = field.value\n"));
     }
 }

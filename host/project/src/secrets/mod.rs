@@ -68,12 +68,18 @@ const SECRET_LAST_WORDS: [&str; 6] = ["auth", "pass", "pw", "pwd", "pat", "dsn"]
 /// `CACHE_KEY=production` is a setting. A key that is this long is not.
 const SHORTEST_KEY_BYTES: usize = 16;
 
-static NAME_RULES: LazyLock<Rules> =
-    LazyLock::new(|| Rules::default().with(b"", NAMES.into()).expect("the list is far below the limit on rules"));
+static NAME_RULES: LazyLock<Rules> = LazyLock::new(|| {
+    Rules::default()
+        .with(b"", NAMES.into())
+        .expect("the list is far below the limit on rules")
+});
 
 /// Judges the path's last name, and not the folders above it.
 pub fn has_secret_name(path: &[u8], is_dir: bool) -> bool {
-    NAME_RULES.ignores(&run_agent_base::files::split(path).1.to_ascii_lowercase(), is_dir)
+    NAME_RULES.ignores(
+        &run_agent_base::files::split(path).1.to_ascii_lowercase(),
+        is_dir,
+    )
 }
 
 pub fn is_login_file(name: &[u8]) -> bool {
@@ -83,25 +89,41 @@ pub fn is_login_file(name: &[u8]) -> bool {
 }
 
 pub fn is_also_packages_name(name: &[u8]) -> bool {
-    LOGINS_OR_SETTINGS.iter().any(|known| known.as_bytes() == name)
+    LOGINS_OR_SETTINGS
+        .iter()
+        .any(|known| known.as_bytes() == name)
 }
 
 /// For a cache of verdicts, which must not outlast the rules.
 pub fn rules_digest() -> Id {
-    Id::of([RULES_VERSION, NAMES, &LOGIN_FILES.concat(), &LOGINS_OR_SETTINGS.concat()].concat())
+    Id::of(
+        [
+            RULES_VERSION,
+            NAMES,
+            &LOGIN_FILES.concat(),
+            &LOGINS_OR_SETTINGS.concat(),
+        ]
+        .concat(),
+    )
 }
 
 /// Whether a variable, or a key in a settings file, holds a secret.
 pub fn is_secret_setting(name: &str, value: &str) -> bool {
     let name = name.to_ascii_lowercase();
-    let words: Vec<&str> = name.split(|c: char| !c.is_ascii_alphabetic()).filter(|word| !word.is_empty()).collect();
+    let words: Vec<&str> = name
+        .split(|c: char| !c.is_ascii_alphabetic())
+        .filter(|word| !word.is_empty())
+        .collect();
     let (joined, last) = (words.concat(), words.last().copied().unwrap_or_default());
     let is_so_named = SECRET_ENDINGS.iter().any(|ending| joined.ends_with(ending))
         || SECRET_LAST_WORDS.contains(&last)
         || (value.len() >= SHORTEST_KEY_BYTES
-            && (last == "key" || words.iter().any(|word| SECRET_ENDINGS.contains(word)) && !value.contains("://")));
+            && (last == "key"
+                || words.iter().any(|word| SECRET_ENDINGS.contains(word))
+                    && !value.contains("://")));
     // Such a variable often names the file that holds the secret.
-    let is_path = value.starts_with("./") || (value.starts_with('/') && std::path::Path::new(value).exists());
+    let is_path =
+        value.starts_with("./") || (value.starts_with('/') && std::path::Path::new(value).exists());
     (is_so_named && !is_path) || holds_secret(value)
 }
 
@@ -111,10 +133,25 @@ mod tests {
 
     #[test]
     fn names_count_in_any_case_and_with_their_copies() {
-        for name in ["a/.env", ".ENV", ".env.prod", ".envrc.local", "x.tfstate.backup", "Server.PEM", "id_rsa"] {
+        for name in [
+            "a/.env",
+            ".ENV",
+            ".env.prod",
+            ".envrc.local",
+            "x.tfstate.backup",
+            "Server.PEM",
+            "id_rsa",
+        ] {
             assert!(has_secret_name(name.as_bytes(), false), "{name}");
         }
-        for name in [".env.example", ".env.local.sample", "id_rsa.pub", "environment.py", "keys.py", ".ssh"] {
+        for name in [
+            ".env.example",
+            ".env.local.sample",
+            "id_rsa.pub",
+            "environment.py",
+            "keys.py",
+            ".ssh",
+        ] {
             assert!(!has_secret_name(name.as_bytes(), false), "{name}");
         }
         assert!(has_secret_name(b"deploy/.ssh", true));
@@ -130,7 +167,10 @@ mod tests {
             ("repositoryToken", "hunter2hunter2"),
             ("STRIPE_KEY", long),
             ("TOKEN_FOR_CI", long),
-            ("DATABASE_URL", "postgres://app:s3cr3t-pw-99@db.internal/app"),
+            (
+                "DATABASE_URL",
+                "postgres://app:s3cr3t-pw-99@db.internal/app",
+            ),
         ] {
             assert!(is_secret_setting(name, value), "{name}");
         }

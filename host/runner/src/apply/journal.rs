@@ -78,12 +78,20 @@ impl Intent for Journal {
 }
 
 impl Journal {
-    pub fn new(turn: &str, applies: bool, project: &Path, plan: &Plan, commit: Option<Pending>) -> Self {
+    pub fn new(
+        turn: &str,
+        applies: bool,
+        project: &Path,
+        plan: &Plan,
+        commit: Option<Pending>,
+    ) -> Self {
         let move_of = |step: &Step| Move {
             path: step.path.clone(),
             new: step.new.map(|entry| (entry.mode, entry.id)),
             old: match step.found {
-                Found::Entry(entry, attributes) => Some((entry.mode, entry.id, attributes.permissions)),
+                Found::Entry(entry, attributes) => {
+                    Some((entry.mode, entry.id, attributes.permissions))
+                }
                 _ => None,
             },
         };
@@ -105,39 +113,59 @@ impl Journal {
     /// error says otherwise.
     pub fn carry_out(self, store: &Store, root: BorrowedFd, steps: &[Step]) -> Result<()> {
         let subject = self.project.to_string_lossy().into_owned();
-        let mut record = Recorded { number: store.intend(&subject, &self)?, subject, intent: self };
+        let mut record = Recorded {
+            number: store.intend(&subject, &self)?,
+            subject,
+            intent: self,
+        };
         if let Err(error) = write_files(&mut record, store, root, steps) {
             return Err(give_up(&mut record, store, root, error));
         }
-        let committed = record.intent.commit.as_ref().map_or(Ok(true), |commit| commit.finish(&record.intent.project));
+        let committed = record
+            .intent
+            .commit
+            .as_ref()
+            .map_or(Ok(true), |commit| commit.finish(&record.intent.project));
         let refused = |problem: String, next: &str| Error::Refused {
             action: format!("commit turn `{}`", record.intent.turn),
             problem,
             hint: format!("The files were changed. {next}"),
         };
-        let committed = committed
-            .map_err(|error| refused(error.to_string(), "Put that right, and the next command makes the commit"))?;
+        let committed = committed.map_err(|error| {
+            refused(
+                error.to_string(),
+                "Put that right, and the next command makes the commit",
+            )
+        })?;
         // The apply stands. What is left of it stays on record, for the next command.
         let _ = close(&record, store, root);
-        committed.ok_or_else(|| refused("HEAD moved meanwhile".into(), "Run the same command again"))
+        committed
+            .ok_or_else(|| refused("HEAD moved meanwhile".into(), "Run the same command again"))
     }
 
     fn move_in(&self, root: BorrowedFd, stage: BorrowedFd, steps: &[Step]) -> Result<()> {
         let changed = |step: &Step| Error::Refused {
             action: format!("apply turn `{}`", self.turn),
-            problem: format!("`{}` changed while it was being applied", as_path(&step.path).display()),
+            problem: format!(
+                "`{}` changed while it was being applied",
+                as_path(&step.path).display()
+            ),
             hint: "Nothing was written".into(),
         };
         // Backwards, so that a folder's files go before the folder.
-        for (index, step) in
-            steps.iter().enumerate().rev().filter(|(_, step)| matches!(step.found, Found::Entry(..) | Found::Folder))
+        for (index, step) in steps
+            .iter()
+            .enumerate()
+            .rev()
+            .filter(|(_, step)| matches!(step.found, Found::Entry(..) | Found::Folder))
         {
             let old = staged("old", index);
             rename(root, &step.path, stage, &old).at("replace", as_path(&step.path))?;
             let unchanged = match &step.found {
                 Found::Entry(_, Attributes { stamp, .. }) => {
                     let now = Stamp::of(
-                        &fs::statat(stage, &old[..], AtFlags::SYMLINK_NOFOLLOW).at("read", as_path(&step.path))?,
+                        &fs::statat(stage, &old[..], AtFlags::SYMLINK_NOFOLLOW)
+                            .at("read", as_path(&step.path))?,
                     );
                     (now.mtime, now.size, now.inode) == (stamp.mtime, stamp.size, stamp.inode)
                 }
@@ -153,14 +181,23 @@ impl Journal {
                 .and_then(|parent| fs::mkdirat(parent, name, files::mode(0o777)))
                 .at("make", as_path(folder))?;
         }
-        for (index, step) in steps.iter().enumerate().filter(|(_, step)| step.new.is_some()) {
-            rename(stage, &staged("new", index), root, &step.path).at("write", as_path(&step.path))?;
+        for (index, step) in steps
+            .iter()
+            .enumerate()
+            .filter(|(_, step)| step.new.is_some())
+        {
+            rename(stage, &staged("new", index), root, &step.path)
+                .at("write", as_path(&step.path))?;
         }
         self.sync_folders(root)
     }
 
     pub fn sync_folders(&self, root: BorrowedFd) -> Result<()> {
-        let paths = self.moves.iter().map(|moved| &moved.path).chain(&self.folders);
+        let paths = self
+            .moves
+            .iter()
+            .map(|moved| &moved.path)
+            .chain(&self.folders);
         let mut folders: Vec<&[u8]> = paths.map(|path| files::split(path).0).collect();
         folders.sort_unstable();
         folders.dedup();
@@ -181,7 +218,10 @@ impl Journal {
     fn remove_stage(&self, root: BorrowedFd) -> Result<(), Errno> {
         let stage = files::open_dir(root, self.stage.as_bytes())?;
         // Freeing a file's blocks is slow, and can be done for several at once.
-        let old = (0..self.moves.len()).into_par_iter().with_min_len(16).map(|index| staged("old", index));
+        let old = (0..self.moves.len())
+            .into_par_iter()
+            .with_min_len(16)
+            .map(|index| staged("old", index));
         old.try_for_each(|name| files::remove(stage.as_fd(), &name))?;
         files::remove(root, self.stage.as_bytes())
     }
@@ -190,11 +230,19 @@ impl Journal {
 /// This, and each step that uses it, can be cut short and repeated.
 pub fn enter(record: &mut Recorded<Journal>, store: &Store, phase: Phase) -> Result<()> {
     let before = std::mem::replace(&mut record.intent.phase, phase);
-    store.amend_intent(record).inspect_err(|_| record.intent.phase = before)
+    store
+        .amend_intent(record)
+        .inspect_err(|_| record.intent.phase = before)
 }
 
-fn write_files(record: &mut Recorded<Journal>, store: &Store, root: BorrowedFd, steps: &[Step]) -> Result<()> {
-    let stage = files::make_dirs(root, record.intent.stage.as_bytes()).at("write in", &record.intent.project)?;
+fn write_files(
+    record: &mut Recorded<Journal>,
+    store: &Store,
+    root: BorrowedFd,
+    steps: &[Step],
+) -> Result<()> {
+    let stage = files::make_dirs(root, record.intent.stage.as_bytes())
+        .at("write in", &record.intent.project)?;
     stage::write(&store.objects(), stage.as_fd(), "new", steps)?;
     enter(record, store, Phase::Moving)?;
     record.intent.move_in(root, stage.as_fd(), steps)?;
@@ -204,7 +252,11 @@ fn write_files(record: &mut Recorded<Journal>, store: &Store, root: BorrowedFd, 
 /// Undoes what was written before `error`, and returns the error to report.
 fn give_up(record: &mut Recorded<Journal>, store: &Store, root: BorrowedFd, error: Error) -> Error {
     // A write of `Done` that reported a failure may have happened all the same.
-    let recorded = if record.intent.phase == Phase::Moving { store.amend_intent(record) } else { Ok(()) };
+    let recorded = if record.intent.phase == Phase::Moving {
+        store.amend_intent(record)
+    } else {
+        Ok(())
+    };
     let action = format!("apply turn `{}`", record.intent.turn);
     match recorded.and_then(|()| undo(record, store, root)) {
         Ok(kept) => {
@@ -212,7 +264,11 @@ fn give_up(record: &mut Recorded<Journal>, store: &Store, root: BorrowedFd, erro
             let _ = close(record, store, root);
             let Some(kept) = kept else { return error };
             let hint = kept.to_string();
-            Error::Refused { action, problem: error.to_string(), hint }
+            Error::Refused {
+                action,
+                problem: error.to_string(),
+                hint,
+            }
         }
         Err(_) => Error::Unsettled {
             what: format!("The apply of turn `{}`", record.intent.turn),
@@ -229,7 +285,9 @@ pub fn close(record: &Recorded<Journal>, store: &Store, root: BorrowedFd) -> Res
         if journal.phase == Phase::Done {
             journal.remove_emptied_folders(root)?;
         }
-        journal.remove_stage(root).at("remove", journal.project.join(&journal.stage))?;
+        journal
+            .remove_stage(root)
+            .at("remove", journal.project.join(&journal.stage))?;
     }
     if journal.phase == Phase::Done {
         History::of(store).update_turn(&journal.turn, |turn| turn.applied = journal.applies)?;

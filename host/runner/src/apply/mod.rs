@@ -108,18 +108,34 @@ impl Applier<'_> {
     pub fn apply(&self, turn: &Turn, options: &ApplyOptions) -> Result<Applied> {
         let _span = tracing::debug_span!("apply").entered();
         options.check()?;
-        self.context.repairs().mending_turn(turn, || self.apply_once(turn, options))
+        self.context
+            .repairs()
+            .mending_turn(turn, || self.apply_once(turn, options))
     }
 
     fn apply_once(&self, turn: &Turn, options: &ApplyOptions) -> Result<Applied> {
         let no_project = || Error::NoProject(turn.id.clone());
-        let Changes { base_tree, result_tree, .. } = *turn.changes.as_ref().ok_or_else(no_project)?;
+        let Changes {
+            base_tree,
+            result_tree,
+            ..
+        } = *turn.changes.as_ref().ok_or_else(no_project)?;
         let elsewhere = options.dir.as_deref().map(Location::find).transpose()?;
-        let project = elsewhere.map(|location| location.root).or(turn.project.clone()).ok_or_else(no_project)?;
-        // A salvaged turn has no receipt. It did not pass, so it is taken only by force, and no commit names it.
+        let project = elsewhere
+            .map(|location| location.root)
+            .or(turn.project.clone())
+            .ok_or_else(no_project)?;
+        // A salvaged turn has no receipt. It did not pass, so it is taken only by force, and no
+        // commit names it.
         let needs_receipt = turn.has_receipt() || options.commit || options.branch.is_some();
         let claims = needs_receipt
-            .then(|| self.context.receipts().refuse_unless_authentic(turn, options.keys.clone(), options.action()))
+            .then(|| {
+                self.context.receipts().refuse_unless_authentic(
+                    turn,
+                    options.keys.clone(),
+                    options.action(),
+                )
+            })
             .transpose()?;
         if !options.allow_secrets && !options.reverse {
             turn.refuse_leaks(options.action())?;
@@ -130,14 +146,24 @@ impl Applier<'_> {
 
         let _hold = self.context.store.hold()?;
         if !project.is_dir() {
-            let problem =
-                format!("the project `{}` is gone; if it has moved, name its folder with --dir", project.display());
+            let problem = format!(
+                "the project `{}` is gone; if it has moved, name its folder with --dir",
+                project.display()
+            );
             return Err(Error::invalid("dir", problem));
         }
         let (_lock, notices) = recovery::lock(&self.context.store, &project)?;
         let objects = self.context.store.objects();
-        let trees = if options.reverse { [result_tree, base_tree] } else { [base_tree, result_tree] };
-        let earlier = if options.reverse { None } else { self.earlier_change(turn)? };
+        let trees = if options.reverse {
+            [result_tree, base_tree]
+        } else {
+            [base_tree, result_tree]
+        };
+        let earlier = if options.reverse {
+            None
+        } else {
+            self.earlier_change(turn)?
+        };
         let draft = |target| {
             Draft::new(
                 &objects,
@@ -146,14 +172,23 @@ impl Applier<'_> {
                     turn,
                     target,
                     trees,
-                    base: claims.as_ref().and_then(|claims| claims.base_commit.as_deref()),
+                    base: claims
+                        .as_ref()
+                        .and_then(|claims| claims.base_commit.as_deref()),
                     earlier: earlier.as_ref(),
                 },
             )
         };
-        let mut applied = Applied { project: project.clone(), notices, ..Applied::default() };
-        let still_matters = |notice: &&Notice| REPEATED_NOTICES.contains(&notice.code.as_str()) && !options.reverse;
-        applied.notices.extend(turn.notices.iter().filter(still_matters).cloned());
+        let mut applied = Applied {
+            project: project.clone(),
+            notices,
+            ..Applied::default()
+        };
+        let still_matters =
+            |notice: &&Notice| REPEATED_NOTICES.contains(&notice.code.as_str()) && !options.reverse;
+        applied
+            .notices
+            .extend(turn.notices.iter().filter(still_matters).cloned());
 
         let root = files::open_root(&project).at("open", &project)?;
         let (draft, plan) = if let Some(name) = &options.branch {
@@ -164,19 +199,31 @@ impl Applier<'_> {
             let changes = diff::between_stored(&objects, trees[0], trees[1])?;
             let plan = self.plan(turn, earlier.as_ref(), root.as_fd(), &changes, options)?;
             applied.paths = plan.steps.iter().map(|step| text(&step.path)).collect();
-            applied.merged =
-                plan.steps.iter().filter(|step| step.merged.is_some()).map(|step| text(&step.path)).collect();
-            (options.commit.then(|| draft(Target::Head)).transpose()?, Some(plan))
+            applied.merged = plan
+                .steps
+                .iter()
+                .filter(|step| step.merged.is_some())
+                .map(|step| text(&step.path))
+                .collect();
+            (
+                options.commit.then(|| draft(Target::Head)).transpose()?,
+                Some(plan),
+            )
         };
         if options.dry_run {
             return Ok(applied);
         }
 
-        let pending = draft.as_ref().map(|draft| self.prepare_commit(turn, draft, options)).transpose()?;
+        let pending = draft
+            .as_ref()
+            .map(|draft| self.prepare_commit(turn, draft, options))
+            .transpose()?;
         applied.commit = pending.as_ref().and_then(|pending| pending.commit.clone());
         match (plan, pending) {
             (Some(plan), None) if plan.steps.is_empty() => {
-                self.context.history().update_turn(&turn.id, |turn| turn.applied = !options.reverse)?;
+                self.context
+                    .history()
+                    .update_turn(&turn.id, |turn| turn.applied = !options.reverse)?;
             }
             (Some(plan), pending) => {
                 let journal = Journal::new(&turn.id, !options.reverse, &project, &plan, pending);
@@ -184,14 +231,25 @@ impl Applier<'_> {
             }
             // A branch appears in one step.
             (None, pending) => {
-                if !pending.map_or(Ok(true), |pending| pending.finish(&project)).map_err(commit_refused(turn))? {
-                    return Err(commit_refused(turn)(Error::invalid("branch", "git has removed the new commit")));
+                if !pending
+                    .map_or(Ok(true), |pending| pending.finish(&project))
+                    .map_err(commit_refused(turn))?
+                {
+                    return Err(commit_refused(turn)(Error::invalid(
+                        "branch",
+                        "git has removed the new commit",
+                    )));
                 }
             }
         }
         // On a full disk, the next bare `apply` merely asks which turn is meant.
-        let _ = self.context.history().forget_shown(turn.project.as_deref().unwrap_or(&project));
-        if let (Some(draft), Some(claims), Some(commit), false) = (draft, claims, &applied.commit, options.reverse) {
+        let _ = self
+            .context
+            .history()
+            .forget_shown(turn.project.as_deref().unwrap_or(&project));
+        if let (Some(draft), Some(claims), Some(commit), false) =
+            (draft, claims, &applied.commit, options.reverse)
+        {
             applied.notices.extend(draft.check_clone(commit, &claims));
         }
         Ok(applied)
@@ -220,22 +278,38 @@ impl Applier<'_> {
             return Err(Error::Refused {
                 action: format!("{} turn `{}`", options.action(), turn.id),
                 problem: format!("{} {how}", a_few(&plan.conflicts)),
-                hint: format!("Nothing was written. Review the turn with `run-agent diff {}`{next}", turn.id),
+                hint: format!(
+                    "Nothing was written. Review the turn with `run-agent diff {}`{next}",
+                    turn.id
+                ),
             });
         }
-        let masks =
-            turn.permission_masks.iter().filter_map(|(position, mask)| Some((&changes.get(*position)?.path, *mask)));
+        let masks = turn
+            .permission_masks
+            .iter()
+            .filter_map(|(position, mask)| Some((&changes.get(*position)?.path, *mask)));
         let masks: HashMap<&Vec<u8>, u32> = masks.collect();
         // Reversing gives a file that is there no other permissions than it has.
-        for step in plan.steps.iter_mut().filter(|step| !options.reverse || !matches!(step.found, Found::Entry(..))) {
+        for step in plan
+            .steps
+            .iter_mut()
+            .filter(|step| !options.reverse || !matches!(step.found, Found::Entry(..)))
+        {
             step.mask = masks.get(&step.path).copied().unwrap_or(step.mask);
         }
         Ok(plan)
     }
 
-    fn prepare_commit(&self, turn: &Turn, draft: &Draft, options: &ApplyOptions) -> Result<Pending> {
+    fn prepare_commit(
+        &self,
+        turn: &Turn,
+        draft: &Draft,
+        options: &ApplyOptions,
+    ) -> Result<Pending> {
         let message = commit::message(turn, options.message.as_deref(), options.reverse);
-        draft.prepare(&self.context.store, &message).map_err(commit_refused(turn))
+        draft
+            .prepare(&self.context.store, &message)
+            .map_err(commit_refused(turn))
     }
 
     pub fn recover_applies(&self) -> Result<Vec<RecoveredApply>> {

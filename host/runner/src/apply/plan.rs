@@ -53,12 +53,18 @@ impl Found {
             }
             stat => stat.at("read", as_path(path))?,
         };
-        let node = Node { mode: walk::mode_of(&stat), ..Node::default() };
+        let node = Node {
+            mode: walk::mode_of(&stat),
+            ..Node::default()
+        };
         Ok(match node.kind() {
             _ if node.is_dir() => Self::Folder,
             _ if node.is_special() => Self::Special,
             kind => Self::Entry(
-                Entry { mode: node.canonical_mode(), id: Sink::Nowhere.put_path(root, path, kind)? },
+                Entry {
+                    mode: node.canonical_mode(),
+                    id: Sink::Nowhere.put_path(root, path, kind)?,
+                },
                 Attributes {
                     permissions: node.mode & 0o777,
                     user: stat.st_uid,
@@ -70,7 +76,11 @@ impl Found {
     }
 
     pub fn entry(&self) -> Option<Entry> {
-        if let Self::Entry(entry, ..) = self { Some(*entry) } else { None }
+        if let Self::Entry(entry, ..) = self {
+            Some(*entry)
+        } else {
+            None
+        }
     }
 }
 
@@ -102,10 +112,19 @@ impl Plan {
 }
 
 pub fn plan(objects: &Objects, root: BorrowedFd, changes: &[Change], merge: bool) -> Result<Plan> {
-    let found: Vec<Found> = changes.par_iter().map(|change| Found::at(root, &change.path)).collect::<Result<_>>()?;
-    let by_path: HashMap<&[u8], &Change> = changes.iter().map(|change| (&change.path[..], change)).collect();
-    let result_folders: HashSet<&[u8]> =
-        changes.iter().filter(|change| change.new.is_some()).flat_map(|change| folders_above(&change.path)).collect();
+    let found: Vec<Found> = changes
+        .par_iter()
+        .map(|change| Found::at(root, &change.path))
+        .collect::<Result<_>>()?;
+    let by_path: HashMap<&[u8], &Change> = changes
+        .iter()
+        .map(|change| (&change.path[..], change))
+        .collect();
+    let result_folders: HashSet<&[u8]> = changes
+        .iter()
+        .filter(|change| change.new.is_some())
+        .flat_map(|change| folders_above(&change.path))
+        .collect();
     let is_removed = |path: &[u8]| by_path.get(path).is_some_and(|change| change.new.is_none());
 
     let mut plan = Plan::default();
@@ -118,23 +137,39 @@ pub fn plan(objects: &Objects, root: BorrowedFd, changes: &[Change], merge: bool
             (Found::Folder, Some(_)) => holds_only(root, path, &is_removed)?,
             (Found::Folder, None) => result_folders.contains(path),
             (Found::Beneath(above), Some(_)) => is_removed(above),
-            (Found::Beneath(above), None) => by_path.get(&above[..]).is_some_and(|change| change.new.is_some()),
+            (Found::Beneath(above), None) => by_path
+                .get(&above[..])
+                .is_some_and(|change| change.new.is_some()),
             _ => true,
         };
-        let step = Step { path: path.into(), new: change.new, merged: None, mask: 0o777, found };
+        let step = Step {
+            path: path.into(),
+            new: change.new,
+            merged: None,
+            mask: 0o777,
+            found,
+        };
         match step.found.entry() {
             current if clear && current == change.new => {}
             current if clear && current == change.old => plan.steps.push(step),
             Some(current) if clear && merge => match three_way(objects, root, change, current)? {
                 Some((entry, _)) if entry == current => {}
-                Some((entry, merged)) => plan.steps.push(Step { new: Some(entry), merged: Some(merged), ..step }),
+                Some((entry, merged)) => plan.steps.push(Step {
+                    new: Some(entry),
+                    merged: Some(merged),
+                    ..step
+                }),
                 None => plan.conflicts.push(step.path),
             },
             _ => plan.conflicts.push(step.path),
         }
     }
-    let needed: HashSet<&[u8]> =
-        plan.steps.iter().filter(|step| step.new.is_some()).flat_map(|step| folders_above(&step.path)).collect();
+    let needed: HashSet<&[u8]> = plan
+        .steps
+        .iter()
+        .filter(|step| step.new.is_some())
+        .flat_map(|step| folders_above(&step.path))
+        .collect();
     plan.folders = needed
         .into_iter()
         .filter(|folder| files::open_beneath(root, folder, OFlags::DIRECTORY).is_err())
@@ -150,12 +185,19 @@ pub fn folders_above(path: &[u8]) -> impl Iterator<Item = &[u8]> {
 
 fn is_forbidden(path: &[u8]) -> bool {
     let is_git = |name: &[u8]| walk::always_excluded(&Node::folder(name, Vec::new())).is_some();
-    path.split(|&byte| byte == b'/').any(|name| matches!(name, b"" | b"." | b"..") || is_git(name))
+    path.split(|&byte| byte == b'/')
+        .any(|name| matches!(name, b"" | b"." | b"..") || is_git(name))
 }
 
 /// Whether a folder has nothing in it but folders, and files that `is_removed`.
-pub fn holds_only(root: BorrowedFd, path: &[u8], is_removed: &impl Fn(&[u8]) -> bool) -> Result<bool> {
-    let Ok(folder) = files::open_beneath(root, path, OFlags::DIRECTORY) else { return Ok(is_removed(path)) };
+pub fn holds_only(
+    root: BorrowedFd,
+    path: &[u8],
+    is_removed: &impl Fn(&[u8]) -> bool,
+) -> Result<bool> {
+    let Ok(folder) = files::open_beneath(root, path, OFlags::DIRECTORY) else {
+        return Ok(is_removed(path));
+    };
     for name in files::list(folder.as_fd()).at("list", as_path(path))? {
         if !holds_only(root, &files::join(path, &name), is_removed)? {
             return Ok(false);
@@ -165,22 +207,51 @@ pub fn holds_only(root: BorrowedFd, path: &[u8], is_removed: &impl Fn(&[u8]) -> 
 }
 
 /// `None` if the two edits overlap, or the file is not text on all three sides.
-fn three_way(objects: &Objects, root: BorrowedFd, change: &Change, current: Entry) -> Result<Option<(Entry, Vec<u8>)>> {
-    let Some((old, new)) = change.old.zip(change.new) else { return Ok(None) };
-    if [old, new, current].iter().any(|entry| entry.mode & !0o777 != REGULAR) {
+fn three_way(
+    objects: &Objects,
+    root: BorrowedFd,
+    change: &Change,
+    current: Entry,
+) -> Result<Option<(Entry, Vec<u8>)>> {
+    let Some((old, new)) = change.old.zip(change.new) else {
+        return Ok(None);
+    };
+    if [old, new, current]
+        .iter()
+        .any(|entry| entry.mode & !0o777 != REGULAR)
+    {
         return Ok(None);
     }
-    let Some((file, _)) = files::open_regular(root, &change.path).at("read", as_path(&change.path))? else {
+    let Some((file, _)) =
+        files::open_regular(root, &change.path).at("read", as_path(&change.path))?
+    else {
         return Ok(None);
     };
-    let sides: [Box<dyn Read>; 3] =
-        [Box::new(object::open_blob(objects, old.id)?), Box::new(file), Box::new(object::open_blob(objects, new.id)?)];
-    let [Ok(base), Ok(ours), Ok(theirs)] = sides.map(|side| files::read_at_most(side, MAX_MERGE_BYTES)) else {
+    let sides: [Box<dyn Read>; 3] = [
+        Box::new(object::open_blob(objects, old.id)?),
+        Box::new(file),
+        Box::new(object::open_blob(objects, new.id)?),
+    ];
+    let [Ok(base), Ok(ours), Ok(theirs)] =
+        sides.map(|side| files::read_at_most(side, MAX_MERGE_BYTES))
+    else {
         return Ok(None);
     };
-    let Some(merged) = merge_text(&base, &ours, &theirs) else { return Ok(None) };
-    let mode = if current.mode == old.mode { new.mode } else { current.mode };
-    Ok(Some((Entry { mode, id: Sink::Nowhere.put_bytes(&merged)? }, merged)))
+    let Some(merged) = merge_text(&base, &ours, &theirs) else {
+        return Ok(None);
+    };
+    let mode = if current.mode == old.mode {
+        new.mode
+    } else {
+        current.mode
+    };
+    Ok(Some((
+        Entry {
+            mode,
+            id: Sink::Nowhere.put_bytes(&merged)?,
+        },
+        merged,
+    )))
 }
 
 /// `None` if the two edits overlap, or a side is binary or too large.
@@ -188,7 +259,14 @@ pub fn merge_text(base: &[u8], ours: &[u8], theirs: &[u8]) -> Option<Vec<u8>> {
     let is_text = |side: &&[u8]| side.len() as u64 <= MAX_MERGE_BYTES && !side.contains(&0);
     [base, ours, theirs].iter().all(is_text).then_some(())?;
     let (mut merged, mut lines) = (Vec::new(), Default::default());
-    let resolution =
-        builtin_driver::text(&mut merged, &mut lines, Default::default(), ours, base, theirs, Default::default());
+    let resolution = builtin_driver::text(
+        &mut merged,
+        &mut lines,
+        Default::default(),
+        ours,
+        base,
+        theirs,
+        Default::default(),
+    );
     (resolution == Resolution::Complete).then_some(merged)
 }

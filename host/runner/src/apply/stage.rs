@@ -27,10 +27,19 @@ const WRITING: &str = "write the new files";
 const MOST_SYNCED_SINGLY: usize = 64;
 
 /// Never replaces what is there.
-pub fn rename(from: BorrowedFd, from_path: &[u8], to: BorrowedFd, to_path: &[u8]) -> Result<(), Errno> {
+pub fn rename(
+    from: BorrowedFd,
+    from_path: &[u8],
+    to: BorrowedFd,
+    to_path: &[u8],
+) -> Result<(), Errno> {
     let parent = |root, path| files::open_beneath(root, files::split(path).0, OFlags::DIRECTORY);
-    let (from, from_name, to, to_name) =
-        (parent(from, from_path)?, files::split(from_path).1, parent(to, to_path)?, files::split(to_path).1);
+    let (from, from_name, to, to_name) = (
+        parent(from, from_path)?,
+        files::split(from_path).1,
+        parent(to, to_path)?,
+        files::split(to_path).1,
+    );
     match fs::renameat_with(&from, from_name, &to, to_name, RenameFlags::NOREPLACE) {
         // Network file systems lack the flag.
         Err(Errno::INVAL) if fs::statat(&to, to_name, AtFlags::SYMLINK_NOFOLLOW).is_err() => {
@@ -46,7 +55,9 @@ pub fn remove_if_empty(root: BorrowedFd, folder: &[u8]) -> Result<bool> {
     let removed = files::open_beneath(root, parent, OFlags::DIRECTORY)
         .and_then(|parent| fs::unlinkat(parent, name, AtFlags::REMOVEDIR));
     match removed {
-        Err(errno @ (Errno::IO | Errno::ROFS | Errno::NOSPC)) => Err(errno).at("remove", files::as_path(folder)),
+        Err(errno @ (Errno::IO | Errno::ROFS | Errno::NOSPC)) => {
+            Err(errno).at("remove", files::as_path(folder))
+        }
         removed => Ok(removed.is_ok() || removed == Err(Errno::NOENT)),
     }
 }
@@ -67,27 +78,50 @@ pub fn hide(folder: BorrowedFd) -> Result<()> {
     if has(folder, b".gitignore")? {
         return Ok(());
     }
-    files::create_new(folder, b".gitignore", 0o666).doing(WRITING)?.write_all(b"*\n").doing(WRITING)
+    files::create_new(folder, b".gitignore", 0o666)
+        .doing(WRITING)?
+        .write_all(b"*\n")
+        .doing(WRITING)
 }
 
 /// Writes each step's `new` as a file of that `side`, and a list of their paths for people.
 pub fn write(objects: &Objects, stage: BorrowedFd, side: &str, steps: &[Step]) -> Result<()> {
     hide(stage)?;
-    let line = |(index, step): (usize, &Step)| [format!("{index} ").as_bytes(), &step.path, b"\n"].concat();
+    let line = |(index, step): (usize, &Step)| {
+        [format!("{index} ").as_bytes(), &step.path, b"\n"].concat()
+    };
     let paths: Vec<u8> = steps.iter().enumerate().flat_map(line).collect();
-    files::create_new(stage, b"paths", 0o666).doing(WRITING)?.write_all(&paths).doing(WRITING)?;
+    files::create_new(stage, b"paths", 0o666)
+        .doing(WRITING)?
+        .write_all(&paths)
+        .doing(WRITING)?;
     let write = |(index, step): (usize, &Step)| {
-        let (Some(new), name) = (step.new, staged(side, index)) else { return Ok(None) };
+        let (Some(new), name) = (step.new, staged(side, index)) else {
+            return Ok(None);
+        };
         if new.is_link() {
             return fs::symlinkat(&object::read_blob(objects, new.id)?[..], stage, &name[..])
                 .doing(WRITING)
                 .map(|()| None);
         }
         let executable = new.mode & 0o100 != 0;
-        let mut file =
-            files::create_new(stage, &name, if executable { 0o777 } else { 0o666 } & step.mask).doing(WRITING)?;
-        // A file keeps the owner and permissions that the user gave it, but for the executable bits.
-        if let Found::Entry(old, Attributes { permissions, user, group, .. }) = step.found
+        let mut file = files::create_new(
+            stage,
+            &name,
+            if executable { 0o777 } else { 0o666 } & step.mask,
+        )
+        .doing(WRITING)?;
+        // A file keeps the owner and permissions that the user gave it, but for the executable
+        // bits.
+        if let Found::Entry(
+            old,
+            Attributes {
+                permissions,
+                user,
+                group,
+                ..
+            },
+        ) = step.found
             && !old.is_link()
         {
             let permissions = if old.mode == new.mode {
@@ -98,7 +132,8 @@ pub fn write(objects: &Objects, stage: BorrowedFd, side: &str, steps: &[Step]) -
                 permissions & !0o111
             };
             // Only root can keep another user's ownership.
-            let _ = fchown(&file, Some(user), Some(group)).or_else(|_| fchown(&file, None, Some(group)));
+            let _ = fchown(&file, Some(user), Some(group))
+                .or_else(|_| fchown(&file, None, Some(group)));
             fs::fchmod(&file, files::mode(permissions & step.mask)).doing(WRITING)?;
         }
         match &step.merged {
@@ -107,7 +142,12 @@ pub fn write(objects: &Objects, stage: BorrowedFd, side: &str, steps: &[Step]) -
         }
         Ok(Some(name))
     };
-    let written = steps.par_iter().enumerate().with_min_len(16).map(write).filter_map(Result::transpose);
+    let written = steps
+        .par_iter()
+        .enumerate()
+        .with_min_len(16)
+        .map(write)
+        .filter_map(Result::transpose);
     let mut written: Vec<Vec<u8>> = written.collect::<Result<_>>()?;
     // The stage itself.
     written.push(Vec::new());

@@ -1,4 +1,5 @@
-//! Putting a project back as it was before half of an apply. Each step can be cut short, and repeated.
+//! Putting a project back as it was before half of an apply. Each step can be cut short, and
+//! repeated.
 
 use std::fmt;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -28,14 +29,20 @@ impl fmt::Display for Displaced {
         let (paths, folder) = (a_few(&self.paths), self.folder.display());
         write!(
             formatter,
-            "What has been written to {paths} meanwhile was left there, and the earlier files are in `{folder}`"
+            "What has been written to {paths} meanwhile was left there, and the earlier files are \
+             in `{folder}`"
         )
     }
 }
 
-pub fn undo(record: &mut Recorded<Journal>, store: &Store, root: BorrowedFd) -> Result<Option<Displaced>> {
+pub fn undo(
+    record: &mut Recorded<Journal>,
+    store: &Store,
+    root: BorrowedFd,
+) -> Result<Option<Displaced>> {
     if record.intent.phase == Phase::Moving {
-        let stage = files::open_dir(root, record.intent.stage.as_bytes()).at("open", &record.intent.stage)?;
+        let stage = files::open_dir(root, record.intent.stage.as_bytes())
+            .at("open", &record.intent.stage)?;
         record.intent.take_back_new(root, stage.as_fd())?;
         record.intent.put_back_old(root, stage.as_fd())?;
         record.intent.sync_folders(root)?;
@@ -74,14 +81,16 @@ impl Journal {
             }
             let renamed = match rename(stage, &old, root, path) {
                 // git removes a folder that it finds empty.
-                Err(Errno::NOENT) => {
-                    files::make_dirs(root, files::split(path).0).and_then(|_| rename(stage, &old, root, path))
-                }
+                Err(Errno::NOENT) => files::make_dirs(root, files::split(path).0)
+                    .and_then(|_| rename(stage, &old, root, path)),
                 renamed => renamed,
             };
             match renamed {
                 Err(Errno::EXIST | Errno::NOTEMPTY | Errno::NOTDIR | Errno::LOOP) => {
-                    let (now, earlier) = (Found::at(root, path)?.entry(), Found::at(stage, &old)?.entry());
+                    let (now, earlier) = (
+                        Found::at(root, path)?.entry(),
+                        Found::at(stage, &old)?.entry(),
+                    );
                     if now.is_none() || now != earlier {
                         self.keep(root, stage, &old, path)?;
                     }
@@ -98,7 +107,9 @@ impl Journal {
         stage::hide(kept.as_fd())?;
         let path = kept_path(path);
         files::make_dirs(&kept, files::split(&path).0)
-            .and_then(|folder| rename(stage, old, kept.as_fd(), &path).and_then(|()| rustix::fs::fsync(folder)))
+            .and_then(|folder| {
+                rename(stage, old, kept.as_fd(), &path).and_then(|()| rustix::fs::fsync(folder))
+            })
             .at("keep", as_path(&path))
     }
 
@@ -108,9 +119,23 @@ impl Journal {
             return Ok(None);
         }
         let folder = self.project.join(name);
-        let is_kept = |path: &&Vec<u8>| folder.join(as_path(&kept_path(path))).symlink_metadata().is_ok();
-        let paths = self.moves.iter().map(|moved| &moved.path).filter(is_kept).cloned().collect();
-        Ok(Some(Displaced { folder: folder.join(KEPT_FILES), paths }))
+        let is_kept = |path: &&Vec<u8>| {
+            folder
+                .join(as_path(&kept_path(path)))
+                .symlink_metadata()
+                .is_ok()
+        };
+        let paths = self
+            .moves
+            .iter()
+            .map(|moved| &moved.path)
+            .filter(is_kept)
+            .cloned()
+            .collect();
+        Ok(Some(Displaced {
+            folder: folder.join(KEPT_FILES),
+            paths,
+        }))
     }
 
     /// Makes the staging folder again from the store, after something like `git clean -x` has
@@ -119,7 +144,13 @@ impl Journal {
         let _hold = store.hold()?;
         let (objects, mut steps, mut lost) = (store.objects(), Vec::new(), Vec::new());
         for Move { path, old, .. } in &self.moves {
-            let mut step = Step { path: path.clone(), found: Found::Nothing, new: None, merged: None, mask: 0 };
+            let mut step = Step {
+                path: path.clone(),
+                found: Found::Nothing,
+                new: None,
+                merged: None,
+                mask: 0,
+            };
             if let Some((mode, id, permissions)) = *old
                 && Found::at(root, path)?.entry() != Some(Entry { mode, id })
             {

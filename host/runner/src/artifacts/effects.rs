@@ -68,7 +68,9 @@ impl Imports for Effects {
 
 impl Effects {
     fn store(&self) -> Answer<&ArtifactStore> {
-        self.store.as_ref().ok_or_else(|| StoreError::Failed("the store is not open".into()))
+        self.store
+            .as_ref()
+            .ok_or_else(|| StoreError::Failed("the store is not open".into()))
     }
 
     fn refuse_secret(&self, content: impl Read) -> Answer<()> {
@@ -79,7 +81,9 @@ impl Effects {
     /// The bytes that are searched are the bytes that are stored.
     fn keep(&self, content: impl Read, max_bytes: u64) -> Answer<Blob> {
         let store = self.store()?;
-        let received = store.receive(content, max_bytes)?.ok_or(StoreError::TooLarge)?;
+        let received = store
+            .receive(content, max_bytes)?
+            .ok_or(StoreError::TooLarge)?;
         self.refuse_secret(received.open()?)?;
         Ok(store.keep(received)?)
     }
@@ -92,20 +96,35 @@ impl artifact_store::Host for Effects {
     fn resolve(&mut self, path: String) -> Answer<String> {
         let resolved = self.context.workspace.resolve(&self.sprite, &path)?;
         // One file has one name, so that no pattern can be dodged through the second mount.
-        let second_name = self.project_root.as_ref().filter(|_| !Path::new(&resolved).starts_with(PROJECT));
+        let second_name = self
+            .project_root
+            .as_ref()
+            .filter(|_| !Path::new(&resolved).starts_with(PROJECT));
         let in_project = second_name.and_then(|root| Path::new(&resolved).strip_prefix(root).ok());
-        Ok(in_project.map_or_else(|| resolved.clone(), |relative| format!("{PROJECT}/{}", relative.display())))
+        Ok(in_project.map_or_else(
+            || resolved.clone(),
+            |relative| format!("{PROJECT}/{}", relative.display()),
+        ))
     }
 
     fn capture(&mut self, path: String, max_bytes: u64) -> Answer<Blob> {
-        self.keep(self.context.workspace.open_resolved(&self.sprite, &path)?, max_bytes)
+        self.keep(
+            self.context.workspace.open_resolved(&self.sprite, &path)?,
+            max_bytes,
+        )
     }
 
     fn put(&mut self, bytes: Vec<u8>) -> Answer<Blob> {
         self.keep(&bytes[..], u64::MAX)
     }
 
-    fn append(&mut self, owner: Owner, name: String, expected: Option<u32>, blob: Blob) -> Answer<Appended> {
+    fn append(
+        &mut self,
+        owner: Owner,
+        name: String,
+        expected: Option<u32>,
+        blob: Blob,
+    ) -> Answer<Appended> {
         self.refuse_secret(name.as_bytes())?;
         Ok(self.store()?.append(owner, name, expected, blob)?)
     }
@@ -129,7 +148,13 @@ impl artifact_store::Host for Effects {
             version.name
         );
         let contents = Contents::HostFile(self.store()?.checked_path(&version.blob)?);
-        self.context.backend.write_files(&self.sprite, &[File { path: path.clone(), contents }])?;
+        self.context.backend.write_files(
+            &self.sprite,
+            &[File {
+                path: path.clone(),
+                contents,
+            }],
+        )?;
         Ok(path)
     }
 
@@ -146,7 +171,10 @@ impl artifact_store::Host for Effects {
 
     fn log(&mut self, mut record: CallRecord) -> Answer<()> {
         let Owner { project, component } = &mut record.owner;
-        for text in [&mut record.action, project, component].into_iter().chain(&mut record.name) {
+        for text in [&mut record.action, project, component]
+            .into_iter()
+            .chain(&mut record.name)
+        {
             *text = self.secrets.mask_name(text);
         }
         Ok(self.store()?.log(&record)?)

@@ -1,10 +1,12 @@
-//! The tool as an MCP server, on the official SDK. It keeps no session, so each message stands alone.
+//! The tool as an MCP server, on the official SDK. It keeps no session, so each message stands
+//! alone.
 
 use std::sync::{Arc, Mutex};
 
 use rmcp::model::{
-    CallToolRequestParams, CallToolResponse, CallToolResult, ClientJsonRpcMessage, ContentBlock, Implementation,
-    JsonObject, JsonRpcMessage, ListToolsResult, PaginatedRequestParams, ServerCapabilities, ServerConfig, Tool,
+    CallToolRequestParams, CallToolResponse, CallToolResult, ClientJsonRpcMessage, ContentBlock,
+    Implementation, JsonObject, JsonRpcMessage, ListToolsResult, PaginatedRequestParams,
+    ServerCapabilities, ServerConfig, Tool,
 };
 use rmcp::service::{RequestContext, serve_directly};
 use rmcp::transport::OneshotTransport;
@@ -35,8 +37,13 @@ impl ServerHandler for Handler {
         _: RequestContext<RoleServer>,
     ) -> Result<ListToolsResult, ErrorData> {
         let definition = lock(&self.tool).definition().map_err(internal)?;
-        let schema: JsonObject = serde_json::from_str(&definition.input_schema).map_err(internal)?;
-        Ok(ListToolsResult::with_all_items(vec![Tool::new(definition.name, definition.description, schema)]))
+        let schema: JsonObject =
+            serde_json::from_str(&definition.input_schema).map_err(internal)?;
+        Ok(ListToolsResult::with_all_items(vec![Tool::new(
+            definition.name,
+            definition.description,
+            schema,
+        )]))
     }
 
     async fn call_tool(
@@ -46,7 +53,10 @@ impl ServerHandler for Handler {
     ) -> Result<CallToolResponse, ErrorData> {
         let name = lock(&self.tool).definition().map_err(internal)?.name;
         if call.name != name {
-            return Err(ErrorData::invalid_params(format!("the only tool is `{name}`"), None));
+            return Err(ErrorData::invalid_params(
+                format!("the only tool is `{name}`"),
+                None,
+            ));
         }
         let (tool, current_dir) = (self.tool.clone(), self.current_dir.clone());
         let arguments = Value::Object(call.arguments.unwrap_or_default()).to_string();
@@ -55,7 +65,12 @@ impl ServerHandler for Handler {
             .map_err(internal)?
             .map_err(internal)?;
         let content = vec![ContentBlock::text(reply.text)];
-        Ok(if reply.is_error { CallToolResult::error(content) } else { CallToolResult::success(content) }.into())
+        Ok(if reply.is_error {
+            CallToolResult::error(content)
+        } else {
+            CallToolResult::success(content)
+        }
+        .into())
     }
 }
 
@@ -63,7 +78,8 @@ impl ServerHandler for Handler {
 pub fn answer(tool: &Arc<Mutex<Mounted>>, current_dir: &str, line: &str) -> String {
     let refusal = |code: i32, message: &str| {
         let id = serde_json::from_str::<Value>(line).unwrap_or_default()["id"].take();
-        json!({ "jsonrpc": "2.0", "id": id, "error": { "code": code, "message": message } }).to_string()
+        json!({ "jsonrpc": "2.0", "id": id, "error": { "code": code, "message": message } })
+            .to_string()
     };
     let request = match serde_json::from_str::<ClientJsonRpcMessage>(line) {
         Ok(request @ JsonRpcMessage::Request(_)) => request,
@@ -72,7 +88,10 @@ pub fn answer(tool: &Arc<Mutex<Mounted>>, current_dir: &str, line: &str) -> Stri
         }
         _ => return String::new(),
     };
-    let handler = Handler { tool: tool.clone(), current_dir: current_dir.into() };
+    let handler = Handler {
+        tool: tool.clone(),
+        current_dir: current_dir.into(),
+    };
     let response = run_agent_gate::block_on(async {
         let (transport, mut responses) = OneshotTransport::<RoleServer>::new(request);
         let _serving = serve_directly(handler, transport, None);

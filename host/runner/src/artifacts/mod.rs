@@ -57,23 +57,43 @@ pub(crate) struct Mounted {
 
 /// With its store's path resolved.
 fn read_declaration(component: &Component, path: &Path) -> Result<Declaration> {
-    let json = std::fs::File::open(path).and_then(|file| files::read_at_most(file, MAX_DECLARATION_BYTES));
-    let json = json.map_err(|error| Error::invalid("artifact-host", format!("`{}`: {error}", path.display())))?;
-    let Instance { store, exports } = component.pure()?;
-    let declaration = exports.run_agent_turn_artifact_tool().call_parse_declaration(store, &json).or_trap()?;
-    let declaration = declaration.map_err(|invalid| {
-        Error::invalid(if invalid.field.is_empty() { "artifact-host" } else { &invalid.field }, &invalid.problem)
+    let json =
+        std::fs::File::open(path).and_then(|file| files::read_at_most(file, MAX_DECLARATION_BYTES));
+    let json = json.map_err(|error| {
+        Error::invalid("artifact-host", format!("`{}`: {error}", path.display()))
     })?;
-    let resolved = files::resolve(Path::new(&declaration.storage_dir)).at("resolve", &declaration.storage_dir)?;
-    let storage_dir =
-        resolved.into_string().map_err(|_| Error::invalid("storageDir", "it leads to a path that is not UTF-8"))?;
-    Ok(Declaration { storage_dir, ..declaration })
+    let Instance { store, exports } = component.pure()?;
+    let declaration = exports
+        .run_agent_turn_artifact_tool()
+        .call_parse_declaration(store, &json)
+        .or_trap()?;
+    let declaration = declaration.map_err(|invalid| {
+        Error::invalid(
+            if invalid.field.is_empty() {
+                "artifact-host"
+            } else {
+                &invalid.field
+            },
+            &invalid.problem,
+        )
+    })?;
+    let resolved = files::resolve(Path::new(&declaration.storage_dir))
+        .at("resolve", &declaration.storage_dir)?;
+    let storage_dir = resolved
+        .into_string()
+        .map_err(|_| Error::invalid("storageDir", "it leads to a path that is not UTF-8"))?;
+    Ok(Declaration {
+        storage_dir,
+        ..declaration
+    })
 }
 
 impl ArtifactStore {
     /// Opens the store that an artifact host's declaration names.
     pub fn declared_in(declaration: &Path) -> Result<Self> {
-        Self::open(Path::new(&read_declaration(&Component::embedded()?, declaration)?.storage_dir))
+        Self::open(Path::new(
+            &read_declaration(&Component::embedded()?, declaration)?.storage_dir,
+        ))
     }
 }
 
@@ -81,7 +101,12 @@ impl Mounted {
     pub fn new(context: &Context, mount: &Mount, approve: Approver) -> Result<Self> {
         let component = context.component()?;
         let declaration = read_declaration(&component, mount.declaration)?;
-        let texts = |paths: &[PathBuf]| paths.iter().map(|path| path.to_string_lossy().into()).collect::<Vec<String>>();
+        let texts = |paths: &[PathBuf]| {
+            paths
+                .iter()
+                .map(|path| path.to_string_lossy().into())
+                .collect::<Vec<String>>()
+        };
         let project_root = mount.project.and_then(|project| project.root.clone());
         let is_local = context.capabilities.network == Network::Gateway;
         let scope = Scope {
@@ -91,9 +116,16 @@ impl Mounted {
                 conversation: mount.conversation.unwrap_or(mount.run).into(),
                 agent: mount.agent.into(),
             },
-            owner: Owner { project: texts(project_root.as_slice()).concat(), component: mount.component.into() },
+            owner: Owner {
+                project: texts(project_root.as_slice()).concat(),
+                component: mount.component.into(),
+            },
             root: mount.project.map(|_| PROJECT.into()),
-            extra_roots: if is_local { texts(mount.read_roots) } else { Vec::new() },
+            extra_roots: if is_local {
+                texts(mount.read_roots)
+            } else {
+                Vec::new()
+            },
             // Local sprites lie in the store, and `gc` empties these folders.
             host_roots: [
                 texts(mount.host_roots),
@@ -132,7 +164,14 @@ impl Mounted {
     }
 
     pub fn blob_path(&self, id: Id) -> PathBuf {
-        self.instance.store.data().imports.store.as_ref().expect("a mounted tool's store is open").blob_path(id)
+        self.instance
+            .store
+            .data()
+            .imports
+            .store
+            .as_ref()
+            .expect("a mounted tool's store is open")
+            .blob_path(id)
     }
 
     pub fn grant_read_root(&mut self, root: &Path) -> Result<()> {
@@ -146,7 +185,11 @@ impl Mounted {
 
     fn definition(&mut self) -> Result<Definition> {
         let Instance { store, exports } = &mut self.instance;
-        Ok(exports.run_agent_turn_artifact_tool().tool().call_definition(store, self.tool).or_trap()?)
+        Ok(exports
+            .run_agent_turn_artifact_tool()
+            .tool()
+            .call_definition(store, self.tool)
+            .or_trap()?)
     }
 
     fn call(&mut self, arguments: &str, current_dir: &str) -> Result<Reply> {
@@ -160,6 +203,10 @@ impl Mounted {
 
     fn ledger(&mut self) -> Result<Ledger> {
         let Instance { store, exports } = &mut self.instance;
-        Ok(exports.run_agent_turn_artifact_tool().tool().call_ledger(store, self.tool).or_trap()?)
+        Ok(exports
+            .run_agent_turn_artifact_tool()
+            .tool()
+            .call_ledger(store, self.tool)
+            .or_trap()?)
     }
 }

@@ -26,17 +26,35 @@ pub struct Server {
 }
 
 impl Server {
-    pub fn start(backend: Arc<dyn Backend>, sprite: String, tool: Arc<Mutex<Mounted>>) -> BackendResult<Self> {
+    pub fn start(
+        backend: Arc<dyn Backend>,
+        sprite: String,
+        tool: Arc<Mutex<Mounted>>,
+    ) -> BackendResult<Self> {
         let mailbox = format!("{SCRATCH}/tool-{}", id::random_name());
-        backend.write_files(&sprite, &[File::new(format!("{mailbox}/serve"), include_str!("bridge.sh"))])?;
+        backend.write_files(
+            &sprite,
+            &[File::new(
+                format!("{mailbox}/serve"),
+                include_str!("bridge.sh"),
+            )],
+        )?;
         let closing = lock(&tool).serve_sprite(&sprite);
         let (stop, stopped) = mpsc::channel();
-        let relay = Relay { backend, sprite, mailbox: mailbox.clone(), tool: tool.clone() };
+        let relay = Relay {
+            backend,
+            sprite,
+            mailbox: mailbox.clone(),
+            tool: tool.clone(),
+        };
         Ok(Self {
             tool,
             closing,
             mailbox,
-            running: Some((stop, std::thread::Builder::new().spawn(move || relay.run(&stopped))?)),
+            running: Some((
+                stop,
+                std::thread::Builder::new().spawn(move || relay.run(&stopped))?,
+            )),
         })
     }
 
@@ -71,7 +89,11 @@ struct Relay {
 
 impl Relay {
     fn run(&self, stopped: &mpsc::Receiver<()>) {
-        let longest_pause = Duration::from_millis(if self.backend.capabilities().lossy { 500 } else { 25 });
+        let longest_pause = Duration::from_millis(if self.backend.capabilities().lossy {
+            500
+        } else {
+            25
+        });
         let (mut number, mut active_at, mut pause) = (1u64, Instant::now(), Duration::ZERO);
         // A message is handled once, however often its answer must be sent.
         let mut unsent = None;
@@ -80,7 +102,10 @@ impl Relay {
             let sent = unsent.as_ref().map(|answer| {
                 self.backend.write_files(
                     &self.sprite,
-                    &[File::new(format!("{}/answer.{number}", self.mailbox), format!("{answer}\n"))],
+                    &[File::new(
+                        format!("{}/answer.{number}", self.mailbox),
+                        format!("{answer}\n"),
+                    )],
                 )
             });
             if sent == Some(Ok(())) {
@@ -92,7 +117,10 @@ impl Relay {
 
     /// `None` if there is no message yet.
     fn answer(&self, number: u64) -> Option<String> {
-        let message = match self.backend.read_file(&self.sprite, &format!("{}/ask.{number}", self.mailbox)) {
+        let message = match self
+            .backend
+            .read_file(&self.sprite, &format!("{}/ask.{number}", self.mailbox))
+        {
             Ok(reader) => files::read_at_most(reader, MAX_MESSAGE_BYTES),
             Err(BackendError::NotAFile) => Ok(Vec::new()),
             Err(_) => return None,

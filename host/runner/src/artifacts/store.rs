@@ -17,12 +17,15 @@ use tempfile::NamedTempFile;
 /// Each entry takes the database from its index to the next format version.
 const MIGRATIONS: [&str; 1] = ["
 CREATE TABLE versions (
-  project TEXT, component TEXT, name TEXT, number INTEGER, digest TEXT NOT NULL, size INTEGER NOT NULL, time INTEGER NOT NULL,
+  project TEXT, component TEXT, name TEXT, number INTEGER, digest TEXT NOT NULL, size INTEGER NOT \
+                                NULL, time INTEGER NOT NULL,
   PRIMARY KEY (project, component, name, number)
 ) WITHOUT ROWID;
 CREATE TABLE calls (
-  time INTEGER NOT NULL, run TEXT NOT NULL, task TEXT NOT NULL, conversation TEXT NOT NULL, agent TEXT NOT NULL,
-  action TEXT NOT NULL, name TEXT, outcome TEXT NOT NULL, project TEXT, component TEXT, version INTEGER, digest TEXT
+  time INTEGER NOT NULL, run TEXT NOT NULL, task TEXT NOT NULL, conversation TEXT NOT NULL, agent \
+                                TEXT NOT NULL,
+  action TEXT NOT NULL, name TEXT, outcome TEXT NOT NULL, project TEXT, component TEXT, version \
+                                INTEGER, digest TEXT
 );"];
 const WRITING: &str = "write to the artifact store";
 const COLUMNS: &str = "project, component, name, number, digest, size";
@@ -47,35 +50,55 @@ impl Received {
 }
 
 fn version(row: &Row) -> rusqlite::Result<Version> {
-    let (owner, size) = (Owner { project: row.get(0)?, component: row.get(1)? }, row.get::<_, i64>(5)? as u64);
-    Ok(Version { owner, name: row.get(2)?, number: row.get(3)?, blob: Blob { digest: row.get(4)?, size } })
+    let (owner, size) = (
+        Owner {
+            project: row.get(0)?,
+            component: row.get(1)?,
+        },
+        row.get::<_, i64>(5)? as u64,
+    );
+    Ok(Version {
+        owner,
+        name: row.get(2)?,
+        number: row.get(3)?,
+        blob: Blob {
+            digest: row.get(4)?,
+            size,
+        },
+    })
 }
 
 impl ArtifactStore {
     /// Opens the store in a folder, or makes one there.
     pub fn open(dir: &Path) -> Result<Self> {
         files::make_private_dir(&dir.join("blobs")).at("make the artifact store in", dir)?;
-        Ok(Self { database: Database::open(&dir.join("artifacts.db"), &MIGRATIONS)?, dir: dir.into() })
+        Ok(Self {
+            database: Database::open(&dir.join("artifacts.db"), &MIGRATIONS)?,
+            dir: dir.into(),
+        })
     }
 
     /// Every version of every artifact, by owner, name and number.
     pub fn versions(&self) -> Result<Vec<Version>> {
-        let mut query = self
-            .database
-            .prepare(&format!("SELECT {COLUMNS} FROM versions ORDER BY project, component, name, number"))?;
+        let mut query = self.database.prepare(&format!(
+            "SELECT {COLUMNS} FROM versions ORDER BY project, component, name, number"
+        ))?;
         Ok(query.query_map([], version)?.collect::<Result<_, _>>()?)
     }
 
     /// Every call of the tool, oldest first, as JSON objects.
     pub fn calls(&self) -> Result<Vec<String>> {
-        let fields = "time run task conversation agent action name outcome project component version digest"
+        let fields = "time run task conversation agent action name outcome project component \
+                      version digest"
             .split(' ')
             .map(|name| format!("'{name}', {name}"));
         let mut query = self.database.prepare(&format!(
             "SELECT json_object({}) FROM calls ORDER BY rowid",
             fields.collect::<Vec<_>>().join(", ")
         ))?;
-        Ok(query.query_map([], |row| row.get(0))?.collect::<Result<_, _>>()?)
+        Ok(query
+            .query_map([], |row| row.get(0))?
+            .collect::<Result<_, _>>()?)
     }
 
     /// A version's bytes, once they have been checked against its digest.
@@ -85,10 +108,23 @@ impl ArtifactStore {
     }
 
     pub(super) fn checked_path(&self, blob: &Blob) -> Result<PathBuf> {
-        let damaged = || Error::Damaged(format!("the artifact {} is not what was published", blob.digest));
+        let damaged = || {
+            Error::Damaged(format!(
+                "the artifact {} is not what was published",
+                blob.digest
+            ))
+        };
         let id = blob.digest.parse().map_err(|_| damaged())?;
         let path = self.blob_path(id);
-        if File::open(&path).and_then(Id::of_reader).at("read", &path)? == id { Ok(path) } else { Err(damaged()) }
+        if File::open(&path)
+            .and_then(Id::of_reader)
+            .at("read", &path)?
+            == id
+        {
+            Ok(path)
+        } else {
+            Err(damaged())
+        }
     }
 
     pub(super) fn blob_path(&self, id: Id) -> PathBuf {
@@ -98,19 +134,28 @@ impl ArtifactStore {
     /// The bytes that are hashed are the bytes that are stored. `None` if there are too many.
     pub(super) fn receive(&self, reader: impl Read, max_bytes: u64) -> Result<Option<Received>> {
         let mut file = Hashing::new(NamedTempFile::new_in(self.dir.join("blobs")).doing(WRITING)?);
-        let size = id::copy(&mut reader.take(max_bytes.saturating_add(1)), &mut file).doing(WRITING)?;
-        Ok((size <= max_bytes).then(|| Received { id: file.id(), file: file.inner, size }))
+        let size =
+            id::copy(&mut reader.take(max_bytes.saturating_add(1)), &mut file).doing(WRITING)?;
+        Ok((size <= max_bytes).then(|| Received {
+            id: file.id(),
+            file: file.inner,
+            size,
+        }))
     }
 
     pub(super) fn keep(&self, Received { file, id, size }: Received) -> Result<Blob> {
         let write = || {
             if !self.blob_path(id).exists() {
-                file.as_file().set_permissions(std::os::unix::fs::PermissionsExt::from_mode(0o400))?;
+                file.as_file()
+                    .set_permissions(std::os::unix::fs::PermissionsExt::from_mode(0o400))?;
                 file.as_file().sync_data()?;
                 file.persist(self.blob_path(id))?;
                 files::sync_dir(&self.dir.join("blobs"))?;
             }
-            Ok::<_, std::io::Error>(Blob { digest: id.digest(), size })
+            Ok::<_, std::io::Error>(Blob {
+                digest: id.digest(),
+                size,
+            })
         };
         write().doing(WRITING)
     }
@@ -119,7 +164,13 @@ impl ArtifactStore {
         fs::read(self.checked_path(blob)?).doing("read from the artifact store")
     }
 
-    pub(super) fn append(&self, owner: Owner, name: String, expected: Option<u32>, blob: Blob) -> Result<Appended> {
+    pub(super) fn append(
+        &self,
+        owner: Owner,
+        name: String,
+        expected: Option<u32>,
+        blob: Blob,
+    ) -> Result<Appended> {
         self.database.durably(|database| {
             let transaction = database.unchecked_transaction()?;
             let newest = self.query_version(&owner, &name, None)?;
@@ -138,29 +189,59 @@ impl ArtifactStore {
             ];
             transaction.execute("INSERT INTO versions VALUES (?, ?, ?, ?, ?, ?, ?)", columns)?;
             transaction.commit()?;
-            Ok(Appended::Stored(Version { owner, name, number: number + 1, blob }))
+            Ok(Appended::Stored(Version {
+                owner,
+                name,
+                number: number + 1,
+                blob,
+            }))
         })
     }
 
-    fn query_version(&self, owner: &Owner, name: &str, number: Option<u32>) -> rusqlite::Result<Option<Version>> {
+    fn query_version(
+        &self,
+        owner: &Owner,
+        name: &str,
+        number: Option<u32>,
+    ) -> rusqlite::Result<Option<Version>> {
         let query = format!(
-            "SELECT {COLUMNS} FROM versions WHERE project = ? AND component = ? AND name = ? AND number = coalesce(?, number) ORDER BY number DESC LIMIT 1"
+            "SELECT {COLUMNS} FROM versions WHERE project = ? AND component = ? AND name = ? AND \
+             number = coalesce(?, number) ORDER BY number DESC LIMIT 1"
         );
-        self.database.query_row(&query, params![owner.project, owner.component, name, number], version).optional()
+        self.database
+            .query_row(
+                &query,
+                params![owner.project, owner.component, name, number],
+                version,
+            )
+            .optional()
     }
 
-    pub(super) fn find(&self, owner: &Owner, name: &str, number: Option<u32>) -> Result<Option<Version>> {
+    pub(super) fn find(
+        &self,
+        owner: &Owner,
+        name: &str,
+        number: Option<u32>,
+    ) -> Result<Option<Version>> {
         Ok(self.query_version(owner, name, number)?)
     }
 
     pub(super) fn newest(&self, owner: &Owner) -> Result<Vec<Version>> {
-        let mut query = self.database.prepare(&format!("SELECT {COLUMNS}, max(number) FROM versions WHERE project = ? AND component = ? GROUP BY name ORDER BY name"))?;
-        Ok(query.query_map([&owner.project, &owner.component], version)?.collect::<Result<_, _>>()?)
+        let mut query = self.database.prepare(&format!(
+            "SELECT {COLUMNS}, max(number) FROM versions WHERE project = ? AND component = ? \
+             GROUP BY name ORDER BY name"
+        ))?;
+        Ok(query
+            .query_map([&owner.project, &owner.component], version)?
+            .collect::<Result<_, _>>()?)
     }
 
     pub(super) fn log(&self, call: &CallRecord) -> Result<()> {
         let (caller, version) = (&call.caller, call.version.as_ref());
-        let (number, digest) = (version.map(|found| found.number), version.map(|found| &found.blob.digest));
+        let (number, digest) = (
+            version.map(|found| found.number),
+            version.map(|found| &found.blob.digest),
+        );
         let Owner { project, component } = &call.owner;
         let columns = params![
             unix_seconds(),
@@ -176,7 +257,10 @@ impl ArtifactStore {
             number,
             digest
         ];
-        self.database.execute("INSERT INTO calls VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", columns)?;
+        self.database.execute(
+            "INSERT INTO calls VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+            columns,
+        )?;
         Ok(())
     }
 }

@@ -26,7 +26,10 @@ impl Queries<'_> {
     pub fn turn(&self, id: &str) -> Result<Turn> {
         let found = self.context.history().turn_by_prefix(id);
         if let Err(Error::NoSuchTurn(_)) = found
-            && let Some(turn) = self.unfinished()?.into_iter().find(|turn| !id.is_empty() && turn.id.starts_with(id))
+            && let Some(turn) = self
+                .unfinished()?
+                .into_iter()
+                .find(|turn| !id.is_empty() && turn.id.starts_with(id))
         {
             return Err(Error::UnfinishedTurn(turn.id));
         }
@@ -35,15 +38,22 @@ impl Queries<'_> {
 
     pub fn turns(&self, dir: Option<&Path>, limit: usize) -> Result<Vec<Turn>> {
         let project = dir.map(Location::find).transpose()?;
-        self.context.history().turns(project.as_ref().map(|location| location.root.as_path()), limit)
+        self.context.history().turns(
+            project.as_ref().map(|location| location.root.as_path()),
+            limit,
+        )
     }
 
     pub fn latest_turn_of(&self, dir: &Path) -> Result<Option<Turn>> {
-        self.context.history().latest_turn(&Location::find(dir)?.root, false)
+        self.context
+            .history()
+            .latest_turn(&Location::find(dir)?.root, false)
     }
 
     pub fn latest_turn_here(&self, dir: &Path) -> Result<Option<Turn>> {
-        self.context.history().latest_turn(&Location::find(dir)?.root, true)
+        self.context
+            .history()
+            .latest_turn(&Location::find(dir)?.root, true)
     }
 
     pub fn turns_here(&self, dir: &Path, limit: usize) -> Result<Vec<Turn>> {
@@ -69,7 +79,10 @@ impl Queries<'_> {
         turns.retain(|turn| !turn.reported);
         for turn in &turns {
             // On a full disk it is merely reported again.
-            let _ = self.context.history().save_unfinished(&Unfinished { reported: true, ..turn.clone() });
+            let _ = self.context.history().save_unfinished(&Unfinished {
+                reported: true,
+                ..turn.clone()
+            });
         }
         Ok(turns)
     }
@@ -81,8 +94,13 @@ impl Queries<'_> {
     }
 
     pub fn patch(&self, turn: &Turn) -> Result<impl Read + use<>> {
-        let id = turn.changes.as_ref().ok_or_else(|| Error::NoProject(turn.id.clone()))?.patch;
-        // It is checked first, since whoever reads it may act on its start before they reach its end.
+        let id = turn
+            .changes
+            .as_ref()
+            .ok_or_else(|| Error::NoProject(turn.id.clone()))?
+            .patch;
+        // It is checked first, since whoever reads it may act on its start before they reach its
+        // end.
         self.context.repairs().mending_turn(turn, || {
             std::io::copy(&mut self.open_object(id)?, &mut std::io::sink()).doing("read the patch")
         })?;
@@ -91,10 +109,16 @@ impl Queries<'_> {
 
     pub fn readable_patch(&self, turn: &Turn) -> Result<Box<dyn Read>> {
         let is_other_encoding = |file: &FileChange| file.binary && file.added + file.removed > 0;
-        let Some(trees) = turn.changes.as_ref().filter(|changes| changes.files.iter().any(is_other_encoding)) else {
+        let Some(trees) = turn
+            .changes
+            .as_ref()
+            .filter(|changes| changes.files.iter().any(is_other_encoding))
+        else {
             return Ok(Box::new(self.patch(turn)?));
         };
-        self.context.repairs().mending_turn(turn, || self.patch_with_lines(turn, trees))
+        self.context
+            .repairs()
+            .mending_turn(turn, || self.patch_with_lines(turn, trees))
     }
 
     fn patch_with_lines(&self, turn: &Turn, trees: &Changes) -> Result<Box<dyn Read>> {
@@ -102,19 +126,34 @@ impl Queries<'_> {
         let _hold = self.context.store.hold()?;
         let objects = self.context.store.objects();
         let changes = diff::between_stored(&objects, trees.base_tree, trees.result_tree)?;
-        let mut file = BufWriter::new(tempfile::tempfile_in(self.context.store.path("cache")).doing(WRITING)?);
-        patch::write(&objects, &changes, turn.object_format, OtherEncodings::Lines, &|| false, &mut file)?;
-        let mut file = file.into_inner().map_err(|error| error.into_error()).doing(WRITING)?;
+        let mut file =
+            BufWriter::new(tempfile::tempfile_in(self.context.store.path("cache")).doing(WRITING)?);
+        patch::write(
+            &objects,
+            &changes,
+            turn.object_format,
+            OtherEncodings::Lines,
+            &|| false,
+            &mut file,
+        )?;
+        let mut file = file
+            .into_inner()
+            .map_err(|error| error.into_error())
+            .doing(WRITING)?;
         file.rewind().doing(WRITING)?;
         Ok(Box::new(file))
     }
 
     pub fn output(&self, turn: &Turn) -> Result<Option<[impl Read + use<>; 2]>> {
-        turn.output.map(|[stdout, stderr]| Ok([self.open_object(stdout)?, self.open_object(stderr)?])).transpose()
+        turn.output
+            .map(|[stdout, stderr]| Ok([self.open_object(stdout)?, self.open_object(stderr)?]))
+            .transpose()
     }
 
     pub fn result(&self, turn: &Turn) -> Result<TurnResult> {
-        self.context.component()?.parse_result(turn.result.to_string().as_bytes())
+        self.context
+            .component()?
+            .parse_result(turn.result.to_string().as_bytes())
     }
 
     pub fn result_json(&self, turn: &Turn) -> Result<Value> {
@@ -122,7 +161,9 @@ impl Queries<'_> {
         if let Some(changes) = turn.changes.as_ref().filter(|_| turn.leaks.is_empty()) {
             let small = self.context.repairs().mending_turn(turn, || {
                 let patch = self.open_object(changes.patch)?;
-                (patch.remaining() <= MAX_INLINE_DIFF_BYTES).then(|| patch.into_bytes()).transpose()
+                (patch.remaining() <= MAX_INLINE_DIFF_BYTES)
+                    .then(|| patch.into_bytes())
+                    .transpose()
             })?;
             if let Some(patch) = small {
                 result["artifacts"]["diff"] = String::from_utf8_lossy_owned(patch).into();

@@ -73,11 +73,14 @@ pub struct Turn {
 
 impl Turn {
     fn result_text(&self, pointer: &str) -> &str {
-        self.result.pointer(pointer).and_then(Value::as_str).unwrap_or_default()
+        self.result
+            .pointer(pointer)
+            .and_then(Value::as_str)
+            .unwrap_or_default()
     }
 
-    /// Whether it was attested. A turn that was salvaged from its sprite has a patch and no receipt,
-    /// since nobody saw it end.
+    /// Whether it was attested. A turn that was salvaged from its sprite has a patch and no
+    /// receipt, since nobody saw it end.
     pub fn has_receipt(&self) -> bool {
         !self.bundle.is_empty()
     }
@@ -114,7 +117,11 @@ impl Turn {
 
     /// Whether it completed and its check, if it had one, passed.
     pub fn succeeded(&self) -> bool {
-        self.status == Status::Completed && self.check.as_ref().is_none_or(|check| check.exit_code == Some(0))
+        self.status == Status::Completed
+            && self
+                .check
+                .as_ref()
+                .is_none_or(|check| check.exit_code == Some(0))
     }
 }
 
@@ -213,14 +220,26 @@ pub enum Audience {
 
 impl Notice {
     pub(crate) fn new(code: &str, message: String) -> Self {
-        Self { code: code.into(), audience: Audience::User, message }
+        Self {
+            code: code.into(),
+            audience: Audience::User,
+            message,
+        }
     }
 }
 
 impl From<types::Notice> for Notice {
     fn from(notice: types::Notice) -> Self {
-        let audience = if notice.audience == types::Audience::Operator { Audience::Operator } else { Audience::User };
-        Self { code: notice.code, audience, message: notice.message }
+        let audience = if notice.audience == types::Audience::Operator {
+            Audience::Operator
+        } else {
+            Audience::User
+        };
+        Self {
+            code: notice.code,
+            audience,
+            message: notice.message,
+        }
     }
 }
 
@@ -249,9 +268,21 @@ impl From<types::StopReason> for Stop {
 
 impl From<observer::Usage> for Usage {
     fn from(
-        observer::Usage { models, requests, input_tokens, output_tokens, uncounted_replies }: observer::Usage,
+        observer::Usage {
+            models,
+            requests,
+            input_tokens,
+            output_tokens,
+            uncounted_replies,
+        }: observer::Usage,
     ) -> Self {
-        Self { models, requests, input_tokens, output_tokens, uncounted_replies }
+        Self {
+            models,
+            requests,
+            input_tokens,
+            output_tokens,
+            uncounted_replies,
+        }
     }
 }
 

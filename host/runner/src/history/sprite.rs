@@ -69,7 +69,10 @@ impl SpriteRecord {
 
     /// Whether it was made here for a turn, under a name that nobody else would take.
     pub fn is_for_turns(&self) -> bool {
-        matches!(self.purpose, Purpose::Turn | Purpose::Inspection | Purpose::Uncollected)
+        matches!(
+            self.purpose,
+            Purpose::Turn | Purpose::Inspection | Purpose::Uncollected
+        )
     }
 
     /// For a sprite that nobody holds: whether it is of no more use, since no agent has had it or
@@ -96,7 +99,13 @@ impl History<'_> {
     }
 
     pub fn sprite(&self, scope: &str, name: &str) -> Result<Option<SpriteRecord>> {
-        Ok(self.store.records("SELECT record FROM sprites WHERE scope = ? AND name = ?", [scope, name])?.pop())
+        Ok(self
+            .store
+            .records(
+                "SELECT record FROM sprites WHERE scope = ? AND name = ?",
+                [scope, name],
+            )?
+            .pop())
     }
 
     /// Of every backend.

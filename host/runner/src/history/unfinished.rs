@@ -9,7 +9,8 @@ use serde::{Deserialize, Serialize};
 
 use super::{History, SpriteRecord};
 
-/// A turn whose runner was killed, that could not undo itself, or whose work could not be collected.
+/// A turn whose runner was killed, that could not undo itself, or whose work could not be
+/// collected.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
@@ -42,7 +43,8 @@ pub struct Unfinished {
 
 impl Unfinished {
     fn save_in(&self, database: &Connection) -> rusqlite::Result<()> {
-        let mut insert = database.prepare_cached("INSERT OR REPLACE INTO unfinished_turns VALUES (?, ?)")?;
+        let mut insert =
+            database.prepare_cached("INSERT OR REPLACE INTO unfinished_turns VALUES (?, ?)")?;
         insert.execute([&self.id, &sealed(self)]).map(drop)
     }
 }
@@ -58,7 +60,10 @@ impl History<'_> {
     }
 
     pub fn forget_unfinished(&self, id: &str) -> Result<()> {
-        self.store.database().prepare_cached("DELETE FROM unfinished_turns WHERE id = ?")?.execute([id])?;
+        self.store
+            .database()
+            .prepare_cached("DELETE FROM unfinished_turns WHERE id = ?")?
+            .execute([id])?;
         Ok(())
     }
 
@@ -73,7 +78,9 @@ impl History<'_> {
 
     /// Those on a sprite, running or not, oldest first.
     fn unfinished_on(&self, scope: &str, sprite: &str) -> Result<Vec<Unfinished>> {
-        let mut turns = self.store.records::<Unfinished>("SELECT record FROM unfinished_turns", [])?;
+        let mut turns = self
+            .store
+            .records::<Unfinished>("SELECT record FROM unfinished_turns", [])?;
         turns.retain(|turn| turn.scope == scope && turn.sprite.as_deref() == Some(sprite));
         turns.sort_by(|a, b| a.started_at.cmp(&b.started_at));
         Ok(turns)
@@ -81,20 +88,32 @@ impl History<'_> {
 
     /// Those of them whose agent has had the sprite.
     pub fn begun_on(&self, scope: &str, sprite: &str) -> Result<Vec<Unfinished>> {
-        Ok(self.unfinished_on(scope, sprite)?.into_iter().filter(|turn| turn.checkpoint.is_some()).collect())
+        Ok(self
+            .unfinished_on(scope, sprite)?
+            .into_iter()
+            .filter(|turn| turn.checkpoint.is_some())
+            .collect())
     }
 
     pub fn forget_unfinished_on(&self, scope: &str, sprite: &str) -> Result<()> {
-        self.unfinished_on(scope, sprite)?.iter().try_for_each(|turn| self.forget_unfinished(&turn.id))
+        self.unfinished_on(scope, sprite)?
+            .iter()
+            .try_for_each(|turn| self.forget_unfinished(&turn.id))
     }
 
     /// Oldest first, and without those that are running.
     pub fn abandoned(&self) -> Result<Vec<Unfinished>> {
         let mut abandoned: Vec<Unfinished> = Vec::new();
-        for turn in self.store.records::<Unfinished>("SELECT record FROM unfinished_turns", [])? {
+        for turn in self
+            .store
+            .records::<Unfinished>("SELECT record FROM unfinished_turns", [])?
+        {
             // It may have finished since the query above.
             if let Some(_lock) = self.lock_turn(&turn.id)? {
-                abandoned.extend(self.store.records("SELECT record FROM unfinished_turns WHERE id = ?", [&turn.id])?);
+                abandoned.extend(self.store.records(
+                    "SELECT record FROM unfinished_turns WHERE id = ?",
+                    [&turn.id],
+                )?);
             }
         }
         abandoned.sort_by(|a, b| a.started_at.cmp(&b.started_at));

@@ -12,7 +12,9 @@ use run_agent_component::Component;
 use run_agent_store::{Intent, Store};
 use serde::{Deserialize, Serialize};
 
-use super::{BUNDLE, MANIFEST, PublicKey, TRANSCRIPT, Verdict, VerifyOptions, manifest, verify_folder};
+use super::{
+    BUNDLE, MANIFEST, PublicKey, TRANSCRIPT, Verdict, VerifyOptions, manifest, verify_folder,
+};
 use crate::history::{Notice, Turn};
 use crate::receipt::verify::Receipts;
 
@@ -36,7 +38,8 @@ pub struct ExportOptions {
 #[derive(Serialize, Deserialize)]
 struct Export {
     target: PathBuf,
-    /// In the target if that exists, since it may be a mount point or a shell's own folder. Else beside it.
+    /// In the target if that exists, since it may be a mount point or a shell's own folder. Else
+    /// beside it.
     stage: PathBuf,
 }
 
@@ -62,11 +65,14 @@ impl Export {
                 renamed => renamed,
             };
         }
-        let mut names =
-            fs::read_dir(whole)?.map(|entry| Ok(entry?.file_name())).collect::<std::io::Result<Vec<_>>>()?;
+        let mut names = fs::read_dir(whole)?
+            .map(|entry| Ok(entry?.file_name()))
+            .collect::<std::io::Result<Vec<_>>>()?;
         names.sort_by_key(|name| name == BUNDLE);
         names.retain(|name| !self.target.join(name).exists());
-        names.iter().try_for_each(|name| fs::rename(whole.join(name), self.target.join(name)))
+        names
+            .iter()
+            .try_for_each(|name| fs::rename(whole.join(name), self.target.join(name)))
     }
 }
 
@@ -83,9 +89,16 @@ fn settle(store: &Store, target: &str) -> Result<()> {
 pub(crate) fn settle_all(store: &Store) -> Result<Vec<Notice>> {
     let problem_with = |(target, _lock): (String, _)| {
         let error = settle(store, &target).err()?;
-        Some(Notice::new("export.unsettled", format!("The export to `{target}` was cut short. {error}")))
+        Some(Notice::new(
+            "export.unsettled",
+            format!("The export to `{target}` was cut short. {error}"),
+        ))
     };
-    Ok(store.abandoned_subjects::<Export>()?.into_iter().filter_map(problem_with).collect())
+    Ok(store
+        .abandoned_subjects::<Export>()?
+        .into_iter()
+        .filter_map(problem_with)
+        .collect())
 }
 
 impl Receipts<'_> {
@@ -97,22 +110,38 @@ impl Receipts<'_> {
             turn.refuse_leaks("export")?;
         }
         let target = files::resolve(dir).at("resolve", dir)?;
-        let subject = target.to_str().ok_or_else(|| Error::invalid("DIR", "its path is not UTF-8"))?.to_owned();
-        // An export is the way out of a store whose disk is full, so it goes on with no lock or record there.
+        let subject = target
+            .to_str()
+            .ok_or_else(|| Error::invalid("DIR", "its path is not UTF-8"))?
+            .to_owned();
+        // An export is the way out of a store whose disk is full, so it goes on with no lock or
+        // record there.
         let lock = self.context.store.lock(&Export::lock_name(&subject)).ok();
         if lock.is_some() {
             settle(&self.context.store, &subject)?;
         }
         let existed = target.try_exists().at("read", dir)?;
-        if existed && !target.read_dir().is_ok_and(|mut entries| entries.next().is_none()) {
+        if existed
+            && !target
+                .read_dir()
+                .is_ok_and(|mut entries| entries.next().is_none())
+        {
             let is_done = options.cosign.is_none() && self.is_receipt_of(turn, &target)?;
             let problem = format!("`{}` exists and is not an empty folder", dir.display());
             return is_done.ok_or_else(|| Error::invalid("DIR", problem));
         }
         let parent = target.parent().filter(|_| !existed).unwrap_or(&target);
-        let export = Export { stage: parent.join(format!(".receipt-{}", id::random_name())), target: target.clone() };
-        let record = lock.as_ref().and_then(|_| self.context.store.intend(&subject, &export).ok());
-        let written = self.context.repairs().mending_turn(turn, || self.stage_receipt(turn, &export.stage, options));
+        let export = Export {
+            stage: parent.join(format!(".receipt-{}", id::random_name())),
+            target: target.clone(),
+        };
+        let record = lock
+            .as_ref()
+            .and_then(|_| self.context.store.intend(&subject, &export).ok());
+        let written = self
+            .context
+            .repairs()
+            .mending_turn(turn, || self.stage_receipt(turn, &export.stage, options));
         let settled = export.settle();
         if let (Some(record), Ok(())) = (record, &settled) {
             // The next command finds nothing left to do.
@@ -122,13 +151,16 @@ impl Receipts<'_> {
     }
 
     fn is_receipt_of(&self, turn: &Turn, dir: &Path) -> Result<bool> {
-        let is_same =
-            |file| files::read_at_most(file, turn.bundle.len() as u64).is_ok_and(|read| read == turn.bundle.as_bytes());
+        let is_same = |file| {
+            files::read_at_most(file, turn.bundle.len() as u64)
+                .is_ok_and(|read| read == turn.bundle.as_bytes())
+        };
         let options = VerifyOptions {
             keys: PublicKey::own_in(self.context.home(), &self.context.environment)?,
             ..VerifyOptions::default()
         };
-        Ok(File::open(dir.join(BUNDLE)).is_ok_and(is_same) && verify_folder(dir, &options)?.verdict != Verdict::Forged)
+        Ok(File::open(dir.join(BUNDLE)).is_ok_and(is_same)
+            && verify_folder(dir, &options)?.verdict != Verdict::Forged)
     }
 
     fn stage_receipt(&self, turn: &Turn, stage: &Path, options: &ExportOptions) -> Result<()> {
@@ -138,19 +170,27 @@ impl Receipts<'_> {
             let path = receipt.join(name);
             fs::create_dir_all(path.parent().unwrap_or(&receipt)).and_then(|()| File::create(&path))
         };
-        let write =
-            |name: &str, bytes: &[u8]| create(name).and_then(|mut file| file.write_all(bytes)).at("write", name);
+        let write = |name: &str, bytes: &[u8]| {
+            create(name)
+                .and_then(|mut file| file.write_all(bytes))
+                .at("write", name)
+        };
 
         let _hold = self.context.store.hold()?;
         let objects = self.context.store.objects();
         for (name, id) in turn.receipt_files() {
             let mut object = objects.open(id)?;
-            create(name).and_then(|mut file| id::copy(&mut object, &mut file)).at("write", name)?;
+            create(name)
+                .and_then(|mut file| id::copy(&mut object, &mut file))
+                .at("write", name)?;
         }
         if !options.unsigned {
             write(TRANSCRIPT, turn.transcript.as_bytes())?;
             if let Some(tree) = turn.result_tree(&objects)? {
-                write(MANIFEST, &manifest::encode(&self.context.component()?, &tree)?)?;
+                write(
+                    MANIFEST,
+                    &manifest::encode(&self.context.component()?, &tree)?,
+                )?;
             }
             match &options.cosign {
                 None => write(BUNDLE, turn.bundle.as_bytes())?,
@@ -178,11 +218,16 @@ fn cosign(
     statement_path: &Path,
     bundle: &Path,
 ) -> Result<()> {
-    let failed = |problem: String| Error::Service { service: "cosign", problem };
-    let program = environment.find_program("cosign").ok_or_else(|| Error::MissingProgram {
-        program: "cosign".into(),
-        install: "conda install -c conda-forge cosign".into(),
-    })?;
+    let failed = |problem: String| Error::Service {
+        service: "cosign",
+        problem,
+    };
+    let program = environment
+        .find_program("cosign")
+        .ok_or_else(|| Error::MissingProgram {
+            program: "cosign".into(),
+            install: "conda install -c conda-forge cosign".into(),
+        })?;
     fs::write(statement_path, statement).at("write", statement_path)?;
     let mut command = Command::new(program);
     command
@@ -191,12 +236,17 @@ fn cosign(
         .arg("--bundle")
         .arg(bundle)
         .args(arguments);
-    let status = command.stdout(std::io::stderr()).status().doing("run cosign")?;
+    let status = command
+        .stdout(std::io::stderr())
+        .status()
+        .doing("run cosign")?;
     if !status.success() {
         return Err(failed(format!("it ended with {status}")));
     }
     let payload = Component::embedded()?.peek_in_bundle(&fs::read(bundle).at("read", bundle)?)?;
-    if payload.map_err(|problem| failed(format!("of its bundle: {problem}")))? != statement.as_bytes() {
+    if payload.map_err(|problem| failed(format!("of its bundle: {problem}")))?
+        != statement.as_bytes()
+    {
         return Err(failed("it signed another statement".into()));
     }
     Ok(())

@@ -31,15 +31,21 @@ fn mode_bits(mode: FileMode) -> u32 {
 }
 
 fn spell(component: &Component, parts: Vec<Listing>, take: impl FnMut(&[u8])) -> Result<()> {
-    let for_guest =
-        |Listing { paths, modes, ids }| manifests::Listing { paths, modes: modes.iter().map(file_mode).collect(), ids };
+    let for_guest = |Listing { paths, modes, ids }| manifests::Listing {
+        paths,
+        modes: modes.iter().map(file_mode).collect(),
+        ids,
+    };
     component.spell_manifest(parts.into_iter().map(for_guest), take)
 }
 
 /// The tree must be loaded whole.
 pub fn encode(component: &Component, tree: &Node) -> Result<Vec<u8>> {
     let mut text = Vec::new();
-    spell(component, listing::parts_of(tree), |part| text.extend_from_slice(part)).map(|()| text)
+    spell(component, listing::parts_of(tree), |part| {
+        text.extend_from_slice(part)
+    })
+    .map(|()| text)
 }
 
 /// The SHA-256 of the text, which names the tree in a statement.
@@ -50,18 +56,38 @@ pub fn digest(component: &Component, parts: Vec<Listing>) -> Result<Id> {
 
 /// For a project's stored files, which are often as they were for the turn before.
 pub fn digest_of_project(context: &Context, root: &Path, files: &Node) -> Result<Id> {
-    let (name, tree) = (format!("manifest {}", root.display()), files.id.unwrap_or_else(object::empty_tree));
+    let (name, tree) = (
+        format!("manifest {}", root.display()),
+        files.id.unwrap_or_else(object::empty_tree),
+    );
     if let Some(cached) = cache::get(&context.store, &name)?.filter(|cached| cached.key == tree) {
         return Ok(cached.value);
     }
     let value = digest(&context.component()?, listing::parts_of(files))?;
-    cache::put(&context.store, &name, &Cached { key: tree, tree, value }).map(|()| value)
+    cache::put(
+        &context.store,
+        &name,
+        &Cached {
+            key: tree,
+            tree,
+            value,
+        },
+    )
+    .map(|()| value)
 }
 
 /// The tree, with its id, or else what is wrong with the text.
 pub fn decode(component: &Component, text: &[u8]) -> Result<Result<Node, String>> {
-    Ok(component.parse_manifest(text)?.and_then(|manifests::Listing { paths, modes, ids }| {
-        let listing = Listing { paths, modes: modes.into_iter().map(mode_bits).collect(), ids };
-        listing.to_tree().ok_or_else(|| "its paths are not those of one tree".into())
-    }))
+    Ok(component
+        .parse_manifest(text)?
+        .and_then(|manifests::Listing { paths, modes, ids }| {
+            let listing = Listing {
+                paths,
+                modes: modes.into_iter().map(mode_bits).collect(),
+                ids,
+            };
+            listing
+                .to_tree()
+                .ok_or_else(|| "its paths are not those of one tree".into())
+        }))
 }

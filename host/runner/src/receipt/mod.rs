@@ -40,13 +40,18 @@ impl Turn {
     }
 
     pub(crate) fn result_tree(&self, objects: &Objects) -> Result<Option<Node>> {
-        let mut tree = self.changes.as_ref().map(|changes| Node::stored_folder(b"", changes.result_tree));
-        tree.iter_mut().try_for_each(|tree| object::load_all(objects, tree))?;
+        let mut tree = self
+            .changes
+            .as_ref()
+            .map(|changes| Node::stored_folder(b"", changes.result_tree));
+        tree.iter_mut()
+            .try_for_each(|tree| object::load_all(objects, tree))?;
         Ok(tree)
     }
 
     fn refuse_without_receipt(&self) -> Result<()> {
-        self.has_receipt().ok_or_else(|| Error::NoReceipt(self.id.clone()))
+        self.has_receipt()
+            .ok_or_else(|| Error::NoReceipt(self.id.clone()))
     }
 
     pub(crate) fn refuse_leaks(&self, action: &str) -> Result<()> {
@@ -54,6 +59,10 @@ impl Turn {
             return Ok(());
         }
         let hint = "Replace the secret. To go on all the same, add --allow-secrets".into();
-        Err(Error::Refused { action: format!("{action} turn `{}`", self.id), problem: self.leaks.join("; "), hint })
+        Err(Error::Refused {
+            action: format!("{action} turn `{}`", self.id),
+            problem: self.leaks.join("; "),
+            hint,
+        })
     }
 }

@@ -33,7 +33,10 @@ impl NamedSprites<'_> {
             &confine::installed_agents(&self.context.environment),
             project.as_ref(),
         )?;
-        let mut command = Command::new(argv, &confinement.start_dir(project.as_ref().map(|project| &*project.start)));
+        let mut command = Command::new(
+            argv,
+            &confinement.start_dir(project.as_ref().map(|project| &*project.start)),
+        );
         confinement.apply(&mut command);
         let ran = if self.context.capabilities.lossy {
             self.exec_spooled(sprite, &command, stdin, output)
@@ -76,17 +79,19 @@ impl NamedSprites<'_> {
                 Event::Exited(code) => {
                     return match process.exceeded() {
                         None => Ok(code),
-                        Some(Resource::Disk) => {
-                            Err(BackendError::failed("it was stopped, since it used up its disk space"))
-                        }
-                        Some(Resource::Memory) => {
-                            Err(BackendError::failed("it was stopped, since it used up its memory"))
-                        }
+                        Some(Resource::Disk) => Err(BackendError::failed(
+                            "it was stopped, since it used up its disk space",
+                        )),
+                        Some(Resource::Memory) => Err(BackendError::failed(
+                            "it was stopped, since it used up its memory",
+                        )),
                     };
                 }
                 Event::Idle => (0, &[][..]),
             };
-            let shown = output[stream].write_all(bytes).and_then(|()| output[stream].flush());
+            let shown = output[stream]
+                .write_all(bytes)
+                .and_then(|()| output[stream].flush());
             if shown.is_err() || control.is_cancelled() {
                 process.kill()?;
             }
@@ -103,17 +108,30 @@ impl NamedSprites<'_> {
         const SCRIPT: &str = r#"
 mkdir started || { echo "the command was cut short, and is not run twice" >&2; exit 1; }
 xargs -0 -x -a argv sh -c 'job=$PWD; cd "$1"; shift; "$@" <"$job/stdin" >"$job/stdout" 2>"$job/stderr"; echo $?' sh"#;
-        let argv: Vec<u8> =
-            [&command.dir].into_iter().chain(&command.argv).flat_map(|word| word.bytes().chain([0])).collect();
-        let input = files::read_at_most(stdin, MAX_STDIN_BYTES).doing("read the command's input")?;
+        let argv: Vec<u8> = [&command.dir]
+            .into_iter()
+            .chain(&command.argv)
+            .flat_map(|word| word.bytes().chain([0]))
+            .collect();
+        let input =
+            files::read_at_most(stdin, MAX_STDIN_BYTES).doing("read the command's input")?;
         let job = Job::new(&*self.context.backend, sprite);
         let code = files::read_at_most(
-            job.run(SCRIPT, vec![("argv", Contents::Bytes(argv)), ("stdin", Contents::Bytes(input))])?,
+            job.run(
+                SCRIPT,
+                vec![
+                    ("argv", Contents::Bytes(argv)),
+                    ("stdin", Contents::Bytes(input)),
+                ],
+            )?,
             16,
         )?;
         for (name, stream) in ["stdout", "stderr"].into_iter().zip(output) {
             std::io::copy(&mut job.read(name)?, stream)?;
         }
-        String::from_utf8_lossy(&code).trim().parse().map_err(|_| BackendError::failed("the command left no exit code"))
+        String::from_utf8_lossy(&code)
+            .trim()
+            .parse()
+            .map_err(|_| BackendError::failed("the command left no exit code"))
     }
 }

@@ -33,7 +33,12 @@ pub struct NamedSprites<'a> {
 }
 
 impl NamedSprites<'_> {
-    pub fn create_sprite(&self, name: &str, dir: Option<&Path>, lend: &[PathBuf]) -> Result<Vec<Notice>> {
+    pub fn create_sprite(
+        &self,
+        name: &str,
+        dir: Option<&Path>,
+        lend: &[PathBuf],
+    ) -> Result<Vec<Notice>> {
         let _held = self.context.sprites().hold_named_sprite(name)?;
         let exists = self.context.sprites().sprite_exists(name);
         if exists == Some(true) {
@@ -45,10 +50,17 @@ impl NamedSprites<'_> {
             let frozen = location
                 .as_ref()
                 .map(|location| {
-                    confine::freeze(self.context, &mut self.context.component()?.pure()?, location, lend, &mut notices)
+                    confine::freeze(
+                        self.context,
+                        &mut self.context.component()?.pure()?,
+                        location,
+                        lend,
+                        &mut notices,
+                    )
                 })
                 .transpose()?;
-            self.make_named(name, frozen, exists.is_some()).map(|()| notices)
+            self.make_named(name, frozen, exists.is_some())
+                .map(|()| notices)
         })
     }
 
@@ -59,20 +71,31 @@ impl NamedSprites<'_> {
         if is_free {
             // It is of an earlier sprite, which was destroyed from elsewhere.
             self.context.history().forget_sprite(scope, name)?;
-            self.context.sprites().intend_change(name, &SpriteChange::Create)?;
+            self.context
+                .sprites()
+                .intend_change(name, &SpriteChange::Create)?;
         }
-        let made =
-            self.context.sprites().make_sprite(name, None, seed).map_err(Error::sprite("create", name)).and_then(
-                |()| {
-                    self.context.history().forget_unfinished_on(scope, name)?;
-                    self.context.history().save_sprite(&SpriteRecord::new(scope, name, Purpose::Named, project))
-                },
-            );
+        let made = self
+            .context
+            .sprites()
+            .make_sprite(name, None, seed)
+            .map_err(Error::sprite("create", name))
+            .and_then(|()| {
+                self.context.history().forget_unfinished_on(scope, name)?;
+                self.context.history().save_sprite(&SpriteRecord::new(
+                    scope,
+                    name,
+                    Purpose::Named,
+                    project,
+                ))
+            });
         // If either of these fails, the sprite's next holder does it.
         let _ = match made {
-            Ok(()) | Err(Error::Sprite { cause: BackendError::NameTaken, .. }) => {
-                self.context.sprites().note_whole(name)
-            }
+            Ok(())
+            | Err(Error::Sprite {
+                cause: BackendError::NameTaken,
+                ..
+            }) => self.context.sprites().note_whole(name),
             Err(_) if is_free => self.context.sprites().remove_sprite(name),
             Err(_) => Ok(()),
         };
@@ -85,7 +108,10 @@ impl NamedSprites<'_> {
             .context
             .backend
             .list()
-            .map_err(|cause| Error::Service { service: "the backend", problem: cause.to_string() })?;
+            .map_err(|cause| Error::Service {
+                service: "the backend",
+                problem: cause.to_string(),
+            })?;
         names.sort();
         let describe = |name: String| {
             let record = self.context.sprites().sprite_record(&name)?;
@@ -104,9 +130,21 @@ impl NamedSprites<'_> {
         self.context.component()?.check_sprite_name(name)?;
         let _held = self.context.sprites().hold_as_it_is(name)?;
         let failed = || Error::sprite("destroy", name);
-        let is_known = self.context.history().sprite(&self.context.capabilities.scope, name)?.is_some()
+        let is_known = self
+            .context
+            .history()
+            .sprite(&self.context.capabilities.scope, name)?
+            .is_some()
             || !matches!(self.context.sprites().unsettled_change(name), Ok(None));
-        if !is_known && !self.context.backend.list().map_err(failed())?.iter().any(|listed| listed == name) {
+        if !is_known
+            && !self
+                .context
+                .backend
+                .list()
+                .map_err(failed())?
+                .iter()
+                .any(|listed| listed == name)
+        {
             return Err(failed()(BackendError::NoSuchSprite));
         }
         self.context.sprites().remove_sprite(name)
@@ -117,7 +155,11 @@ impl NamedSprites<'_> {
         self.checkpoint_held(&mut self.context.sprites().sprite_record(sprite)?, comment)
     }
 
-    pub(crate) fn checkpoint_held(&self, sprite: &mut SpriteRecord, comment: &str) -> Result<String> {
+    pub(crate) fn checkpoint_held(
+        &self,
+        sprite: &mut SpriteRecord,
+        comment: &str,
+    ) -> Result<String> {
         let id = self
             .context
             .backend

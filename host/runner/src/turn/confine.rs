@@ -29,14 +29,20 @@ pub struct Confinement {
 
 /// The store and the signing key.
 pub(super) fn protected(context: &Context) -> Vec<PathBuf> {
-    [context.home().into()].into_iter().chain(key::supplied_path(&context.environment)).collect()
+    [context.home().into()]
+        .into_iter()
+        .chain(key::supplied_path(&context.environment))
+        .collect()
 }
 
 pub const AGENTS: [&str; 4] = ["claude", "codex", "gemini", "opencode"];
 
 /// For a sandbox in which any of the agents may be started.
 pub fn installed_agents(environment: &Environment) -> Vec<PathBuf> {
-    AGENTS.into_iter().filter_map(|agent| environment.find_program(agent)).collect()
+    AGENTS
+        .into_iter()
+        .filter_map(|agent| environment.find_program(agent))
+        .collect()
 }
 
 /// Admits a project, and stores it as it is now.
@@ -50,10 +56,17 @@ pub fn freeze<I>(
     guest.admit_root(&protected(context), &location.root)?;
     let _whole = recovery::share(&context.store, &location.root, notices)?;
     let manifest_of = |files: &_| manifest::digest_of_project(context, &location.root, files);
-    let frozen = Project::freeze(&context.store, location, lend, context.backend.shares_host().is_some(), manifest_of)?;
+    let frozen = Project::freeze(
+        &context.store,
+        location,
+        lend,
+        context.backend.shares_host().is_some(),
+        manifest_of,
+    )?;
     if !frozen.absent.secrets.is_empty() {
         let message = format!(
-            "Untracked files that look like secrets were left out: {}. `git add` makes one a part of the project, and `--lend PATH` lends it",
+            "Untracked files that look like secrets were left out: {}. `git add` makes one a part \
+             of the project, and `--lend PATH` lends it",
             a_few(&frozen.absent.secrets)
         );
         notices.push(Notice::new("project.secrets_left_out", message));
@@ -71,15 +84,21 @@ pub fn freeze<I>(
 
 /// `project` is the project's root.
 fn resolve_read_root(asked: &Path, project: Option<&Path>) -> Result<PathBuf> {
-    let invalid =
-        |problem: &dyn std::fmt::Display| Error::invalid("read-root", format!("`{}`: {problem}", asked.display()));
+    let invalid = |problem: &dyn std::fmt::Display| {
+        Error::invalid("read-root", format!("`{}`: {problem}", asked.display()))
+    };
     let source = asked.canonicalize().map_err(|error| invalid(&error))?;
-    let overlaps = |special: &&str| source.starts_with(special) || Path::new(special).starts_with(&source);
+    let overlaps =
+        |special: &&str| source.starts_with(special) || Path::new(special).starts_with(&source);
     match project.and_then(|root| source.strip_prefix(root).ok()) {
         Some(inner) if inner == Path::new("") || inner.iter().any(|name| name == ".git") => {
-            Err(invalid(&"it would cover the project's own copy; name the files or folders that are needed"))
+            Err(invalid(
+                &"it would cover the project's own copy; name the files or folders that are needed",
+            ))
         }
-        None if RESERVED.iter().any(overlaps) => Err(invalid(&"it would cover a part of the sandbox itself")),
+        None if RESERVED.iter().any(overlaps) => {
+            Err(invalid(&"it would cover a part of the sandbox itself"))
+        }
         _ => Ok(source),
     }
 }
@@ -95,9 +114,17 @@ impl Confinement {
     ) -> Result<Self> {
         let mut confinement = Self::default();
         let root = project.and_then(|project| project.root.clone());
-        confinement.read_roots =
-            options.read_roots.iter().map(|asked| resolve_read_root(asked, root.as_deref())).collect::<Result<_>>()?;
-        confinement.host_roots = confinement.read_roots.iter().chain(&root).cloned().collect();
+        confinement.read_roots = options
+            .read_roots
+            .iter()
+            .map(|asked| resolve_read_root(asked, root.as_deref()))
+            .collect::<Result<_>>()?;
+        confinement.host_roots = confinement
+            .read_roots
+            .iter()
+            .chain(&root)
+            .cloned()
+            .collect();
         for root in &confinement.host_roots {
             guest.admit_root(&protected(context), root)?;
         }
@@ -113,16 +140,22 @@ impl Confinement {
                 downloads: !options.allow_hosts.is_empty(),
                 admit: &mut |path| guest.admit_root(&protected, path),
             })?;
-            confinement.host_roots.extend(confinement.share.host_roots.iter().cloned());
+            confinement
+                .host_roots
+                .extend(confinement.share.host_roots.iter().cloned());
         }
         Ok(confinement)
     }
 
     /// The folder of a project that commands start in.
     pub fn start_dir(&self, start: Option<&str>) -> String {
-        let Some(start) = start else { return WORK.into() };
+        let Some(start) = start else {
+            return WORK.into();
+        };
         let root = self.share.own_path.as_deref().unwrap_or(Path::new(PROJECT));
-        format!("{}/{start}", root.display()).trim_end_matches('/').into()
+        format!("{}/{start}", root.display())
+            .trim_end_matches('/')
+            .into()
     }
 
     pub fn add_env(&mut self, env: Vec<(String, String)>) {
@@ -137,7 +170,18 @@ impl Confinement {
 
     /// What the sandbox could read that no digest covers, besides the system and its toolchains.
     pub fn unmeasured_inputs(&self) -> Vec<String> {
-        let roots = self.share.view.shared.iter().filter(|shared| self.read_roots.contains(&shared.source));
-        self.share.view.lent.iter().chain(roots).map(|shared| shared.target.to_string_lossy().into()).collect()
+        let roots = self
+            .share
+            .view
+            .shared
+            .iter()
+            .filter(|shared| self.read_roots.contains(&shared.source));
+        self.share
+            .view
+            .lent
+            .iter()
+            .chain(roots)
+            .map(|shared| shared.target.to_string_lossy().into())
+            .collect()
     }
 }

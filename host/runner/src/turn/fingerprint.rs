@@ -10,8 +10,8 @@ use serde_json::{Value, json};
 use super::{Options, model};
 
 impl Options {
-    /// The same for options that ask for the same turn, in this release and in later ones. An option that
-    /// is not set is no part of it, and nor is a secret's value.
+    /// The same for options that ask for the same turn, in this release and in later ones. An
+    /// option that is not set is no part of it, and nor is a secret's value.
     pub fn fingerprint(&self, environment: &Environment) -> Id {
         // Every field is named, so that a new one cannot be forgotten.
         let Self {
@@ -36,11 +36,20 @@ impl Options {
             keep_transcript: _,
             resume_key: _,
         } = self;
-        let Resources { processes, tmp_bytes, memory_bytes, disk_bytes } = resources;
+        let Resources {
+            processes,
+            tmp_bytes,
+            memory_bytes,
+            disk_bytes,
+        } = resources;
         let path = |path: &std::path::PathBuf| path.to_string_lossy().into_owned();
         let key_name = |provider: Provider| variables_of(model::provider(provider)).0;
-        let env =
-            env.iter().map(|variable| (&variable.name, (!variable.is_secret(environment)).then_some(&variable.value)));
+        let env = env.iter().map(|variable| {
+            (
+                &variable.name,
+                (!variable.is_secret(environment)).then_some(&variable.value),
+            )
+        });
         let mut fields = vec![
             ("allowHosts", json!(allow_hosts)),
             ("allowProviderTools", json!(allow_provider_tools)),
@@ -48,7 +57,13 @@ impl Options {
             ("check", json!(check)),
             ("component", json!(component)),
             ("defaultProvider", json!(default_provider.map(key_name))),
-            ("dir", json!(dir.as_ref().map(|dir| path(&dir.canonicalize().unwrap_or_else(|_| dir.clone()))))),
+            (
+                "dir",
+                json!(
+                    dir.as_ref()
+                        .map(|dir| path(&dir.canonicalize().unwrap_or_else(|_| dir.clone())))
+                ),
+            ),
             ("diskBytes", json!(disk_bytes)),
             ("env", json!(env.collect::<Vec<_>>())),
             ("lend", json!(lend.iter().map(path).collect::<Vec<_>>())),
@@ -59,9 +74,15 @@ impl Options {
             ("noCaches", json!(no_caches)),
             ("processes", json!(processes)),
             ("provider", json!(provider.map(key_name))),
-            ("readRoots", json!(read_roots.iter().map(path).collect::<Vec<_>>())),
+            (
+                "readRoots",
+                json!(read_roots.iter().map(path).collect::<Vec<_>>()),
+            ),
             ("systemPrompt", json!(system_prompt)),
-            ("timeoutSeconds", json!(timeout.map(|time| time.as_secs_f64()))),
+            (
+                "timeoutSeconds",
+                json!(timeout.map(|time| time.as_secs_f64())),
+            ),
             ("tmpBytes", json!(tmp_bytes)),
         ];
         fields.retain(|(_, value)| ![Value::Null, json!(false), json!([])].contains(value));
@@ -76,11 +97,22 @@ mod tests {
 
     #[test]
     fn it_has_one_spelling_which_holds_only_what_is_set_and_no_secret() {
-        let secret = Variable { name: "A".into(), value: "hidden".into(), secret: true };
-        let options =
-            Options { check: Some("make".into()), env: vec![secret], keep_transcript: true, ..Options::default() };
+        let secret = Variable {
+            name: "A".into(),
+            value: "hidden".into(),
+            secret: true,
+        };
+        let options = Options {
+            check: Some("make".into()),
+            env: vec![secret],
+            keep_transcript: true,
+            ..Options::default()
+        };
         let environment = Environment::default();
         assert_eq!(Options::default().fingerprint(&environment), Id::of("[]"));
-        assert_eq!(options.fingerprint(&environment), Id::of(r#"[["check","make"],["env",[["A",null]]]]"#));
+        assert_eq!(
+            options.fingerprint(&environment),
+            Id::of(r#"[["check","make"],["env",[["A",null]]]]"#)
+        );
     }
 }

@@ -24,9 +24,16 @@ impl Imports for Fountain {
 
 impl fountain::Host for Fountain {
     fn get(&mut self, path: String, query: Vec<(String, String)>) -> Result<Response, String> {
-        let token = self.0.variable(&[TOKEN]).ok_or(format!("{TOKEN} is not set"))?;
-        let endpoint = self.0.variable(&["FOUNTAIN_ENDPOINT"]).unwrap_or_else(|| DEFAULT_ENDPOINT.into());
-        let mut url = run_agent_gate::base_url("FOUNTAIN_ENDPOINT", &endpoint).map_err(|error| error.to_string())?;
+        let token = self
+            .0
+            .variable(&[TOKEN])
+            .ok_or(format!("{TOKEN} is not set"))?;
+        let endpoint = self
+            .0
+            .variable(&["FOUNTAIN_ENDPOINT"])
+            .unwrap_or_else(|| DEFAULT_ENDPOINT.into());
+        let mut url = run_agent_gate::base_url("FOUNTAIN_ENDPOINT", &endpoint)
+            .map_err(|error| error.to_string())?;
         url.set_path(&format!("{}{path}", url.path().trim_end_matches('/')));
         let client = run_agent_gate::client(&url).map_err(|error| error.to_string())?;
         run_agent_gate::block_on(async {

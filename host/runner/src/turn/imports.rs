@@ -1,4 +1,5 @@
-//! The imports that a full turn has besides `sprites`: the observer, projects and the tool's server.
+//! The imports that a full turn has besides `sprites`: the observer, projects and the tool's
+//! server.
 
 use std::sync::Arc;
 
@@ -30,18 +31,35 @@ impl Imports for Services {
 }
 
 fn tree_id(hex: &str) -> Result<Id, SpriteError> {
-    hex.parse().map_err(|_| SpriteError::Failed("that is not a tree id".into()))
+    hex.parse()
+        .map_err(|_| SpriteError::Failed("that is not a tree id".into()))
 }
 
 impl observer::Host for Services {
     fn report(&mut self, progress: observer::Progress) {
-        let Session { display, options, context, state, known_agent, .. } = &*self.0;
+        let Session {
+            display,
+            options,
+            context,
+            state,
+            known_agent,
+            ..
+        } = &*self.0;
         let mask = |text: String| display.secrets.mask(&text);
         let step = match progress {
             observer::Progress::AgentStarted(sprite) => {
-                display.begin(*known_agent, options.keep_transcript.then(|| context.store.path("cache")).as_deref());
+                display.begin(
+                    *known_agent,
+                    options
+                        .keep_transcript
+                        .then(|| context.store.path("cache"))
+                        .as_deref(),
+                );
 
-                Progress::AgentStarted { turn: lock(state).unfinished.id.clone(), sprite }
+                Progress::AgentStarted {
+                    turn: lock(state).unfinished.id.clone(),
+                    sprite,
+                }
             }
             observer::Progress::CheckStarted => {
                 display.end(false);
@@ -57,19 +75,30 @@ impl observer::Host for Services {
     }
 
     fn spooled(&mut self, stream: OutputStream, bytes: Vec<u8>) {
-        self.0.display.spooled(usize::from(stream == OutputStream::Stderr), &bytes);
+        self.0
+            .display
+            .spooled(usize::from(stream == OutputStream::Stderr), &bytes);
     }
 
     fn stop_requested(&mut self) -> Option<StopReason> {
-        let exhausted = self.0.gateway.as_ref().and_then(|gateway| gateway.exhausted()).map(|budget| match budget {
-            Exhausted::Requests => StopReason::RequestBudget,
-            Exhausted::Tokens => StopReason::TokenBudget,
-        });
+        let exhausted = self
+            .0
+            .gateway
+            .as_ref()
+            .and_then(|gateway| gateway.exhausted())
+            .map(|budget| match budget {
+                Exhausted::Requests => StopReason::RequestBudget,
+                Exhausted::Tokens => StopReason::TokenBudget,
+            });
         let exceeded = self.0.exceeded.get().map(|resource| match resource {
             Resource::Disk => StopReason::Disk,
             Resource::Memory => StopReason::Memory,
         });
-        exceeded.or(exhausted).or(self.0.control.is_cancelled().then_some(StopReason::Cancelled))
+        exceeded.or(exhausted).or(self
+            .0
+            .control
+            .is_cancelled()
+            .then_some(StopReason::Cancelled))
     }
 
     fn observe(&mut self) -> Observations {
@@ -82,9 +111,19 @@ impl observer::Host for Services {
 }
 
 impl projects::Host for Services {
-    fn create(&mut self, name: String, image: Option<String>, seed: Seed, access: Access) -> Result<(), SpriteError> {
+    fn create(
+        &mut self,
+        name: String,
+        image: Option<String>,
+        seed: Seed,
+        access: Access,
+    ) -> Result<(), SpriteError> {
         match seed {
-            Seed::Result(tree) => Ok(self.0.make_with_result(&name, image.as_deref(), tree_id(&tree)?, access)?),
+            Seed::Result(tree) => {
+                Ok(self
+                    .0
+                    .make_with_result(&name, image.as_deref(), tree_id(&tree)?, access)?)
+            }
             Seed::Base => {
                 let seed = lock(&self.0.state).seed.take();
                 Ok(self.0.make(&name, image.as_deref(), seed, access)?)
@@ -107,14 +146,20 @@ impl projects::Host for Services {
 
 impl artifact_server::Host for Services {
     fn start(&mut self, sprite: String) -> Result<Vec<String>, SpriteError> {
-        let tool = self.0.tool.clone().ok_or_else(|| SpriteError::Failed("no tool is mounted".into()))?;
+        let tool = self
+            .0
+            .tool
+            .clone()
+            .ok_or_else(|| SpriteError::Failed("no tool is mounted".into()))?;
         let server = Server::start(self.0.context.backend.clone(), sprite, tool)?;
         Ok(lock(&self.0.state).server.insert(server).command())
     }
 
     fn finish(&mut self) -> Result<Ledger, SpriteError> {
-        let server =
-            lock(&self.0.state).server.take().ok_or_else(|| SpriteError::Failed("no tool is being served".into()))?;
+        let server = lock(&self.0.state)
+            .server
+            .take()
+            .ok_or_else(|| SpriteError::Failed("no tool is being served".into()))?;
         Ok(server.finish()?)
     }
 }

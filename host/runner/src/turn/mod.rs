@@ -57,9 +57,18 @@ impl Turns<'_> {
 
     pub fn validate(&self, request: &Request, options: &Options) -> Result<()> {
         let mut plan = Plan::new(self.context, request, options)?;
-        let project = plan.location.map(|location| Project { root: Some(location.root), ..Project::foreign() });
+        let project = plan.location.map(|location| Project {
+            root: Some(location.root),
+            ..Project::foreign()
+        });
         if project.is_some() || !options.read_roots.is_empty() {
-            Confinement::new(self.context, &mut plan.guest, options, &[], project.as_ref())?;
+            Confinement::new(
+                self.context,
+                &mut plan.guest,
+                options,
+                &[],
+                project.as_ref(),
+            )?;
         }
         Ok(())
     }
@@ -100,7 +109,11 @@ impl Turns<'_> {
         let _span = tracing::info_span!("turn", id).entered();
         let _alive = self.context.history().lock_turn(&id)?;
         let _hold = self.context.store.hold()?;
-        let held = request.sprite_name.as_deref().map(|name| self.context.sprites().hold_sprite(name)).transpose()?;
+        let held = request
+            .sprite_name
+            .as_deref()
+            .map(|name| self.context.sprites().hold_sprite(name))
+            .transpose()?;
         let unfinished = Unfinished {
             id: id.clone(),
             backend: self.context.capabilities.name.clone(),
@@ -118,26 +131,41 @@ impl Turns<'_> {
         self.context.history().save_unfinished(&unfinished)?;
         let mut state = State::new(unfinished, std::mem::take(&mut plan.notices));
         state.held.extend(held);
-        let prepared = self.prepare(request, options, &mut plan, state, secrets, observer, control);
-        let session = prepared.inspect_err(|_| drop(self.context.history().forget_unfinished(&id)))?;
+        let prepared = self.prepare(
+            request, options, &mut plan, state, secrets, observer, control,
+        );
+        let session =
+            prepared.inspect_err(|_| drop(self.context.history().forget_unfinished(&id)))?;
 
-        let Plan { mut settings, guest, .. } = plan;
+        let Plan {
+            mut settings,
+            guest,
+            ..
+        } = plan;
         drop(guest);
         (settings.run_id, settings.project, settings.artifact_tool) =
             (Some(id), session.project.is_some(), session.tool.is_some());
         let store = self.context.store.clone();
         let keeper = Box::new(move |reader| collect::keep_artifact(&store, reader));
         let sprites = Sprites::keeping(session.clone() as Arc<dyn Backend>, keeper);
-        let ran = self.context.component()?.instantiate(sprites, Services(session.clone())).and_then(
-            |Instance { store, exports }| {
-                Ok(exports.run_agent_turn_turns().call_run(store, request, &settings).or_trap()??)
-            },
-        );
+        let ran = self
+            .context
+            .component()?
+            .instantiate(sprites, Services(session.clone()))
+            .and_then(|Instance { store, exports }| {
+                Ok(exports
+                    .run_agent_turn_turns()
+                    .call_run(store, request, &settings)
+                    .or_trap()??)
+            });
         *began = lock(&session.state).started.is_some();
         self.conclude(&session, ran)
     }
 
-    #[expect(clippy::too_many_arguments, reason = "these are the parts of the session")]
+    #[expect(
+        clippy::too_many_arguments,
+        reason = "these are the parts of the session"
+    )]
     fn prepare(
         &self,
         request: &Request,
@@ -151,37 +179,56 @@ impl Turns<'_> {
         if Signer::is_absent(self.context.home(), &self.context.environment)
             && !self.context.history().turns(None, 1)?.is_empty()
         {
-            let message = "A new signing key was made. Earlier turns were signed by another, and need it as --key";
+            let message = "A new signing key was made. Earlier turns were signed by another, and \
+                           need it as --key";
             state.notices.push(Notice::new("key.new", message.into()));
         }
         let signer = self.context.signer()?;
         let project = match (&request.sprite_name, &plan.location) {
             (Some(name), location) => self.reuse(name, location.is_some(), &mut state)?,
             (None, Some(location)) => {
-                let frozen =
-                    confine::freeze(self.context, &mut plan.guest, location, &options.lend, &mut state.notices)?;
+                let frozen = confine::freeze(
+                    self.context,
+                    &mut plan.guest,
+                    location,
+                    &options.lend,
+                    &mut state.notices,
+                )?;
                 (state.seed, state.base_manifest) = (Some(frozen.seed), Some(frozen.manifest));
                 state.left_out = [frozen.absent.ignored, frozen.absent.secrets].concat();
                 Some(frozen.project)
             }
             (None, None) => None,
         };
-        if let (Some(asked), Some(kept)) = (&plan.location, project.as_ref().and_then(|project| project.root.as_ref()))
-            && asked.root != *kept
+        if let (Some(asked), Some(kept)) = (
+            &plan.location,
+            project.as_ref().and_then(|project| project.root.as_ref()),
+        ) && asked.root != *kept
         {
             state.notices.push(Notice::new(
                 "sprite.keeps_project",
-                format!("The sprite has its own copy of `{}`, and the turn ran on that", kept.display()),
+                format!(
+                    "The sprite has its own copy of `{}`, and the turn ran on that",
+                    kept.display()
+                ),
             ));
         }
         state.unfinished.project = project.as_ref().and_then(|project| project.root.clone());
-        let mut confinement =
-            Confinement::new(self.context, &mut plan.guest, options, &plan.programs, project.as_ref())?;
+        let mut confinement = Confinement::new(
+            self.context,
+            &mut plan.guest,
+            options,
+            &plan.programs,
+            project.as_ref(),
+        )?;
 
         let network = self.context.capabilities.network;
         let gate = (network == Network::Gateway).then(|| Gate::new(plan.egress.clone()));
         confinement.add_env(gate.iter().flat_map(Gate::env).collect());
-        let budget = Budget { requests: options.max_requests, tokens: options.max_tokens };
+        let budget = Budget {
+            requests: options.max_requests,
+            tokens: options.max_tokens,
+        };
         let gateway = plan
             .upstream
             .clone()
@@ -202,25 +249,42 @@ impl Turns<'_> {
                 host_roots: &confinement.host_roots,
             };
             let invalid = |error: Error| {
-                let message =
-                    format!("The Artifact tool is off, since `{}` cannot be used. {error}", declaration.display());
+                let message = format!(
+                    "The Artifact tool is off, since `{}` cannot be used. {error}",
+                    declaration.display()
+                );
                 // Now, while the turn can still be stopped at no cost.
                 observer.progress(&Progress::Warning(message.clone()));
-                Notice { code: "config.artifact_host_invalid".into(), audience: Audience::Operator, message }
+                Notice {
+                    code: "config.artifact_host_invalid".into(),
+                    audience: Audience::Operator,
+                    message,
+                }
             };
             let approver = observer.clone();
-            let mounted = Mounted::new(self.context, &mount, Box::new(move |consent| approver.approve(consent)));
+            let mounted = Mounted::new(
+                self.context,
+                &mount,
+                Box::new(move |consent| approver.approve(consent)),
+            );
             mounted
                 .inspect(|_| observer.artifact_tool_mounted(mount.run))
                 .map_err(|error| state.notices.push(invalid(error)))
                 .ok()
         });
-        let keys: Vec<String> =
-            provider::key_variables().filter_map(|name| self.context.environment.variable(&[name])).collect();
-        let passes_key = options.env.iter().any(|variable| keys.iter().any(|key| variable.value.contains(key)));
+        let keys: Vec<String> = provider::key_variables()
+            .filter_map(|name| self.context.environment.variable(&[name]))
+            .collect();
+        let passes_key = options
+            .env
+            .iter()
+            .any(|variable| keys.iter().any(|key| variable.value.contains(key)));
         let key_in_sprite = (plan.upstream.is_some() && gate.is_none()) || passes_key;
-        state.unfinished.had_secrets =
-            key_in_sprite || plan.known_variables.iter().any(|variable| variable.is_secret(&self.context.environment));
+        state.unfinished.had_secrets = key_in_sprite
+            || plan
+                .known_variables
+                .iter()
+                .any(|variable| variable.is_secret(&self.context.environment));
         let tool = tool.map(|tool| Arc::new(Mutex::new(tool)));
         tool.iter().for_each(|tool| control.attach(tool));
 
@@ -251,31 +315,46 @@ impl Turns<'_> {
 
     fn usable_sprite(&self, name: &str) -> Result<SpriteRecord> {
         let sprite = self.context.sprites().sprite_record(name)?;
-        if sprite.is_left_over() { Err(Error::sprite("use", name)(BackendError::NoSuchSprite)) } else { Ok(sprite) }
+        if sprite.is_left_over() {
+            Err(Error::sprite("use", name)(BackendError::NoSuchSprite))
+        } else {
+            Ok(sprite)
+        }
     }
 
-    /// The project of a sprite that is reused. `wanted` says to look for one in a sprite made elsewhere.
+    /// The project of a sprite that is reused. `wanted` says to look for one in a sprite made
+    /// elsewhere.
     fn reuse(&self, name: &str, wanted: bool, state: &mut State) -> Result<Option<Project>> {
         let mut sprite = self.usable_sprite(name)?;
         for earlier in self.context.history().begun_on(&sprite.scope, name)? {
             let message = format!(
-                "This turn builds on the work of turn {0}, which was cut short; `run-agent rollback {0}` undoes both",
+                "This turn builds on the work of turn {0}, which was cut short; `run-agent \
+                 rollback {0}` undoes both",
                 earlier.id
             );
-            state.notices.push(Notice::new("sprite.unfinished_turn", message));
+            state
+                .notices
+                .push(Notice::new("sprite.unfinished_turn", message));
         }
         if sprite.purpose != Purpose::Foreign {
-            // This turn's patch will not hold that work. If it cannot be stored, the sprite keeps it.
+            // This turn's patch will not hold that work. If it cannot be stored, the sprite keeps
+            // it.
             let _ = self.context.salvage().salvage(&mut sprite);
         }
         if sprite.purpose == Purpose::Turn {
             sprite.purpose = Purpose::Inspection;
         }
         if sprite.own_policy.is_some() {
-            self.context.sprites().stop_orphans(name).map_err(Error::sprite("stop an earlier agent in", name))?;
+            self.context
+                .sprites()
+                .stop_orphans(name)
+                .map_err(Error::sprite("stop an earlier agent in", name))?;
         }
         let unknown = sprite.purpose == Purpose::Foreign && wanted;
-        let project = sprite.project.clone().or_else(|| unknown.then(Project::foreign));
+        let project = sprite
+            .project
+            .clone()
+            .or_else(|| unknown.then(Project::foreign));
         state.sprite = Some(sprite);
         Ok(project)
     }
@@ -284,34 +363,55 @@ impl Turns<'_> {
         let mut state = lock(&session.state);
         state.server = None;
         let id = state.unfinished.id.clone();
-        let aftermath = if let Err(Error::Broken(broken)) = &ran { Some(&broken.aftermath) } else { None };
-        let half_done = matches!(ran, Err(Error::Component(_))) || matches!(aftermath, Some(Aftermath::UndoFailed(_)));
+        let aftermath = if let Err(Error::Broken(broken)) = &ran {
+            Some(&broken.aftermath)
+        } else {
+            None
+        };
+        let half_done = matches!(ran, Err(Error::Component(_)))
+            || matches!(aftermath, Some(Aftermath::UndoFailed(_)));
         let mut late = Vec::new();
         if let Some(sprite) = &mut state.sprite {
-            if matches!(sprite.purpose, Purpose::Turn | Purpose::Inspection) && aftermath == Some(&Aftermath::Kept) {
+            if matches!(sprite.purpose, Purpose::Turn | Purpose::Inspection)
+                && aftermath == Some(&Aftermath::Kept)
+            {
                 sprite.purpose = Purpose::Uncollected;
                 let _ = self.context.history().save_sprite(sprite);
             }
             // An agent that may still be running stays under the turn's policy.
             if !half_done && let Err(cause) = self.context.sprites().return_policy(sprite) {
                 let message = format!(
-                    "The sprite `{}` still has this turn's network policy ({cause}); `run-agent gc` tries again",
+                    "The sprite `{}` still has this turn's network policy ({cause}); `run-agent \
+                     gc` tries again",
                     sprite.name
                 );
                 late.push(Notice::new("sprite.policy_not_restored", message));
             }
         }
-        // A turn that may have left something half done, or whose work is only in its sprite, stays on record.
+        // A turn that may have left something half done, or whose work is only in its sprite, stays
+        // on record.
         if half_done || aftermath == Some(&Aftermath::Kept) {
-            let _ = self.context.history().save_unfinished(&Unfinished { reported: true, ..state.unfinished.clone() });
+            let _ = self.context.history().save_unfinished(&Unfinished {
+                reported: true,
+                ..state.unfinished.clone()
+            });
         } else if ran.is_err() {
             let _ = self.context.history().forget_unfinished(&id);
         }
         state.held.clear();
 
         let outcome = ran?;
-        let mut turn = state.turn.take().ok_or_else(|| Error::Component("it did not hand over its outcome".into()))?;
-        late.extend(outcome.notices.into_iter().map(Notice::from).filter(|notice| !turn.notices.contains(notice)));
+        let mut turn = state
+            .turn
+            .take()
+            .ok_or_else(|| Error::Component("it did not hand over its outcome".into()))?;
+        late.extend(
+            outcome
+                .notices
+                .into_iter()
+                .map(Notice::from)
+                .filter(|notice| !turn.notices.contains(notice)),
+        );
         if !late.is_empty() || turn.sprite_kept != outcome.sprite_kept {
             turn.notices.append(&mut late);
             turn.sprite_kept = outcome.sprite_kept;

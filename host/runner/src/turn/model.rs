@@ -12,7 +12,14 @@ pub fn provider(provider: types::Provider) -> Provider {
     }
 }
 
-pub fn access(ModelAccess { provider, base_url, key, kind }: ModelAccess) -> turns::ModelAccess {
+pub fn access(
+    ModelAccess {
+        provider,
+        base_url,
+        key,
+        kind,
+    }: ModelAccess,
+) -> turns::ModelAccess {
     let provider = match provider {
         Provider::Anthropic => types::Provider::Anthropic,
         Provider::OpenAI => types::Provider::Openai,
@@ -23,10 +30,27 @@ pub fn access(ModelAccess { provider, base_url, key, kind }: ModelAccess) -> tur
         KeyKind::BearerToken => turns::KeyKind::BearerToken,
         KeyKind::Subscription => turns::KeyKind::Subscription,
     };
-    turns::ModelAccess { provider, base_url, key, kind }
+    turns::ModelAccess {
+        provider,
+        base_url,
+        key,
+        kind,
+    }
 }
 
 pub fn usage(gateway: &Gateway) -> observer::Usage {
-    let Usage { models, requests, input_tokens, output_tokens, uncounted_replies } = gateway.usage();
-    observer::Usage { models, requests, input_tokens, output_tokens, uncounted_replies }
+    let Usage {
+        models,
+        requests,
+        input_tokens,
+        output_tokens,
+        uncounted_replies,
+    } = gateway.usage();
+    observer::Usage {
+        models,
+        requests,
+        input_tokens,
+        output_tokens,
+        uncounted_replies,
+    }
 }

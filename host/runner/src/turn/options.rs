@@ -78,7 +78,8 @@ impl Variable {
     /// one, or its value is that of a secret in `environment`.
     pub fn is_secret(&self, environment: &Environment) -> bool {
         let is_named_so_outside = |(name, value): (&OsStr, &OsStr)| {
-            *value == *self.value && secrets::is_secret_setting(&name.to_string_lossy(), &self.value)
+            *value == *self.value
+                && secrets::is_secret_setting(&name.to_string_lossy(), &self.value)
         };
         self.secret
             || secrets::is_secret_setting(&self.name, &self.value)
@@ -136,7 +137,10 @@ pub struct Control {
 impl Control {
     /// A control that is cancelled when the flag is set, as by a signal handler.
     pub fn with_flag(cancelled: Arc<AtomicBool>) -> Self {
-        Self { cancelled, tool: Arc::default() }
+        Self {
+            cancelled,
+            tool: Arc::default(),
+        }
     }
 
     /// Stops the agent. Its partial work is still collected and attested.
@@ -152,9 +156,9 @@ impl Control {
     /// Lets the running turn publish files from one more folder of its sandbox. This mounts
     /// nothing. It is refused if the folder overlaps the artifact store.
     pub fn grant_read_root(&self, root: &Path) -> Result<()> {
-        let tool = lock(&self.tool)
-            .upgrade()
-            .ok_or_else(|| Error::invalid("read-root", "no turn with the Artifact tool is running"))?;
+        let tool = lock(&self.tool).upgrade().ok_or_else(|| {
+            Error::invalid("read-root", "no turn with the Artifact tool is running")
+        })?;
         lock(&tool).grant_read_root(&files::resolve(root).at("resolve", root)?)
     }
 

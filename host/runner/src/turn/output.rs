@@ -25,7 +25,12 @@ pub struct Lines {
 impl Lines {
     /// A quiet stream shows nothing until it ends.
     pub fn new(quiet: bool) -> Self {
-        let counted_at = Instant::now() + if quiet { Duration::from_secs(1 << 30) } else { Duration::ZERO };
+        let counted_at = Instant::now()
+            + if quiet {
+                Duration::from_secs(1 << 30)
+            } else {
+                Duration::ZERO
+            };
         Self {
             line: Vec::new(),
             allowance: if quiet { 0 } else { BURST_LINES },
@@ -38,10 +43,12 @@ impl Lines {
 
     pub fn feed(&mut self, mut bytes: &[u8], show: &mut impl FnMut(&[u8])) {
         self.position += bytes.len() as u64;
-        let earned = (self.counted_at.elapsed().as_millis() / LINE_EVERY.as_millis()).min(BURST_LINES.into()) as u32;
+        let earned = (self.counted_at.elapsed().as_millis() / LINE_EVERY.as_millis())
+            .min(BURST_LINES.into()) as u32;
         // After a flood, lines come back a screenful at a time.
         if earned >= 25 {
-            (self.allowance, self.counted_at) = ((self.allowance + earned).min(BURST_LINES), Instant::now());
+            (self.allowance, self.counted_at) =
+                ((self.allowance + earned).min(BURST_LINES), Instant::now());
         }
         while self.allowance > 0 && !bytes.is_empty() {
             let end = memchr::memchr(b'\n', bytes);
@@ -55,15 +62,18 @@ impl Lines {
                 }
                 continue;
             }
-            self.line.extend_from_slice(&piece[..piece.len().min(KEPT_LINE_BYTES - self.line.len())]);
+            self.line
+                .extend_from_slice(&piece[..piece.len().min(KEPT_LINE_BYTES - self.line.len())]);
             if end.is_some() {
                 show(&std::mem::take(&mut self.line));
                 self.allowance -= 1;
             }
         }
         self.skipped_bytes += bytes.len() as u64;
-        self.skipped.extend_from_slice(&bytes[bytes.len().saturating_sub(TAIL_BYTES)..]);
-        self.skipped.drain(..self.skipped.len().saturating_sub(TAIL_BYTES));
+        self.skipped
+            .extend_from_slice(&bytes[bytes.len().saturating_sub(TAIL_BYTES)..]);
+        self.skipped
+            .drain(..self.skipped.len().saturating_sub(TAIL_BYTES));
     }
 
     fn report_skipped(&mut self, but_bytes: usize, show: &mut impl FnMut(&[u8])) {
@@ -102,16 +112,24 @@ mod tests {
     #[test]
     fn lines_are_joined_across_reads() {
         for quiet in [false, true] {
-            assert_eq!(shown(quiet, &[b"a sec", b"ret\nlast"]), ["a secret", "last"]);
+            assert_eq!(
+                shown(quiet, &[b"a sec", b"ret\nlast"]),
+                ["a secret", "last"]
+            );
         }
     }
 
     #[test]
     fn a_flood_keeps_its_start_and_its_end() {
-        let flood: String = (0..100_000).map(|number| format!("line {number}\n")).collect();
+        let flood: String = (0..100_000)
+            .map(|number| format!("line {number}\n"))
+            .collect();
         let lines = shown(false, &[flood.as_bytes()]);
         assert!(lines.len() < 1000);
-        assert_eq!((lines[0].as_str(), lines[lines.len() - 1].as_str()), ("line 0", "line 99999"));
+        assert_eq!(
+            (lines[0].as_str(), lines[lines.len() - 1].as_str()),
+            ("line 0", "line 99999")
+        );
         assert!(lines[BURST_LINES as usize].ends_with("bytes not shown]"));
     }
 }

@@ -42,7 +42,8 @@ impl Plan {
         let _span = tracing::debug_span!("plan").entered();
         let capabilities = &context.capabilities;
         let component = context.component()?;
-        let mut guest = component.instantiate(Sprites::new(None), Fountain(context.environment.clone()))?;
+        let mut guest =
+            component.instantiate(Sprites::new(None), Fountain(context.environment.clone()))?;
         let turns = guest.exports.run_agent_turn_turns();
         let defaults = turns
             .call_default_settings(
@@ -54,16 +55,19 @@ impl Plan {
         let mut settings = Settings {
             lossy: capabilities.lossy,
             images: capabilities.images,
-            timeout_ms: options
-                .timeout
-                .map_or(defaults.timeout_ms, |timeout| timeout.as_millis().try_into().unwrap_or(u64::MAX)),
+            timeout_ms: options.timeout.map_or(defaults.timeout_ms, |timeout| {
+                timeout.as_millis().try_into().unwrap_or(u64::MAX)
+            }),
             component_digest: Some(component.digest().into()),
             model: options.model.clone(),
             system_prompt: options.system_prompt.clone(),
             env: options
                 .env
                 .iter()
-                .map(|variable| Variable { name: variable.name.clone(), value: variable.value.clone() })
+                .map(|variable| Variable {
+                    name: variable.name.clone(),
+                    value: variable.value.clone(),
+                })
                 .collect(),
             limits: AskedLimits {
                 max_requests: options.max_requests,
@@ -76,21 +80,32 @@ impl Plan {
             project: options.dir.is_some() || request.sprite_name.is_some(),
             ..defaults
         };
-        let needs = turns.call_plan(&mut guest.store, request, &settings).or_trap()?.map_err(|error| match error {
-            TurnError::LookupFailed(_) if context.environment.variable(&[fountain::TOKEN]).is_none() => {
-                Error::MissingVariable { variable: fountain::TOKEN, purpose: "a fountain agent" }
-            }
-            TurnError::LookupFailed(problem) => Error::Service {
-                service: "fountain",
-                problem: format!("{problem}; check {} and FOUNTAIN_ENDPOINT", fountain::TOKEN),
-            },
-            error => error.into(),
-        })?;
+        let needs = turns
+            .call_plan(&mut guest.store, request, &settings)
+            .or_trap()?
+            .map_err(|error| match error {
+                TurnError::LookupFailed(_)
+                    if context.environment.variable(&[fountain::TOKEN]).is_none() =>
+                {
+                    Error::MissingVariable {
+                        variable: fountain::TOKEN,
+                        purpose: "a fountain agent",
+                    }
+                }
+                TurnError::LookupFailed(problem) => Error::Service {
+                    service: "fountain",
+                    problem: format!("{problem}; check {} and FOUNTAIN_ENDPOINT", fountain::TOKEN),
+                },
+                error => error.into(),
+            })?;
 
         refuse_missing_program(context, request, &needs)?;
-        let commands = [needs.program.as_ref().unwrap_or(&request.agent)].into_iter().chain(&options.check);
-        let first_words =
-            commands.filter_map(|command| command.split_whitespace().next()).filter(|word| !word.contains('/'));
+        let commands = [needs.program.as_ref().unwrap_or(&request.agent)]
+            .into_iter()
+            .chain(&options.check);
+        let first_words = commands
+            .filter_map(|command| command.split_whitespace().next())
+            .filter(|word| !word.contains('/'));
         let programs = first_words
             .filter(|_| context.backend.shares_host().is_some())
             .filter_map(|word| context.environment.find_program(word))
@@ -103,8 +118,18 @@ impl Plan {
                 _ => upstream.direct_access(),
             })
             .map(model::access);
-        let fountain_hosts = needs.fountain_agent.iter().flat_map(|agent| &agent.allowed_hosts);
-        let egress = Policy::parse(&options.allow_hosts.iter().chain(fountain_hosts).cloned().collect::<Vec<_>>())?;
+        let fountain_hosts = needs
+            .fountain_agent
+            .iter()
+            .flat_map(|agent| &agent.allowed_hosts);
+        let egress = Policy::parse(
+            &options
+                .allow_hosts
+                .iter()
+                .chain(fountain_hosts)
+                .cloned()
+                .collect::<Vec<_>>(),
+        )?;
         refuse_unenforceable(context, options, &egress)?;
         settings.fountain_agent = needs.fountain_agent;
 
@@ -113,8 +138,10 @@ impl Plan {
             return Err(Error::invalid("lend", "there is no project to lend from"));
         }
         let mut notices = unhonoured(context, request, options);
-        let earlier =
-            request.sprite_name.as_deref().map_or_default(|name| earlier_secrets(context, name, options, &mut notices));
+        let earlier = request
+            .sprite_name
+            .as_deref()
+            .map_or_default(|name| earlier_secrets(context, name, options, &mut notices));
         Ok(Self {
             guest,
             settings,
@@ -129,7 +156,8 @@ impl Plan {
     }
 }
 
-/// A tool may have saved one in the sprite's home. No value is stored, so each is read from the environment again.
+/// A tool may have saved one in the sprite's home. No value is stored, so each is read from the
+/// environment again.
 fn earlier_secrets(
     context: &Context,
     sprite: &str,
@@ -137,18 +165,28 @@ fn earlier_secrets(
     notices: &mut Vec<Notice>,
 ) -> Vec<super::Variable> {
     // If the record cannot be read, the turn says so once it holds the sprite.
-    let names = context.sprites().sprite_record(sprite).map_or_default(|record| record.secrets);
-    let names = names.into_iter().filter(|name| !options.env.iter().any(|given| given.name == *name));
+    let names = context
+        .sprites()
+        .sprite_record(sprite)
+        .map_or_default(|record| record.secrets);
+    let names = names
+        .into_iter()
+        .filter(|name| !options.env.iter().any(|given| given.name == *name));
     let (mut found, mut missing) = (Vec::new(), Vec::new());
     for name in names {
         match context.environment.variable(&[&name]) {
-            Some(value) => found.push(super::Variable { name, value, secret: true }),
+            Some(value) => found.push(super::Variable {
+                name,
+                value,
+                secret: true,
+            }),
             None => missing.push(name),
         }
     }
     if !missing.is_empty() {
         let message = format!(
-            "An earlier turn in this sprite had secrets that are not set now, so this turn's work was not searched for them: {}",
+            "An earlier turn in this sprite had secrets that are not set now, so this turn's work \
+             was not searched for them: {}",
             a_few(&missing)
         );
         notices.push(Notice::new("secret.not_searched", message));
@@ -157,15 +195,24 @@ fn earlier_secrets(
 }
 
 fn refuse_missing_program(context: &Context, request: &Request, needs: &Needs) -> Result<()> {
-    if let Some(suggestion) =
-        needs.resembles.clone().filter(|_| context.environment.find_program(&request.agent).is_none())
+    if let Some(suggestion) = needs
+        .resembles
+        .clone()
+        .filter(|_| context.environment.find_program(&request.agent).is_none())
     {
-        return Err(Error::UnknownAgent { agent: request.agent.clone(), suggestion });
+        return Err(Error::UnknownAgent {
+            agent: request.agent.clone(),
+            suggestion,
+        });
     }
     match needs.program.clone().filter(|program| {
-        context.backend.shares_host().is_some() && context.environment.find_program(program).is_none()
+        context.backend.shares_host().is_some()
+            && context.environment.find_program(program).is_none()
     }) {
-        Some(program) => Err(Error::MissingProgram { program, install: needs.install.clone().unwrap_or_default() }),
+        Some(program) => Err(Error::MissingProgram {
+            program,
+            install: needs.install.clone().unwrap_or_default(),
+        }),
         None => Ok(()),
     }
 }
@@ -174,7 +221,12 @@ fn find_upstream(context: &Context, options: &Options, needs: &Needs) -> Result<
     let suits = |provider: &_| needs.providers.is_empty() || needs.providers.contains(provider);
     let providers = match options.provider.or(options.default_provider.filter(suits)) {
         Some(asked) if suits(&asked) => vec![asked],
-        Some(_) => return Err(Error::invalid("provider", "this agent or model works with another provider")),
+        Some(_) => {
+            return Err(Error::invalid(
+                "provider",
+                "this agent or model works with another provider",
+            ));
+        }
         None => needs.providers.clone(),
     };
     let providers: Vec<_> = providers.into_iter().map(model::provider).collect();
@@ -188,17 +240,36 @@ fn refuse_unenforceable(context: &Context, options: &Options, egress: &Policy) -
     let network = capabilities.network;
     let remote = matches!(network, Network::Policy | Network::Unmanaged);
 
-    let on_host = context.backend.shares_host().and_then(|host| host.unenforceable(options.resources));
+    let on_host = context
+        .backend
+        .shares_host()
+        .and_then(|host| host.unenforceable(options.resources));
     let refused = [
         (remote && options.max_requests.is_some(), "--max-requests"),
         (remote && options.max_tokens.is_some(), "--max-tokens"),
-        (remote && options.resources != Resources::default(), "--max-processes, --tmp-size, --disk-size or --memory"),
-        (remote && egress.allowed.iter().any(|rule| matches!(rule.ports, Ports::One(_))), "a port in --allow-host"),
-        (network == Network::Unmanaged && !egress.allowed.is_empty(), "--allow-host"),
+        (
+            remote && options.resources != Resources::default(),
+            "--max-processes, --tmp-size, --disk-size or --memory",
+        ),
+        (
+            remote
+                && egress
+                    .allowed
+                    .iter()
+                    .any(|rule| matches!(rule.ports, Ports::One(_))),
+            "a port in --allow-host",
+        ),
+        (
+            network == Network::Unmanaged && !egress.allowed.is_empty(),
+            "--allow-host",
+        ),
         (on_host.is_some(), on_host.unwrap_or_default()),
     ];
     match refused.into_iter().find(|(is_refused, _)| *is_refused) {
-        Some((_, limit)) => Err(Error::Unenforceable { backend: capabilities.name.clone(), limit: limit.into() }),
+        Some((_, limit)) => Err(Error::Unenforceable {
+            backend: capabilities.name.clone(),
+            limit: limit.into(),
+        }),
         None => Ok(()),
     }
 }
@@ -215,13 +286,20 @@ fn unhonoured(context: &Context, request: &Request, options: &Options) -> Vec<No
         (
             !options.lend.is_empty() && reused,
             "sprite.keeps_project",
-            "A reused sprite keeps the project that it has, so --lend was not used; `sprite create` takes it".into(),
+            "A reused sprite keeps the project that it has, so --lend was not used; `sprite \
+             create` takes it"
+                .into(),
         ),
     ];
-    notices.into_iter().filter(|(applies, ..)| *applies).map(|(_, code, message)| Notice::new(code, message)).collect()
+    notices
+        .into_iter()
+        .filter(|(applies, ..)| *applies)
+        .map(|(_, code, message)| Notice::new(code, message))
+        .collect()
 }
 
-/// The policy as a backend's rules. No rules at all would allow everything, so they end in a denial.
+/// The policy as a backend's rules. No rules at all would allow everything, so they end in a
+/// denial.
 pub fn network_rules(egress: &Policy, model: Option<&Upstream>) -> Vec<NetworkRule> {
     let rule = |domain: &str, action: &str| NetworkRule {
         domain: Some(domain.into()),
@@ -229,7 +307,16 @@ pub fn network_rules(egress: &Policy, model: Option<&Upstream>) -> Vec<NetworkRu
         include: None,
     };
     let model_host = model.and_then(|upstream| egress::normalize(upstream.base.host_str()?));
-    let hosts: Vec<&String> = egress.allowed.iter().map(|allowed| &allowed.host).chain(&model_host).collect();
+    let hosts: Vec<&String> = egress
+        .allowed
+        .iter()
+        .map(|allowed| &allowed.host)
+        .chain(&model_host)
+        .collect();
     let denial = (!hosts.iter().any(|host| *host == "*")).then(|| rule("*", "deny"));
-    hosts.into_iter().map(|host| rule(host, "allow")).chain(denial).collect()
+    hosts
+        .into_iter()
+        .map(|host| rule(host, "allow"))
+        .chain(denial)
+        .collect()
 }

@@ -60,14 +60,19 @@ impl Turns<'_> {
         let mut found = Exposures::default();
         let project = match (&request.sprite_name, &plan.location) {
             (Some(name), _) => {
-                found.add(Access::Copy, format!("the sprite {name}"), "its own files, with the project that it has");
+                found.add(
+                    Access::Copy,
+                    format!("the sprite {name}"),
+                    "its own files, with the project that it has",
+                );
                 if self.context.sprites().sprite_exists(name) == Some(false) {
                     return Err(Error::sprite("use", name)(BackendError::NoSuchSprite));
                 }
                 self.usable_sprite(name)?.project
             }
             (None, Some(location)) => {
-                plan.guest.admit_root(&confine::protected(self.context), &location.root)?;
+                plan.guest
+                    .admit_root(&confine::protected(self.context), &location.root)?;
                 let can_lend = self.context.backend.shares_host().is_some();
                 let (project, absent) = Project::look_at(location, &options.lend, can_lend)?;
                 found.add_project(location, &project, &absent);
@@ -75,7 +80,13 @@ impl Turns<'_> {
             }
             (None, None) => None,
         };
-        let confinement = Confinement::new(self.context, &mut plan.guest, options, &plan.programs, project.as_ref())?;
+        let confinement = Confinement::new(
+            self.context,
+            &mut plan.guest,
+            options,
+            &plan.programs,
+            project.as_ref(),
+        )?;
         confinement
             .share
             .view
@@ -86,13 +97,16 @@ impl Turns<'_> {
         for (name, _) in &confinement.share.env {
             found.add(Access::Variable, name.clone(), "your toolchains need it");
         }
-        options
-            .env
-            .iter()
-            .for_each(|variable| found.add_variable(variable, variable.is_secret(&self.context.environment)));
+        options.env.iter().for_each(|variable| {
+            found.add_variable(variable, variable.is_secret(&self.context.environment))
+        });
         found.add_network(&plan, options, self.context.capabilities.network);
         if let Some(declaration) = &options.artifact_host {
-            found.add(Access::Network, "the Artifact tool".into(), &format!("declared in {}", declaration.display()));
+            found.add(
+                Access::Network,
+                "the Artifact tool".into(),
+                &format!("declared in {}", declaration.display()),
+            );
         }
         found.0.sort_by_key(|exposure| exposure.access);
         Ok(found.0)
@@ -101,7 +115,11 @@ impl Turns<'_> {
 
 impl Exposures {
     fn add(&mut self, access: Access, what: String, reason: &str) {
-        self.0.push(Exposure { access, what, reason: reason.into() });
+        self.0.push(Exposure {
+            access,
+            what,
+            reason: reason.into(),
+        });
     }
 
     fn add_path(&mut self, access: Access, path: &Path, reason: &str) {
@@ -109,18 +127,41 @@ impl Exposures {
     }
 
     fn add_project(&mut self, location: &Location, project: &Project, absent: &Absent) {
-        let (root, history) = (&location.root, if location.is_git { ", and its git history" } else { "" });
-        self.add_path(Access::Copy, root, &format!("the project's files that are not ignored{history}"));
+        let (root, history) = (
+            &location.root,
+            if location.is_git {
+                ", and its git history"
+            } else {
+                ""
+            },
+        );
+        self.add_path(
+            Access::Copy,
+            root,
+            &format!("the project's files that are not ignored{history}"),
+        );
         for path in &absent.secrets {
-            self.add_path(Access::Hidden, &root.join(as_path(path)), "it is untracked, and looks like a secret");
+            self.add_path(
+                Access::Hidden,
+                &root.join(as_path(path)),
+                "it is untracked, and looks like a secret",
+            );
         }
         let is_lent = |path: &&Path| project.lent.paths().any(|lent| path.starts_with(lent));
-        let mut ignored = absent.ignored.iter().map(|path| as_path(path)).filter(|path| !is_lent(path));
+        let mut ignored = absent
+            .ignored
+            .iter()
+            .map(|path| as_path(path))
+            .filter(|path| !is_lent(path));
         for path in ignored.by_ref().take(MOST_IGNORED_LISTED) {
             self.add_path(Access::Hidden, &root.join(path), "it is ignored");
         }
         if let more @ 1.. = ignored.count() {
-            self.add(Access::Hidden, format!("{more} more paths"), "they are ignored");
+            self.add(
+                Access::Hidden,
+                format!("{more} more paths"),
+                "they are ignored",
+            );
         }
     }
 
@@ -128,8 +169,12 @@ impl Exposures {
         let (access, path) = match shared.form {
             Form::CopyOnWrite => (Access::Lent, &shared.source),
             // This is the store's copy of a part of `/etc`, which the links into it name.
-            Form::ReadOnly if shared.target.is_absolute() && shared.target != shared.source => return,
-            Form::Link(_) if shared.target.starts_with("/etc") => (Access::Filtered, &shared.target),
+            Form::ReadOnly if shared.target.is_absolute() && shared.target != shared.source => {
+                return;
+            }
+            Form::Link(_) if shared.target.starts_with("/etc") => {
+                (Access::Filtered, &shared.target)
+            }
             Form::System | Form::ReadOnly => (Access::Read, &shared.source),
             Form::Text(_) => (Access::Filtered, &shared.source),
             // These show nothing that another line does not.
@@ -137,17 +182,29 @@ impl Exposures {
         };
         self.add_path(access, path, &shared.reason);
         for hidden in &shared.hidden {
-            let access = if hidden.stand_in.as_ref().is_some_and(|text| !text.is_empty()) {
+            let access = if hidden
+                .stand_in
+                .as_ref()
+                .is_some_and(|text| !text.is_empty())
+            {
                 Access::Filtered
             } else {
                 Access::Hidden
             };
-            self.add_path(access, &shared.source.join(&hidden.path), "it can hold a login");
+            self.add_path(
+                access,
+                &shared.source.join(&hidden.path),
+                "it can hold a login",
+            );
         }
     }
 
     fn add_variable(&mut self, variable: &Variable, is_secret: bool) {
-        let reason = if is_secret { "named by --env, and treated as a secret" } else { "named by --env" };
+        let reason = if is_secret {
+            "named by --env, and treated as a secret"
+        } else {
+            "named by --env"
+        };
         self.add(Access::Variable, variable.name.clone(), reason);
     }
 
@@ -157,10 +214,16 @@ impl Exposures {
                 Network::Gateway if options.allow_provider_tools => {
                     "the model, and whatever its provider's tools reach"
                 }
-                Network::Gateway => "the model, through the gateway, without its provider's own tools",
+                Network::Gateway => {
+                    "the model, through the gateway, without its provider's own tools"
+                }
                 _ => "the model, with the real key, and whatever its provider's tools reach",
             };
-            self.add(Access::Network, upstream.base.origin().ascii_serialization(), reason);
+            self.add(
+                Access::Network,
+                upstream.base.origin().ascii_serialization(),
+                reason,
+            );
         }
         for rule in &plan.egress.allowed {
             let what = match rule.ports {
@@ -168,10 +231,18 @@ impl Exposures {
                 Ports::One(port) => egress::endpoint(&rule.host, port),
                 Ports::Any => format!("{}:*", rule.host),
             };
-            self.add(Access::Network, what, "named by --allow-host, or by the fountain agent");
+            self.add(
+                Access::Network,
+                what,
+                "named by --allow-host, or by the fountain agent",
+            );
         }
         if network == Network::Unmanaged {
-            self.add(Access::Network, "*".into(), "this backend does not control its network");
+            self.add(
+                Access::Network,
+                "*".into(),
+                "this backend does not control its network",
+            );
         }
     }
 }

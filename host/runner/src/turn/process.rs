@@ -63,20 +63,30 @@ impl Display {
             spooled: [0; 2],
         });
         if let Some(folder) = keep_in {
-            *lock(&self.transcript) =
-                Some(tempfile::tempfile_in(folder).and_then(|stdout| Ok([stdout, tempfile::tempfile_in(folder)?])));
+            *lock(&self.transcript) = Some(
+                tempfile::tempfile_in(folder)
+                    .and_then(|stdout| Ok([stdout, tempfile::tempfile_in(folder)?])),
+            );
         }
     }
 
     /// `explain` shows a quiet command's last words.
     pub fn end(&self, explain: bool) {
-        if let Some(mut current) = lock(&self.current).take().filter(|current| explain || !current.quiet) {
-            current.lines.iter_mut().for_each(|lines| lines.finish(&mut |line| self.show(line)));
+        if let Some(mut current) = lock(&self.current)
+            .take()
+            .filter(|current| explain || !current.quiet)
+        {
+            current
+                .lines
+                .iter_mut()
+                .for_each(|lines| lines.finish(&mut |line| self.show(line)));
         }
     }
 
     fn show(&self, line: &[u8]) {
-        let mut line = self.secrets.mask(String::from_utf8_lossy(line).trim_end_matches(['\n', '\r']));
+        let mut line = self
+            .secrets
+            .mask(String::from_utf8_lossy(line).trim_end_matches(['\n', '\r']));
         line.truncate(line.floor_char_boundary(SHOWN_LINE_BYTES));
         if let Some(words) = lock(&self.last_words).last_mut() {
             words.extend(line.bytes().chain(*b"\n"));
@@ -88,11 +98,17 @@ impl Display {
     /// The last lines that were shown of the agent's output, and of the check's.
     pub fn last_words(&self) -> [String; 2] {
         let words = lock(&self.last_words);
-        [0, 1].map(|index| words.get(index).map_or_default(|bytes| String::from_utf8_lossy(bytes).into()))
+        [0, 1].map(|index| {
+            words
+                .get(index)
+                .map_or_default(|bytes| String::from_utf8_lossy(bytes).into())
+        })
     }
 
     fn live(&self, stream: usize, bytes: &[u8], exact: bool) {
-        let Some(current) = &mut *lock(&self.current) else { return };
+        let Some(current) = &mut *lock(&self.current) else {
+            return;
+        };
         if exact {
             self.keep(current, stream, bytes);
         }
@@ -103,10 +119,14 @@ impl Display {
 
     /// The true output of a command on a lossy backend. What was not seen live is shown now.
     pub fn spooled(&self, stream: usize, bytes: &[u8]) {
-        let Some(current) = &mut *lock(&self.current) else { return };
+        let Some(current) = &mut *lock(&self.current) else {
+            return;
+        };
         self.keep(current, stream, bytes);
-        let seen =
-            current.lines[stream].position.saturating_sub(current.spooled[stream]).min(bytes.len() as u64) as usize;
+        let seen = current.lines[stream]
+            .position
+            .saturating_sub(current.spooled[stream])
+            .min(bytes.len() as u64) as usize;
         current.spooled[stream] += bytes.len() as u64;
         if !(current.quiet && stream == STDOUT) {
             current.lines[stream].feed(&bytes[seen..], &mut |line| self.show(line));
@@ -116,18 +136,22 @@ impl Display {
     fn keep(&self, current: &Current, stream: usize, bytes: &[u8]) {
         if current.keeps {
             let mut transcript = lock(&self.transcript);
-            *transcript = transcript
-                .take()
-                .map(|files| files.and_then(|mut files| files[stream].write_all(bytes).map(|()| files)));
+            *transcript = transcript.take().map(|files| {
+                files.and_then(|mut files| files[stream].write_all(bytes).map(|()| files))
+            });
         }
     }
 
     pub fn store_transcript(&self, objects: &Objects) -> Result<Option<[Id; 2]>> {
         const KEEPING: &str = "keep the transcript";
-        let Some(files) = lock(&self.transcript).take() else { return Ok(None) };
+        let Some(files) = lock(&self.transcript).take() else {
+            return Ok(None);
+        };
         let [stdout, stderr] = files.doing(KEEPING)?.map(|mut file| {
             let mut writer = objects.writer();
-            file.rewind().and_then(|()| self.secrets.mask_stream(file, &mut writer)).doing(KEEPING)?;
+            file.rewind()
+                .and_then(|()| self.secrets.mask_stream(file, &mut writer))
+                .doing(KEEPING)?;
             writer.finish()
         });
         Ok(Some([stdout?, stderr?]))

@@ -27,7 +27,10 @@ pub struct Salvage<'a> {
 
 impl Salvage<'_> {
     pub fn collect_unfinished(&self, turn: &Unfinished) -> Result<Option<Turn>> {
-        let Some(name) = turn.sprite.as_deref().filter(|_| turn.fresh && turn.scope == self.context.capabilities.scope)
+        let Some(name) = turn
+            .sprite
+            .as_deref()
+            .filter(|_| turn.fresh && turn.scope == self.context.capabilities.scope)
         else {
             return Ok(None);
         };
@@ -40,10 +43,13 @@ impl Salvage<'_> {
         Ok(salvaged)
     }
 
-    /// Stores the work of the unfinished turn in a held sprite, if it has one. A sprite that was made for
-    /// a turn is `Uncollected` afterwards if it has anything that the store has not.
+    /// Stores the work of the unfinished turn in a held sprite, if it has one. A sprite that was
+    /// made for a turn is `Uncollected` afterwards if it has anything that the store has not.
     pub(crate) fn salvage(&self, sprite: &mut SpriteRecord) -> Result<Option<Turn>> {
-        let begun = self.context.history().begun_on(&sprite.scope, &sprite.name)?;
+        let begun = self
+            .context
+            .history()
+            .begun_on(&sprite.scope, &sprite.name)?;
         let is_own_turn_lost = sprite.purpose == Purpose::Turn && !sprite.is_left_over();
         if begun.is_empty() && !is_own_turn_lost {
             return Ok(None);
@@ -57,7 +63,9 @@ impl Salvage<'_> {
             [turn] if is_last(turn) => self.store_unfinished(turn, sprite).map(Some),
             _ => Ok(None),
         };
-        if !matches!(collected, Ok(Some(_))) && matches!(sprite.purpose, Purpose::Turn | Purpose::Inspection) {
+        if !matches!(collected, Ok(Some(_)))
+            && matches!(sprite.purpose, Purpose::Turn | Purpose::Inspection)
+        {
             sprite.purpose = Purpose::Uncollected;
             // Its record says as much without this.
             let _ = self.context.history().save_sprite(sprite);
@@ -65,10 +73,17 @@ impl Salvage<'_> {
         collected.map(Option::flatten)
     }
 
-    fn store_unfinished(&self, unfinished: &Unfinished, sprite: &mut SpriteRecord) -> Result<Option<Turn>> {
+    fn store_unfinished(
+        &self,
+        unfinished: &Unfinished,
+        sprite: &mut SpriteRecord,
+    ) -> Result<Option<Turn>> {
         let name = sprite.name.clone();
         let failed = || Error::sprite("collect from", &name);
-        let earlier = sprite.head.as_deref().map_or(Ok(None), |id| self.context.history().turn(id))?;
+        let earlier = sprite
+            .head
+            .as_deref()
+            .map_or(Ok(None), |id| self.context.history().turn(id))?;
         let (output, work) = match self.read_work(sprite, earlier.as_ref()) {
             Err(BackendError::NoSuchSprite) => (None, None),
             read => read.map_err(failed())?,
@@ -82,14 +97,19 @@ impl Salvage<'_> {
             _ if unfinished.fresh => Purpose::Turn,
             purpose => purpose,
         };
-        let is_empty =
-            output.is_none() && other_work.is_empty() && work.as_ref().is_none_or(|(_, work)| work.files.is_empty());
+        let is_empty = output.is_none()
+            && other_work.is_empty()
+            && work.as_ref().is_none_or(|(_, work)| work.files.is_empty());
         // In a sprite that stays, the turn is what `rollback` goes by.
         if is_empty && unfinished.fresh {
             settled.heads.clear();
             self.context.history().save_sprite(&settled)?;
             *sprite = settled;
-            return self.context.history().forget_unfinished(&unfinished.id).map(|()| None);
+            return self
+                .context
+                .history()
+                .forget_unfinished(&unfinished.id)
+                .map(|()| None);
         }
 
         let mut turn = turn_of(unfinished, &settled, output, work);
@@ -102,13 +122,19 @@ impl Salvage<'_> {
         }
         turn.git_head = turn.git_head.or(earlier.and_then(|turn| turn.git_head));
         settled.head = Some(turn.id.clone());
-        self.context.history().add_turn(&turn, &settled, unfinished.resume_key.as_deref())?;
+        self.context
+            .history()
+            .add_turn(&turn, &settled, unfinished.resume_key.as_deref())?;
         *sprite = settled;
         Ok(Some(turn))
     }
 
     /// The output, and the work on the project.
-    fn read_work(&self, sprite: &SpriteRecord, earlier: Option<&Turn>) -> BackendResult<(Option<Id>, Option<OnBase>)> {
+    fn read_work(
+        &self,
+        sprite: &SpriteRecord,
+        earlier: Option<&Turn>,
+    ) -> BackendResult<(Option<Id>, Option<OnBase>)> {
         if self.context.capabilities.lossy {
             self.context.sprites().stop_orphans(&sprite.name)?;
         }
@@ -116,8 +142,12 @@ impl Salvage<'_> {
             Err(BackendError::NoSuchFile | BackendError::NotAFile) => None,
             reader => Some(keep_artifact(&self.context.store, reader?)?),
         };
-        let Some(project) = &sprite.project else { return Ok((output, None)) };
-        let base = earlier.and_then(|turn| turn.changes.as_ref()).map_or(project.tree, |changes| changes.result_tree);
+        let Some(project) = &sprite.project else {
+            return Ok((output, None));
+        };
+        let base = earlier
+            .and_then(|turn| turn.changes.as_ref())
+            .map_or(project.tree, |changes| changes.result_tree);
         let examiner = Examiner {
             context: self.context,
             project,
@@ -138,9 +168,18 @@ impl Salvage<'_> {
     }
 }
 
-fn turn_of(unfinished: &Unfinished, sprite: &SpriteRecord, output: Option<Id>, work: Option<OnBase>) -> Turn {
-    let artifacts: Vec<_> = output.iter().map(|id| json!({ "path": OUTPUT, "digest": id.digest() })).collect();
-    let message = "It was cut short, and its work was collected from its sprite later, so it has no receipt";
+fn turn_of(
+    unfinished: &Unfinished,
+    sprite: &SpriteRecord,
+    output: Option<Id>,
+    work: Option<OnBase>,
+) -> Turn {
+    let artifacts: Vec<_> = output
+        .iter()
+        .map(|id| json!({ "path": OUTPUT, "digest": id.digest() }))
+        .collect();
+    let message =
+        "It was cut short, and its work was collected from its sprite later, so it has no receipt";
     let mut turn = Turn {
         id: unfinished.id.clone(),
         backend: unfinished.backend.clone(),
@@ -151,7 +190,11 @@ fn turn_of(unfinished: &Unfinished, sprite: &SpriteRecord, output: Option<Id>, w
         result: json!({
             "spriteId": sprite.name,
             "checkpointId": unfinished.checkpoint,
-            "turn": { "status": Status::Interrupted, "exitCode": null, "startedAt": unfinished.started_at },
+            "turn": {
+                "status": Status::Interrupted,
+                "exitCode": null,
+                "startedAt": unfinished.started_at,
+            },
             "artifacts": { "files": artifacts },
         }),
         answer: None,
@@ -171,16 +214,29 @@ fn turn_of(unfinished: &Unfinished, sprite: &SpriteRecord, output: Option<Id>, w
         artifacts: output.map(|id| ("output".into(), id)).into_iter().collect(),
         output: None,
         commit_messages: Vec::new(),
-        object_format: sprite.project.as_ref().map_or_default(|project| project.format),
+        object_format: sprite
+            .project
+            .as_ref()
+            .map_or_default(|project| project.format),
         git_head: None,
         permission_masks: Vec::new(),
     };
     if let Some((base_tree, work)) = work {
-        turn.changes = Some(Changes { base_tree, result_tree: work.result.tree, patch: work.patch, files: work.files });
+        turn.changes = Some(Changes {
+            base_tree,
+            result_tree: work.result.tree,
+            patch: work.patch,
+            files: work.files,
+        });
         turn.notices.extend(work.notices);
-        (turn.leaks, turn.git_head, turn.permission_masks) = (work.leaks, work.survey.head, work.permission_masks);
+        (turn.leaks, turn.git_head, turn.permission_masks) =
+            (work.leaks, work.survey.head, work.permission_masks);
     }
     // Their values were never stored.
-    turn.leaks.extend(unfinished.had_secrets.then(|| "it had secrets, and its work was not searched for them".into()));
+    turn.leaks.extend(
+        unfinished
+            .had_secrets
+            .then(|| "it had secrets, and its work was not searched for them".into()),
+    );
     turn
 }

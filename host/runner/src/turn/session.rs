@@ -13,7 +13,8 @@ use run_agent_gate::gate::Gate;
 use run_agent_gate::gateway::Gateway;
 use run_agent_project::{Project, Seed};
 use run_agent_sprite::{
-    Backend, BackendError, BackendResult, Capabilities, Checkpoint, Command, File, NetworkRule, Process, Resource,
+    Backend, BackendError, BackendResult, Capabilities, Checkpoint, Command, File, NetworkRule,
+    Process, Resource,
 };
 use run_agent_store::tree::patch::FileChange;
 
@@ -90,7 +91,9 @@ pub struct State {
 impl State {
     /// Only the sprite that was made or reused for the agent may reach the model.
     fn is_agents(&self, name: &str) -> bool {
-        self.sprite.as_ref().is_some_and(|sprite| sprite.name == name)
+        self.sprite
+            .as_ref()
+            .is_some_and(|sprite| sprite.name == name)
     }
 
     pub fn new(unfinished: Unfinished, notices: Vec<Notice>) -> Self {
@@ -123,7 +126,13 @@ impl Session {
     }
 
     /// The record comes first, so that no sprite can exist unknown to `gc`.
-    pub fn make(&self, name: &str, image: Option<&str>, seed: Option<Seed>, access: Access) -> BackendResult<()> {
+    pub fn make(
+        &self,
+        name: &str,
+        image: Option<&str>,
+        seed: Option<Seed>,
+        access: Access,
+    ) -> BackendResult<()> {
         let _span = tracing::debug_span!("create", sprite = name).entered();
         let (store, scope) = (&self.context.store, &self.context.capabilities.scope);
         let record = SpriteRecord::new(scope, name, Purpose::Turn, self.project.clone());
@@ -144,25 +153,35 @@ impl Session {
     /// Puts the turn's network policy in place. A reused sprite's own goes on record first.
     fn restrict(&self, name: &str) -> BackendResult<()> {
         let state = &mut *lock(&self.state);
-        let Some(rules) = self.rules.as_ref().filter(|_| !state.restricted.iter().any(|done| done == name)) else {
+        let Some(rules) = self
+            .rules
+            .as_ref()
+            .filter(|_| !state.restricted.iter().any(|done| done == name))
+        else {
             return Ok(());
         };
-        if let Some(sprite) = state
-            .sprite
-            .as_mut()
-            .filter(|sprite| sprite.name == name && !state.unfinished.fresh && sprite.own_policy.is_none())
-        {
+        if let Some(sprite) = state.sprite.as_mut().filter(|sprite| {
+            sprite.name == name && !state.unfinished.fresh && sprite.own_policy.is_none()
+        }) {
             sprite.own_policy = Some(self.backend().network_policy(name)?);
             self.context.history().save_sprite(sprite)?;
         }
-        let rules = if state.is_agents(name) { &rules.with_model } else { &rules.without_model };
+        let rules = if state.is_agents(name) {
+            &rules.with_model
+        } else {
+            &rules.without_model
+        };
         self.backend().set_network_policy(name, rules)?;
         state.restricted.push(name.into());
         Ok(())
     }
 
     /// Hides the policy's round trips behind those of another operation.
-    fn while_restricting<T>(&self, name: &str, act: impl FnOnce() -> BackendResult<T>) -> BackendResult<T> {
+    fn while_restricting<T>(
+        &self,
+        name: &str,
+        act: impl FnOnce() -> BackendResult<T>,
+    ) -> BackendResult<T> {
         if self.rules.is_none() {
             return act();
         }
@@ -190,9 +209,17 @@ impl Backend for Session {
         state.unfinished.checkpoint = Some(id.clone());
         let sprite = state.sprite.as_mut().ok_or(BackendError::NoSuchSprite)?;
         sprite.note_checkpoint(&id);
-        let secrets = self.options.env.iter().filter(|variable| variable.is_secret(&self.context.environment));
-        sprite.secrets.extend(secrets.map(|variable| variable.name.clone()));
-        self.context.history().note_begun(&state.unfinished, sprite)?;
+        let secrets = self
+            .options
+            .env
+            .iter()
+            .filter(|variable| variable.is_secret(&self.context.environment));
+        sprite
+            .secrets
+            .extend(secrets.map(|variable| variable.name.clone()));
+        self.context
+            .history()
+            .note_begun(&state.unfinished, sprite)?;
         Ok(id)
     }
 
@@ -206,13 +233,20 @@ impl Backend for Session {
         let gateway = self.gateway.clone().filter(|_| state.is_agents(name));
         // A receipt says what went through the gate, so no command may run beside it.
         let serving = match (&self.gate, process.take_network()) {
-            (Some(gate), Some(network)) => Some(gate.serve(network.listener, network.new_socket, gateway)),
-            (Some(_), None) => return Err(BackendError::failed("the backend did not connect the command to the gate")),
+            (Some(gate), Some(network)) => {
+                Some(gate.serve(network.listener, network.new_socket, gateway))
+            }
+            (Some(_), None) => {
+                return Err(BackendError::failed(
+                    "the backend did not connect the command to the gate",
+                ));
+            }
             (None, _) => None,
         };
         if state.is_agents(name) {
             state.started.get_or_insert_with(Instant::now);
-            (state.enforced, state.measured) = (process.enforced_limits(), process.measured_limits());
+            (state.enforced, state.measured) =
+                (process.enforced_limits(), process.measured_limits());
         }
         Ok(Box::new(Watched {
             process,
@@ -231,7 +265,9 @@ impl Backend for Session {
             Checkpoint::Id(id) => RestorePoint::Id(id),
             Checkpoint::Comment(comment) => RestorePoint::Comment(Some(comment)),
         };
-        self.context.sprites().intend_change(name, &SpriteChange::Restore(Restore { to, saved_as: None }))?;
+        self.context
+            .sprites()
+            .intend_change(name, &SpriteChange::Restore(Restore { to, saved_as: None }))?;
         let id = self.backend().restore(name, checkpoint)?;
         self.context.sprites().note_whole(name)?;
         Ok(id)
@@ -242,7 +278,11 @@ impl Backend for Session {
         let mut state = lock(&self.state);
         state.server = None;
         // Any other is a check's.
-        if state.sprite.as_ref().is_some_and(|sprite| sprite.name == name && !sprite.is_left_over()) {
+        if state
+            .sprite
+            .as_ref()
+            .is_some_and(|sprite| sprite.name == name && !sprite.is_left_over())
+        {
             self.context.sprites().remove_sprite(name)?;
         } else {
             self.context.sprites().remove_leftover(name)?;

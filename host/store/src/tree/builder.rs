@@ -22,10 +22,16 @@ fn names(path: &[u8]) -> impl Iterator<Item = &[u8]> {
 
 impl<F: FnMut(&mut Node) -> Option<()>> Builder<F> {
     pub fn new(finished: F) -> Self {
-        Self { open: vec![Node::folder(b"", Vec::new())], folder: Vec::new(), entries: 0, finished }
+        Self {
+            open: vec![Node::folder(b"", Vec::new())],
+            folder: Vec::new(),
+            entries: 0,
+            finished,
+        }
     }
 
-    /// `None` if the path is out of order or past a limit, or cannot be in one tree with the earlier ones.
+    /// `None` if the path is out of order or past a limit, or cannot be in one tree with the
+    /// earlier ones.
     pub fn add(&mut self, path: &[u8], node: Node) -> Option<()> {
         let (folder, name) = files::split(path);
         if path.starts_with(b"/") {
@@ -34,7 +40,10 @@ impl<F: FnMut(&mut Node) -> Option<()>> Builder<F> {
         if folder != self.folder {
             self.enter(folder)?;
         }
-        self.append(Node { name: name.into(), ..node })
+        self.append(Node {
+            name: name.into(),
+            ..node
+        })
     }
 
     pub fn finish(mut self) -> Option<Node> {
@@ -44,21 +53,40 @@ impl<F: FnMut(&mut Node) -> Option<()>> Builder<F> {
 
     fn append(&mut self, node: Node) -> Option<()> {
         self.entries += 1;
-        let siblings = &mut self.open.last_mut().filter(|_| self.entries <= MAX_ENTRIES)?.children;
+        let siblings = &mut self
+            .open
+            .last_mut()
+            .filter(|_| self.entries <= MAX_ENTRIES)?
+            .children;
         let is_name = !matches!(&node.name[..], b"" | b"." | b"..") && !node.name.contains(&0);
-        (is_name && siblings.last().is_none_or(|last| last.name < node.name)).then(|| siblings.push(node))
+        (is_name && siblings.last().is_none_or(|last| last.name < node.name))
+            .then(|| siblings.push(node))
     }
 
     fn enter(&mut self, folder: &[u8]) -> Option<()> {
         let wanted = || names(folder).filter(|_| !folder.is_empty());
-        let shared = wanted().zip(&self.open[1..]).take_while(|(name, open)| *name == open.name).count();
+        let shared = wanted()
+            .zip(&self.open[1..])
+            .take_while(|(name, open)| *name == open.name)
+            .count();
         self.leave_below(shared)?;
         for name in wanted().skip(shared) {
             // A folder may have come as a path of its own.
-            if !self.open.last()?.children.last().is_some_and(|last| last.is_dir() && last.name == name) {
+            if !self
+                .open
+                .last()?
+                .children
+                .last()
+                .is_some_and(|last| last.is_dir() && last.name == name)
+            {
                 self.append(Node::folder(name, Vec::new()))?;
             }
-            let entered = self.open.last_mut()?.children.pop().filter(|_| self.open.len() <= MAX_DEPTH)?;
+            let entered = self
+                .open
+                .last_mut()?
+                .children
+                .pop()
+                .filter(|_| self.open.len() <= MAX_DEPTH)?;
             self.open.push(entered);
         }
         folder.clone_into(&mut self.folder);
@@ -80,7 +108,9 @@ impl Node {
     pub fn from_paths(mut entries: Vec<(Vec<u8>, Node)>) -> Option<Self> {
         entries.sort_by(|(a, _), (b, _)| names(a).cmp(names(b)));
         let mut builder = Builder::new(|_| Some(()));
-        entries.into_iter().try_for_each(|(path, node)| builder.add(&path, node))?;
+        entries
+            .into_iter()
+            .try_for_each(|(path, node)| builder.add(&path, node))?;
         builder.finish()
     }
 }
@@ -96,8 +126,11 @@ mod tests {
             Some(())
         });
         let (below, fitting) = ("/d".repeat(MAX_DEPTH - 1), MAX_ENTRIES / MAX_DEPTH);
-        let refused =
-            (0..=fitting).find(|top| builder.add(format!("{top:05}{below}").as_bytes(), Node::default()).is_none());
+        let refused = (0..=fitting).find(|top| {
+            builder
+                .add(format!("{top:05}{below}").as_bytes(), Node::default())
+                .is_none()
+        });
         assert_eq!(refused, Some(fitting));
     }
 }

@@ -25,8 +25,11 @@ const EXCLUSIONS: [Option<Exclusion>; 6] = [
 /// The format's version, and the boot. Caches and the files that they describe are not synced to
 /// disk, so after a power cut they may disagree.
 static HEADER: LazyLock<Vec<u8>> = LazyLock::new(|| {
-    [b"run-agent stat cache 4\n".to_vec(), std::fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default()]
-        .concat()
+    [
+        b"run-agent stat cache 4\n".to_vec(),
+        std::fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default(),
+    ]
+    .concat()
 });
 
 /// Streamed, since fresh memory for a whole file costs more than reading it.
@@ -62,13 +65,31 @@ fn write_sized(out: &mut impl Write, field: &[u8]) -> io::Result<()> {
 
 fn write_node(out: &mut impl Write, node: &Node) -> io::Result<()> {
     write_sized(out, &node.name)?;
-    let Stamp { ctime, mtime, inode, size } = node.stamp;
-    out.write_all([ctime, mtime, inode as i64, size as i64].map(i64::to_le_bytes).as_flattened())?;
-    let excluded = EXCLUSIONS.iter().position(|known| *known == node.excluded).unwrap_or_default() as u32;
+    let Stamp {
+        ctime,
+        mtime,
+        inode,
+        size,
+    } = node.stamp;
+    out.write_all(
+        [ctime, mtime, inode as i64, size as i64]
+            .map(i64::to_le_bytes)
+            .as_flattened(),
+    )?;
+    let excluded = EXCLUSIONS
+        .iter()
+        .position(|known| *known == node.excluded)
+        .unwrap_or_default() as u32;
     let flags = excluded << 2 | u32::from(node.touched) << 1 | u32::from(node.id.is_some());
-    out.write_all([flags << 16 | node.mode, node.children.len() as u32].map(u32::to_le_bytes).as_flattened())?;
+    out.write_all(
+        [flags << 16 | node.mode, node.children.len() as u32]
+            .map(u32::to_le_bytes)
+            .as_flattened(),
+    )?;
     node.id.iter().try_for_each(|id| out.write_all(&id.0))?;
-    node.children.iter().try_for_each(|child| write_node(out, child))
+    node.children
+        .iter()
+        .try_for_each(|child| write_node(out, child))
 }
 
 fn take<const N: usize>(input: &mut impl Read) -> Option<[u8; N]> {
@@ -84,10 +105,22 @@ fn read_sized(input: &mut impl Read) -> Option<Vec<u8>> {
 fn read_node(input: &mut impl Read, depth: usize) -> Option<Node> {
     let name = read_sized(input)?;
     let mut field = || take(input).map(i64::from_le_bytes);
-    let stamp = Stamp { ctime: field()?, mtime: field()?, inode: field()? as u64, size: field()? as u64 };
-    let (bits, count) = (u32::from_le_bytes(take(input)?), u32::from_le_bytes(take(input)?) as usize);
+    let stamp = Stamp {
+        ctime: field()?,
+        mtime: field()?,
+        inode: field()? as u64,
+        size: field()? as u64,
+    };
+    let (bits, count) = (
+        u32::from_le_bytes(take(input)?),
+        u32::from_le_bytes(take(input)?) as usize,
+    );
     let (flags, mode) = (bits >> 16, bits & 0xffff);
-    let id = if flags & 1 == 0 { None } else { Some(Id(take(input)?)) };
+    let id = if flags & 1 == 0 {
+        None
+    } else {
+        Some(Id(take(input)?))
+    };
     if count > MAX_ENTRIES || depth > MAX_DEPTH + 4 {
         return None;
     }

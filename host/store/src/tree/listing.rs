@@ -24,7 +24,9 @@ pub struct Listing {
 pub fn parts_of(tree: &Node) -> Vec<Listing> {
     let (mut parts, mut part) = (Vec::new(), Listing::default());
     tree.visit(b"", &mut |path, node| {
-        if let Some(Entry { mode, id }) = Entry::of(node).filter(|_| node.excluded.is_none() && !node.is_dir()) {
+        if let Some(Entry { mode, id }) =
+            Entry::of(node).filter(|_| node.excluded.is_none() && !node.is_dir())
+        {
             part.paths.extend_from_slice(path);
             part.paths.push(0);
             part.modes.push(mode);
@@ -40,13 +42,25 @@ pub fn parts_of(tree: &Node) -> Vec<Listing> {
 }
 
 impl Listing {
-    /// The tree, with its id. `None` if the paths are out of order, lead outside, or cannot be in one tree.
+    /// The tree, with its id. `None` if the paths are out of order, lead outside, or cannot be in
+    /// one tree.
     pub fn to_tree(&self) -> Option<Node> {
-        let hash = |folder: &mut Node| object::write_tree(Sink::Nowhere, folder, Form::Source).ok().map(drop);
+        let hash = |folder: &mut Node| {
+            object::write_tree(Sink::Nowhere, folder, Form::Source)
+                .ok()
+                .map(drop)
+        };
         let mut builder = Builder::new(hash);
         let paths = self.paths.split(|&byte| byte == 0);
         for ((path, &mode), &id) in paths.zip(&self.modes).zip(self.ids.as_chunks().0) {
-            builder.add(path, Node { mode, id: Some(Id(id)), ..Node::default() })?;
+            builder.add(
+                path,
+                Node {
+                    mode,
+                    id: Some(Id(id)),
+                    ..Node::default()
+                },
+            )?;
         }
         let mut tree = builder.finish()?;
         hash(&mut tree).map(|()| tree)
@@ -62,20 +76,30 @@ mod tests {
 
     fn listing(paths: &[&str]) -> Listing {
         Listing {
-            paths: paths.iter().flat_map(|path| path.bytes().chain([0])).collect(),
+            paths: paths
+                .iter()
+                .flat_map(|path| path.bytes().chain([0]))
+                .collect(),
             modes: vec![REGULAR | 0o644; paths.len()],
             ids: vec![0xab; 32 * paths.len()],
         }
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: prop::test_runner::RngSeed::Fixed(1), ..Default::default() })]
+        #![proptest_config(ProptestConfig {
+            rng_seed: prop::test_runner::RngSeed::Fixed(1),
+            ..Default::default()
+        })]
         #[test]
-        fn any_tree_comes_back_from_its_listing(paths in prop::collection::vec("(a|a\\.b|a0|é)(/(a|a\\.b|a0)){0,2}", 0..20)) {
+        fn any_tree_comes_back_from_its_listing(
+            paths in prop::collection::vec("(a|a\\.b|a0|é)(/(a|a\\.b|a0)){0,2}", 0..20),
+        ) {
             let mut tree = Node::folder(b"", Vec::new());
             for path in &paths {
                 let mut names = path.split('/').map(str::as_bytes);
-                let last = names.try_fold(&mut tree, |node, name| node.is_dir().then(|| node.child_or_folder(name)));
+                let last = names.try_fold(&mut tree, |node, name| {
+                    node.is_dir().then(|| node.child_or_folder(name))
+                });
                 if let Some(file) = last.filter(|node| node.children.is_empty()) {
                     (file.mode, file.id) = (REGULAR | 0o644, Some(Id::of(path)));
                 }
@@ -87,9 +111,14 @@ mod tests {
 
     #[test]
     fn a_large_tree_is_listed_whole_in_parts() {
-        let names: Vec<String> = (0..2 * FILES_PER_PART + 1).map(|number| format!("a/{number:05}")).collect();
+        let names: Vec<String> = (0..2 * FILES_PER_PART + 1)
+            .map(|number| format!("a/{number:05}"))
+            .collect();
         let whole = listing(&names.iter().map(String::as_str).collect::<Vec<_>>());
-        let parts: Vec<Vec<u8>> = parts_of(&whole.to_tree().unwrap()).into_iter().map(|part| part.paths).collect();
+        let parts: Vec<Vec<u8>> = parts_of(&whole.to_tree().unwrap())
+            .into_iter()
+            .map(|part| part.paths)
+            .collect();
         assert_eq!((parts.len(), parts.concat()), (3, whole.paths));
     }
 

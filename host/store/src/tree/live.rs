@@ -19,7 +19,10 @@ const ATTEMPTS: usize = 3;
 /// Gives an id to each file that is not left out. One that has vanished since the walk is dropped.
 pub fn hash_files(sink: Sink, root: BorrowedFd, tree: &mut Node) -> Result<()> {
     let mut unhashed = tree.unhashed(b"", &|node| node.excluded.is_none())?;
-    unhashed.par_iter_mut().with_min_len(16).try_for_each(|(path, node)| hash_file(sink, root, path, node))?;
+    unhashed
+        .par_iter_mut()
+        .with_min_len(16)
+        .try_for_each(|(path, node)| hash_file(sink, root, path, node))?;
     drop_vanished(tree);
     Ok(())
 }
@@ -68,5 +71,9 @@ fn copy_of(mut contents: impl Read) -> std::io::Result<(std::fs::File, u64)> {
 
 fn drop_vanished(folder: &mut Node) {
     folder.children.retain(|child| child.mode != GONE);
-    folder.children.iter_mut().filter(|child| child.id.is_none()).for_each(drop_vanished);
+    folder
+        .children
+        .iter_mut()
+        .filter(|child| child.id.is_none())
+        .for_each(drop_vanished);
 }

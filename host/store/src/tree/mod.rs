@@ -37,7 +37,8 @@ pub fn too_deep(path: &[u8]) -> Error {
     }
 }
 
-/// For recursion on rayon's threads, whose stacks we do not size and which nest stolen work on them.
+/// For recursion on rayon's threads, whose stacks we do not size and which nest stolen work on
+/// them.
 pub fn one_level_down<T>(descend: impl FnOnce() -> T) -> T {
     stacker::maybe_grow(512 << 10, 4 << 20, descend)
 }
@@ -53,9 +54,16 @@ pub struct Stamp {
 }
 
 impl Stamp {
-    #[allow(clippy::unnecessary_cast, reason = "the fields' types differ between platforms")]
+    #[allow(
+        clippy::unnecessary_cast,
+        reason = "the fields' types differ between platforms"
+    )]
     pub fn of(stat: &Stat) -> Self {
-        let nanoseconds = |seconds: i64, fraction: i64| seconds.saturating_mul(1_000_000_000).saturating_add(fraction);
+        let nanoseconds = |seconds: i64, fraction: i64| {
+            seconds
+                .saturating_mul(1_000_000_000)
+                .saturating_add(fraction)
+        };
         Self {
             ctime: nanoseconds(stat.st_ctime as i64, stat.st_ctime_nsec as i64),
             mtime: nanoseconds(stat.st_mtime as i64, stat.st_mtime_nsec as i64),
@@ -97,15 +105,27 @@ pub struct Node {
 
 impl Node {
     pub fn folder(name: &[u8], children: Vec<Node>) -> Self {
-        Self { name: name.into(), mode: DIRECTORY | 0o755, children, ..Self::default() }
+        Self {
+            name: name.into(),
+            mode: DIRECTORY | 0o755,
+            children,
+            ..Self::default()
+        }
     }
 
     pub fn stored_folder(name: &[u8], id: Id) -> Self {
-        Self { id: Some(id), ..Self::folder(name, Vec::new()) }
+        Self {
+            id: Some(id),
+            ..Self::folder(name, Vec::new())
+        }
     }
 
     pub fn file(mode: u32, id: Id) -> Self {
-        Self { mode, id: Some(id), ..Self::default() }
+        Self {
+            mode,
+            id: Some(id),
+            ..Self::default()
+        }
     }
 
     pub fn kind(&self) -> u32 {
@@ -131,20 +151,30 @@ impl Node {
 
     /// The permissions that a copy may have without being more widely readable than this.
     pub fn permission_mask(&self) -> u32 {
-        let if_readable = |class: u32| if self.mode & class & 0o444 == 0 { 0 } else { class };
+        let if_readable = |class: u32| {
+            if self.mode & class & 0o444 == 0 {
+                0
+            } else {
+                class
+            }
+        };
         0o700 | if_readable(0o070) | if_readable(0o007)
     }
 
     /// Whether git's tree for this folder describes all of it, just as `sync` would write it.
     fn is_plain(&self) -> bool {
         let plain = |child: &Node| {
-            child.id.is_some() && child.excluded.is_none() && !child.touched && child.mode == child.canonical_mode()
+            child.id.is_some()
+                && child.excluded.is_none()
+                && !child.touched
+                && child.mode == child.canonical_mode()
         };
         !self.children.is_empty() && self.children.iter().all(plain)
     }
 
     fn position(&self, name: &[u8]) -> Result<usize, usize> {
-        self.children.binary_search_by(|child| child.name[..].cmp(name))
+        self.children
+            .binary_search_by(|child| child.name[..].cmp(name))
     }
 
     pub fn child(&self, name: &[u8]) -> Option<&Node> {
@@ -153,11 +183,15 @@ impl Node {
 
     /// The node at a path below, among those that are loaded.
     pub fn descendant(&self, path: &[u8]) -> Option<&Node> {
-        path.split(|&byte| byte == b'/').filter(|name| !name.is_empty()).try_fold(self, Self::child)
+        path.split(|&byte| byte == b'/')
+            .filter(|name| !name.is_empty())
+            .try_fold(self, Self::child)
     }
 
     pub fn child_mut(&mut self, name: &[u8]) -> Option<&mut Node> {
-        self.position(name).ok().map(|index| &mut self.children[index])
+        self.position(name)
+            .ok()
+            .map(|index| &mut self.children[index])
     }
 
     /// The child of this name, made a folder if there was none.
@@ -188,7 +222,11 @@ impl Node {
     }
 
     /// The files and links below that have no id. `wanted` is asked of folders too.
-    pub fn unhashed(&mut self, path: &[u8], wanted: &impl Fn(&Node) -> bool) -> Result<Vec<Unhashed<'_>>> {
+    pub fn unhashed(
+        &mut self,
+        path: &[u8],
+        wanted: &impl Fn(&Node) -> bool,
+    ) -> Result<Vec<Unhashed<'_>>> {
         let mut found = Vec::new();
         self.find_unhashed(path, wanted, &mut found);
         let sizes = found.iter().map(|(_, node)| node.stamp.size);
@@ -198,15 +236,26 @@ impl Node {
                 .max_by_key(|(_, node)| node.stamp.size)
                 .map(|(path, _)| files::as_path(path).display().to_string());
             return Err(Error::PastLimit {
-                what: format!("The size of the new and changed files, such as `{}`,", largest.unwrap_or_default()),
+                what: format!(
+                    "The size of the new and changed files, such as `{}`,",
+                    largest.unwrap_or_default()
+                ),
                 limit: "16 GiB".into(),
             });
         }
         Ok(found)
     }
 
-    fn find_unhashed<'a>(&'a mut self, path: &[u8], wanted: &impl Fn(&Node) -> bool, found: &mut Vec<Unhashed<'a>>) {
-        for child in self.children.iter_mut().filter(|child| child.id.is_none() && !child.is_special() && wanted(child))
+    fn find_unhashed<'a>(
+        &'a mut self,
+        path: &[u8],
+        wanted: &impl Fn(&Node) -> bool,
+        found: &mut Vec<Unhashed<'a>>,
+    ) {
+        for child in self
+            .children
+            .iter_mut()
+            .filter(|child| child.id.is_none() && !child.is_special() && wanted(child))
         {
             let path = files::join(path, &child.name);
             if child.is_dir() {
@@ -230,9 +279,19 @@ impl PathSet {
 
     /// For a folder: whether any of them is in it.
     pub fn has(&self, path: &[u8], is_dir: bool) -> bool {
-        let wanted = if is_dir { [path, b"/"].concat() } else { path.to_vec() };
+        let wanted = if is_dir {
+            [path, b"/"].concat()
+        } else {
+            path.to_vec()
+        };
         let next = self.0.get(self.0.partition_point(|path| *path < wanted));
-        next.is_some_and(|path| if is_dir { path.starts_with(&wanted) } else { *path == wanted })
+        next.is_some_and(|path| {
+            if is_dir {
+                path.starts_with(&wanted)
+            } else {
+                *path == wanted
+            }
+        })
     }
 
     pub fn digest(&self) -> Id {
@@ -256,6 +315,9 @@ pub fn pair<A, B>(
             (Some(a), Some(b)) => order(a, b),
             (a, b) => b.is_some().cmp(&a.is_some()),
         };
-        Some((left.next_if(|_| ordering.is_le()), right.next_if(|_| ordering.is_ge())))
+        Some((
+            left.next_if(|_| ordering.is_le()),
+            right.next_if(|_| ordering.is_ge()),
+        ))
     })
 }

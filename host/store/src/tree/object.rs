@@ -51,7 +51,11 @@ impl Sink<'_> {
             Self::Store(objects) => objects.put_reader(object)?,
             Self::Nowhere => Id::of_reader(object).doing(READING)?,
         };
-        if contents.limit() > 0 { Err(io::ErrorKind::UnexpectedEof).doing(READING) } else { Ok(id) }
+        if contents.limit() > 0 {
+            Err(io::ErrorKind::UnexpectedEof).doing(READING)
+        } else {
+            Ok(id)
+        }
     }
 
     /// The blob of a file or link on disk.
@@ -64,17 +68,22 @@ impl Sink<'_> {
     }
 
     pub fn put_paths(self, root: BorrowedFd, mut unhashed: Vec<Unhashed>) -> Result<()> {
-        unhashed.par_iter_mut().with_min_len(16).try_for_each(|(path, node)| {
-            node.id = Some(self.put_path(root, path, node.kind())?);
-            Ok(())
-        })
+        unhashed
+            .par_iter_mut()
+            .with_min_len(16)
+            .try_for_each(|(path, node)| {
+                node.id = Some(self.put_path(root, path, node.kind())?);
+                Ok(())
+            })
     }
 }
 
 /// A path that a walk found to be a regular file, and its size.
 pub fn open_file(root: BorrowedFd, path: &[u8]) -> Result<(std::fs::File, u64)> {
     let opened = files::open_regular(root, path).at("read", as_path(path))?;
-    opened.ok_or_else(|| io::Error::other("it changed while it was read")).at("read", as_path(path))
+    opened
+        .ok_or_else(|| io::Error::other("it changed while it was read"))
+        .at("read", as_path(path))
 }
 
 pub fn blob_header(size: u64) -> String {
@@ -85,9 +94,12 @@ pub fn blob_header(size: u64) -> String {
 pub fn open_blob(objects: &Objects, id: Id) -> Result<ObjectReader> {
     let mut reader = objects.open(id)?;
     let total = reader.remaining();
-    let header_length = (7..=26).find(|&length| total >= length && blob_header(total - length).len() as u64 == length);
+    let header_length = (7..=26)
+        .find(|&length| total >= length && blob_header(total - length).len() as u64 == length);
     let mut header = vec![0; header_length.unwrap_or_default() as usize];
-    reader.read_exact(&mut header).doing("read from the store")?;
+    reader
+        .read_exact(&mut header)
+        .doing("read from the store")?;
     if header.starts_with(b"blob ") {
         Ok(reader)
     } else {
@@ -133,10 +145,26 @@ pub fn write_tree(sink: Sink, node: &mut Node, form: Form) -> Result<Id> {
         if child.is_special() || (form != Form::Exact && child.excluded.is_some()) {
             continue;
         }
-        let id = if child.is_dir() { write_tree(sink, child, form)? } else { child.id.expect("the file was hashed") };
+        let id = if child.is_dir() {
+            write_tree(sink, child, form)?
+        } else {
+            child.id.expect("the file was hashed")
+        };
         if form == Form::Exact || !child.is_dir() || id != empty_tree() {
-            let mode = if form == Form::Exact { child.mode } else { child.canonical_mode() };
-            entries.push((&*child, if mode == DIRECTORY | 0o755 { DIRECTORY } else { mode }, id));
+            let mode = if form == Form::Exact {
+                child.mode
+            } else {
+                child.canonical_mode()
+            };
+            entries.push((
+                &*child,
+                if mode == DIRECTORY | 0o755 {
+                    DIRECTORY
+                } else {
+                    mode
+                },
+                id,
+            ));
         }
     }
     entries.sort_by(|(a, ..), (b, ..)| git_order(a).cmp(git_order(b)));
@@ -144,7 +172,9 @@ pub fn write_tree(sink: Sink, node: &mut Node, form: Form) -> Result<Id> {
     for (child, mode, id) in entries {
         let octal = [15, 12, 9, 6, 3, 0].map(|shift| b'0' + (mode >> shift & 7) as u8);
         let mode = octal.trim_prefix(b"0");
-        [mode, b" ", &child.name, b"\0", &id.0].into_iter().for_each(|field| body.extend_from_slice(field));
+        [mode, b" ", &child.name, b"\0", &id.0]
+            .into_iter()
+            .for_each(|field| body.extend_from_slice(field));
     }
     let id = sink.put(&[format!("tree {}\0", body.len()).as_bytes(), &body].concat())?;
     node.id = (form == Form::Source || node.is_plain()).then_some(id);
@@ -154,7 +184,10 @@ pub fn write_tree(sink: Sink, node: &mut Node, form: Form) -> Result<Id> {
 /// The tree of one folder with these blobs, by name.
 pub fn write_files(sink: Sink, blobs: impl Iterator<Item = (Vec<u8>, Id)>) -> Result<Id> {
     let by_name: std::collections::BTreeMap<Vec<u8>, Id> = blobs.collect();
-    let files = by_name.into_iter().map(|(name, id)| Node { name, ..Node::file(REGULAR | 0o644, id) });
+    let files = by_name.into_iter().map(|(name, id)| Node {
+        name,
+        ..Node::file(REGULAR | 0o644, id)
+    });
     write_tree(sink, &mut Node::folder(b"", files.collect()), Form::Exact)
 }
 
@@ -168,8 +201,8 @@ pub fn read_tree(objects: &Objects, id: Id) -> Result<Vec<Node>> {
     if id == empty_tree() {
         return Ok(Vec::new());
     }
-    let mut children =
-        parse_tree(&objects.read(id)?).ok_or_else(|| Error::Damaged(format!("the object {id} is not a tree")))?;
+    let mut children = parse_tree(&objects.read(id)?)
+        .ok_or_else(|| Error::Damaged(format!("the object {id} is not a tree")))?;
     children.sort_by(|a, b| a.name.cmp(&b.name));
     Ok(children)
 }
@@ -188,7 +221,11 @@ fn parse_tree(object: &[u8]) -> Option<Vec<Node>> {
         let id = Some(Id(rest.split_off(..32)?.try_into().ok()?));
         children.push(Node {
             name,
-            mode: if mode == DIRECTORY { DIRECTORY | 0o755 } else { mode },
+            mode: if mode == DIRECTORY {
+                DIRECTORY | 0o755
+            } else {
+                mode
+            },
             id,
             ..Node::default()
         });
@@ -198,7 +235,10 @@ fn parse_tree(object: &[u8]) -> Option<Vec<Node>> {
 
 /// Loads a stored folder's entries, if that has not been done.
 pub fn load(objects: &Objects, node: &mut Node) -> Result<()> {
-    if let Some(id) = node.id.filter(|_| node.is_dir() && node.children.is_empty()) {
+    if let Some(id) = node
+        .id
+        .filter(|_| node.is_dir() && node.children.is_empty())
+    {
         node.children = read_tree(objects, id)?;
     }
     Ok(())
@@ -206,17 +246,27 @@ pub fn load(objects: &Objects, node: &mut Node) -> Result<()> {
 
 pub fn load_all(objects: &Objects, node: &mut Node) -> Result<()> {
     load(objects, node)?;
-    node.children.iter_mut().try_for_each(|child| load_all(objects, child))
+    node.children
+        .iter_mut()
+        .try_for_each(|child| load_all(objects, child))
 }
 
 /// The folder at a path, made if there is none; `None` if a file is in the way. It and the folders
 /// above it are left loaded and without ids, ready to be changed.
-pub fn open_folder<'a>(objects: &Objects, mut node: &'a mut Node, path: &[u8]) -> Result<Option<&'a mut Node>> {
-    let mut names = path.split(|&byte| byte == b'/').filter(|name| !name.is_empty());
+pub fn open_folder<'a>(
+    objects: &Objects,
+    mut node: &'a mut Node,
+    path: &[u8],
+) -> Result<Option<&'a mut Node>> {
+    let mut names = path
+        .split(|&byte| byte == b'/')
+        .filter(|name| !name.is_empty());
     while node.is_dir() {
         load(objects, node)?;
         node.id = None;
-        let Some(name) = names.next() else { return Ok(Some(node)) };
+        let Some(name) = names.next() else {
+            return Ok(Some(node));
+        };
         node = node.child_or_folder(name);
     }
     Ok(None)
@@ -226,7 +276,10 @@ pub fn open_folder<'a>(objects: &Objects, mut node: &'a mut Node, path: &[u8]) -
 pub fn set_file(objects: &Objects, root: &mut Node, path: &[u8], mode: u32, id: Id) -> Result<()> {
     let (folder, name) = files::split(path);
     if let Some(folder) = open_folder(objects, root, folder)? {
-        *folder.child_or_folder(name) = Node { name: name.into(), ..Node::file(mode, id) };
+        *folder.child_or_folder(name) = Node {
+            name: name.into(),
+            ..Node::file(mode, id)
+        };
     }
     Ok(())
 }
@@ -270,9 +323,18 @@ pub fn is_whole(objects: &Objects, tree: Id, known: &mut HashMap<Id, bool>) -> R
         return Ok(*whole);
     }
     let mut whole = tree == empty_tree() || objects.has(tree)?;
-    for child in if whole { read_tree(objects, tree)? } else { Vec::new() } {
+    for child in if whole {
+        read_tree(objects, tree)?
+    } else {
+        Vec::new()
+    } {
         let id = child.id.expect("a stored entry has an id");
-        whole = whole && if child.is_dir() { is_whole(objects, id, known)? } else { objects.has(id)? };
+        whole = whole
+            && if child.is_dir() {
+                is_whole(objects, id, known)?
+            } else {
+                objects.has(id)?
+            };
     }
     known.insert(tree, whole);
     Ok(whole)

@@ -32,7 +32,11 @@ pub struct TreeReader<'a> {
 
 impl<'a> TreeReader<'a> {
     pub fn new(root: &'a Node, place: Place<'a>) -> Self {
-        Self { root, place, folders: Mutex::default() }
+        Self {
+            root,
+            place,
+            folders: Mutex::default(),
+        }
     }
 
     /// Where contents that are made from these files go.
@@ -50,11 +54,21 @@ impl<'a> TreeReader<'a> {
 
     fn find_in(&self, folder: &Node, path: &[u8]) -> Result<Option<Entry>> {
         let loaded = match (self.place, folder.id) {
-            (Place::Store(objects), Some(id)) if folder.children.is_empty() => Some(self.load(objects, id)?),
+            (Place::Store(objects), Some(id)) if folder.children.is_empty() => {
+                Some(self.load(objects, id)?)
+            }
             _ => None,
         };
-        let (name, below) = bstr::ByteSlice::split_once_str(path, "/").map_or((path, None), |(a, b)| (a, Some(b)));
-        match (loaded.as_deref().unwrap_or(folder).child(name).filter(|child| child.excluded.is_none()), below) {
+        let (name, below) =
+            bstr::ByteSlice::split_once_str(path, "/").map_or((path, None), |(a, b)| (a, Some(b)));
+        match (
+            loaded
+                .as_deref()
+                .unwrap_or(folder)
+                .child(name)
+                .filter(|child| child.excluded.is_none()),
+            below,
+        ) {
             (Some(child), Some(below)) if child.is_dir() => self.find_in(child, below),
             (Some(child), None) => Ok(Entry::of(child)),
             _ => Ok(None),

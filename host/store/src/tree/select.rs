@@ -41,7 +41,14 @@ pub struct Snapshot {
 
 impl Snapshot {
     fn new(tree: Id, listing: Vec<Listing>) -> Self {
-        Self { tree, listing, ignored: Vec::new(), special: Vec::new(), private: Vec::new(), git_was_written: false }
+        Self {
+            tree,
+            listing,
+            ignored: Vec::new(),
+            special: Vec::new(),
+            private: Vec::new(),
+            git_was_written: false,
+        }
     }
 
     pub fn of_stored(objects: &Objects, tree: Id) -> Result<Self> {
@@ -59,19 +66,42 @@ pub fn snapshot(
     selection: Selection,
     mut fetch: impl FnMut(Vec<Unhashed>) -> Result<()>,
 ) -> Result<Snapshot> {
-    let is_rules =
-        |node: &Node| node.name == IGNORE_FILE && node.kind() == REGULAR && node.stamp.size <= MAX_IGNORE_BYTES;
-    let mut store = |unhashed: Vec<Unhashed>| if unhashed.is_empty() { Ok(()) } else { fetch(unhashed) };
+    let is_rules = |node: &Node| {
+        node.name == IGNORE_FILE && node.kind() == REGULAR && node.stamp.size <= MAX_IGNORE_BYTES
+    };
+    let mut store = |unhashed: Vec<Unhashed>| {
+        if unhashed.is_empty() {
+            Ok(())
+        } else {
+            fetch(unhashed)
+        }
+    };
     store(project.unhashed(b"", &|node| node.is_dir() || is_rules(node))?)?;
     objects.commit()?;
 
     let rules = Rules::default().with(b"", selection.excludes.into())?;
     let snapshot = Snapshot::new(selection.base, Vec::new());
-    let mut selector = Selector { objects, tracked: selection.tracked, snapshot };
-    selector.folder(b"", project, Some(selection.base), Above { rules: &rules, ignored: false, mask: 0o777 })?;
+    let mut selector = Selector {
+        objects,
+        tracked: selection.tracked,
+        snapshot,
+    };
+    selector.folder(
+        b"",
+        project,
+        Some(selection.base),
+        Above {
+            rules: &rules,
+            ignored: false,
+            mask: 0o777,
+        },
+    )?;
 
     let unhashed = project.unhashed(b"", &|node| node.excluded.is_none())?;
-    if let Some((path, _)) = unhashed.iter().find(|(_, node)| node.stamp.size > MAX_CHANGED_BYTES) {
+    if let Some((path, _)) = unhashed
+        .iter()
+        .find(|(_, node)| node.stamp.size > MAX_CHANGED_BYTES)
+    {
         return Err(Error::PastLimit {
             what: format!("The size of `{}`", files::as_path(path).display()),
             limit: "4 GiB".into(),
@@ -99,34 +129,58 @@ struct Above<'a> {
 }
 
 impl Selector<'_> {
-    fn folder(&mut self, path: &[u8], node: &mut Node, base: Option<Id>, above: Above) -> Result<()> {
+    fn folder(
+        &mut self,
+        path: &[u8],
+        node: &mut Node,
+        base: Option<Id>,
+        above: Above,
+    ) -> Result<()> {
         if node.id.is_some() && node.id == base {
             return Ok(());
         }
         node.id = None;
-        let base =
-            Node::folder(b"", base.map(|id| object::read_tree(self.objects, id)).transpose()?.unwrap_or_default());
+        let base = Node::folder(
+            b"",
+            base.map(|id| object::read_tree(self.objects, id))
+                .transpose()?
+                .unwrap_or_default(),
+        );
         let rules = self.rules(path, node, above.rules)?;
         self.snapshot.git_was_written |= node.child(b".git").is_some_and(has_new_file);
         for child in &mut node.children {
-            let in_base = base.child(&child.name).filter(|before| before.is_dir() == child.is_dir());
-            let mask =
-                above.mask & if child.is_dir() || child.kind() == REGULAR { child.permission_mask() } else { 0o777 };
+            let in_base = base
+                .child(&child.name)
+                .filter(|before| before.is_dir() == child.is_dir());
+            let mask = above.mask
+                & if child.is_dir() || child.kind() == REGULAR {
+                    child.permission_mask()
+                } else {
+                    0o777
+                };
             if mask != 0o777 && child.kind() == REGULAR {
-                self.snapshot.private.push((files::join(path, &child.name), mask));
+                self.snapshot
+                    .private
+                    .push((files::join(path, &child.name), mask));
             }
             child.excluded = always_excluded(child);
-            if child.excluded.is_none() && in_base.is_some_and(|before| !child.is_dir() || before.id == child.id) {
+            if child.excluded.is_none()
+                && in_base.is_some_and(|before| !child.is_dir() || before.id == child.id)
+            {
                 continue;
             }
             let mut path = files::join(path, &child.name);
             let ignored = above.ignored || rules.ignores(&path, child.is_dir());
             match child.excluded {
-                Some(_) if child.mode == TOO_DEEP && (above.ignored || rules.ignores(&path, true)) => {}
+                Some(_)
+                    if child.mode == TOO_DEEP && (above.ignored || rules.ignores(&path, true)) => {}
                 Some(_) if child.mode == TOO_DEEP => return Err(too_deep(&path)),
                 Some(Exclusion::Special) => self.snapshot.special.push(path),
                 Some(_) => {}
-                None if ignored && in_base.is_none() && !self.tracked.has(&path, child.is_dir()) => {
+                None if ignored
+                    && in_base.is_none()
+                    && !self.tracked.has(&path, child.is_dir()) =>
+                {
                     child.excluded = Some(Exclusion::Ignored);
                     if !child.is_dir() || !child.children.is_empty() {
                         path.extend(child.is_dir().then_some(b'/'));
@@ -137,7 +191,11 @@ impl Selector<'_> {
                     &path,
                     child,
                     in_base.and_then(|before| before.id),
-                    Above { rules: &rules, ignored, mask },
+                    Above {
+                        rules: &rules,
+                        ignored,
+                        mask,
+                    },
                 )?,
                 None => {}
             }
@@ -146,11 +204,19 @@ impl Selector<'_> {
     }
 
     fn rules(&self, path: &[u8], folder: &Node, above: &Rules) -> Result<Rules> {
-        let Some(id) = folder.child(IGNORE_FILE).filter(|file| file.kind() == REGULAR).and_then(|file| file.id) else {
+        let Some(id) = folder
+            .child(IGNORE_FILE)
+            .filter(|file| file.kind() == REGULAR)
+            .and_then(|file| file.id)
+        else {
             return Ok(above.clone());
         };
         let text = object::open_blob(self.objects, id)?;
-        Ok(if text.remaining() > MAX_IGNORE_BYTES { above.clone() } else { above.with(path, text.into_bytes()?)? })
+        Ok(if text.remaining() > MAX_IGNORE_BYTES {
+            above.clone()
+        } else {
+            above.with(path, text.into_bytes()?)?
+        })
     }
 }
 

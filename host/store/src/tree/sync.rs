@@ -40,12 +40,21 @@ impl Sync<'_> {
         self.folder(root, b"", current, target)
     }
 
-    fn folder(&self, root: BorrowedFd, path: &[u8], current: &mut Node, target: &Node) -> Result<()> {
-        let open = || files::open_beneath(root, path, fs::OFlags::DIRECTORY).at("open", as_path(path));
+    fn folder(
+        &self,
+        root: BorrowedFd,
+        path: &[u8],
+        current: &mut Node,
+        target: &Node,
+    ) -> Result<()> {
+        let open =
+            || files::open_beneath(root, path, fs::OFlags::DIRECTORY).at("open", as_path(path));
         let opened = open()?;
         let dir = opened.as_fd();
         let wanted = match target.id {
-            Some(id) if target.children.is_empty() => Cow::Owned(object::read_tree(self.objects, id)?),
+            Some(id) if target.children.is_empty() => {
+                Cow::Owned(object::read_tree(self.objects, id)?)
+            }
             _ => Cow::Borrowed(&target.children[..]),
         };
         let mut altered = current.touched || current.mode != target.mode;
@@ -54,7 +63,8 @@ impl Sync<'_> {
             altered = true;
         }
 
-        // First, or new entries would inherit a default ACL and flags. A folder with no stamp is one just made.
+        // First, or new entries would inherit a default ACL and flags. A folder with no stamp is
+        // one just made.
         if self.scrub && current.touched && current.stamp != Stamp::default() {
             remove_attributes(dir)
                 .and_then(|()| reset_flags(dir, root))
@@ -64,13 +74,18 @@ impl Sync<'_> {
 
         let mut folders = Vec::new();
         let mut children = Vec::with_capacity(wanted.len());
-        for (old, new) in pair(std::mem::take(&mut current.children), wanted.iter(), |old, new| old.name.cmp(&new.name))
-        {
+        for (old, new) in pair(
+            std::mem::take(&mut current.children),
+            wanted.iter(),
+            |old, new| old.name.cmp(&new.name),
+        ) {
             let kept = match old {
                 Some(old) if new.is_some_and(|new| self.can_keep(&old, new)) => Some(old),
                 Some(old) => {
                     altered = true;
-                    files::remove(dir, &old.name).at("remove", as_path(&old.name)).map(|()| None)?
+                    files::remove(dir, &old.name)
+                        .at("remove", as_path(&old.name))
+                        .map(|()| None)?
                 }
                 None => None,
             };
@@ -85,7 +100,9 @@ impl Sync<'_> {
         current.children = children;
         for (child, new) in current.children.iter_mut().zip(wanted.iter()) {
             child.excluded = None;
-            let same = child.id.is_some() && (child.id, child.mode) == (new.id, new.mode) && !child.touched;
+            let same = child.id.is_some()
+                && (child.id, child.mode) == (new.id, new.mode)
+                && !child.touched;
             if new.is_dir() && !(same && self.times == Times::Any) {
                 folders.push((child, new));
             }
@@ -97,7 +114,8 @@ impl Sync<'_> {
         })?;
 
         if altered {
-            self.finish_folder(open()?.as_fd(), current, target).at("restore", as_path(&current.name))?;
+            self.finish_folder(open()?.as_fd(), current, target)
+                .at("restore", as_path(&current.name))?;
         }
         current.id = target.id.filter(|_| current.is_plain());
         Ok(())
@@ -113,14 +131,23 @@ impl Sync<'_> {
 
     fn create(&self, dir: BorrowedFd, new: &Node) -> Result<Node> {
         let (name, path) = (&new.name[..], as_path(&new.name));
-        let mut node = Node { name: name.into(), mode: new.mode, ..Node::default() };
+        let mut node = Node {
+            name: name.into(),
+            mode: new.mode,
+            ..Node::default()
+        };
         let Some(id) = new.id.filter(|_| !new.is_dir()) else {
             fs::mkdirat(dir, name, files::mode(0o700)).at("make", path)?;
-            return Ok(Node { mode: super::DIRECTORY | 0o700, touched: true, ..node });
+            return Ok(Node {
+                mode: super::DIRECTORY | 0o700,
+                touched: true,
+                ..node
+            });
         };
         let stat = if new.kind() == LINK {
             let target = object::read_blob(self.objects, id)?;
-            fs::symlinkat(&target[..], dir, name).and_then(|()| fs::statat(dir, name, AtFlags::SYMLINK_NOFOLLOW))
+            fs::symlinkat(&target[..], dir, name)
+                .and_then(|()| fs::statat(dir, name, AtFlags::SYMLINK_NOFOLLOW))
         } else {
             let mut file = files::create_new(dir, name, new.mode & PERMISSIONS).at("make", path)?;
             object::copy_blob(self.objects, id, &mut file)?;
@@ -132,7 +159,8 @@ impl Sync<'_> {
                 if walk::mode_of(&stat) == new.mode {
                     return Ok(stat);
                 }
-                fs::fchmod(&file, files::mode(new.mode & PERMISSIONS)).and_then(|()| fs::fstat(&file))
+                fs::fchmod(&file, files::mode(new.mode & PERMISSIONS))
+                    .and_then(|()| fs::fstat(&file))
             })
         };
         (node.id, node.stamp) = (Some(id), Stamp::of(&stat.at("make", path)?));
@@ -140,10 +168,17 @@ impl Sync<'_> {
     }
 
     fn retime(&self, dir: BorrowedFd, mut old: Node, new: &Node) -> Result<Node> {
-        let differs = self.times == Times::Copied && new.stamp.mtime != 0 && old.stamp.mtime != new.stamp.mtime;
+        let differs = self.times == Times::Copied
+            && new.stamp.mtime != 0
+            && old.stamp.mtime != new.stamp.mtime;
         if old.kind() != LINK && (differs || self.times == Times::Fresh) {
-            let stat = fs::utimensat(dir, &old.name[..], &self.timestamps(new), AtFlags::SYMLINK_NOFOLLOW)
-                .and_then(|()| fs::statat(dir, &old.name[..], AtFlags::SYMLINK_NOFOLLOW));
+            let stat = fs::utimensat(
+                dir,
+                &old.name[..],
+                &self.timestamps(new),
+                AtFlags::SYMLINK_NOFOLLOW,
+            )
+            .and_then(|()| fs::statat(dir, &old.name[..], AtFlags::SYMLINK_NOFOLLOW));
             old.stamp = Stamp::of(&stat.at("set the time of", as_path(&old.name))?);
         }
         Ok(old)
@@ -154,16 +189,34 @@ impl Sync<'_> {
     }
 
     fn timestamps(&self, node: &Node) -> Timestamps {
-        let now = Timespec { tv_sec: 0, tv_nsec: fs::UTIME_NOW };
+        let now = Timespec {
+            tv_sec: 0,
+            tv_nsec: fs::UTIME_NOW,
+        };
         let mtime = node.stamp.mtime;
-        let copied =
-            Timespec { tv_sec: mtime.div_euclid(1_000_000_000), tv_nsec: mtime.rem_euclid(1_000_000_000) as _ };
-        Timestamps { last_access: now, last_modification: if self.copies_time_of(node) { copied } else { now } }
+        let copied = Timespec {
+            tv_sec: mtime.div_euclid(1_000_000_000),
+            tv_nsec: mtime.rem_euclid(1_000_000_000) as _,
+        };
+        Timestamps {
+            last_access: now,
+            last_modification: if self.copies_time_of(node) {
+                copied
+            } else {
+                now
+            },
+        }
     }
 
-    fn finish_folder(&self, dir: BorrowedFd, current: &mut Node, target: &Node) -> rustix::io::Result<()> {
+    fn finish_folder(
+        &self,
+        dir: BorrowedFd,
+        current: &mut Node,
+        target: &Node,
+    ) -> rustix::io::Result<()> {
         fs::fchmod(dir, files::mode(target.mode & PERMISSIONS))?;
-        (current.mode, current.stamp, current.touched) = (target.mode, Stamp::of(&fs::fstat(dir)?), false);
+        (current.mode, current.stamp, current.touched) =
+            (target.mode, Stamp::of(&fs::fstat(dir)?), false);
         Ok(())
     }
 }
@@ -173,9 +226,13 @@ fn reset_flags(dir: BorrowedFd, root: BorrowedFd) -> rustix::io::Result<()> {
     cfg_select! {
         target_os = "linux" => {
             // Some file systems have none.
-            let (Ok(found), Ok(usual)) = (fs::ioctl_getflags(dir), fs::ioctl_getflags(root)) else { return Ok(()) };
+            let flags = (fs::ioctl_getflags(dir), fs::ioctl_getflags(root));
+            let (Ok(found), Ok(usual)) = flags else {
+                return Ok(());
+            };
             // The flags that rustix does not name are the file system's own.
-            let wanted = (found - fs::IFlags::from_bits_truncate(found.bits())) | fs::IFlags::from_bits_truncate(usual.bits());
+            let named = |flags: fs::IFlags| fs::IFlags::from_bits_truncate(flags.bits());
+            let wanted = (found - named(found)) | named(usual);
             if found == wanted { Ok(()) } else { fs::ioctl_setflags(dir, wanted) }
         }
         _ => Ok(()),
@@ -189,6 +246,10 @@ fn remove_attributes(dir: BorrowedFd) -> rustix::io::Result<()> {
         Err(rustix::io::Errno::OPNOTSUPP) => 0,
         listed => listed?,
     };
-    let is_settable = |name: &&[u8]| name.starts_with(b"user.") || name.starts_with(b"system.posix_acl");
-    names[..length].split(|&byte| byte == 0).filter(is_settable).try_for_each(|name| fs::fremovexattr(dir, name))
+    let is_settable =
+        |name: &&[u8]| name.starts_with(b"user.") || name.starts_with(b"system.posix_acl");
+    names[..length]
+        .split(|&byte| byte == 0)
+        .filter(is_settable)
+        .try_for_each(|name| fs::fremovexattr(dir, name))
 }

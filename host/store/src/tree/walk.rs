@@ -13,8 +13,8 @@ use rustix::fs::{AtFlags, OFlags, Stat, statat};
 use rustix::io::Errno;
 
 use super::{
-    DIRECTORY, Exclusion, KIND, LINK, MAX_DEPTH, MAX_ENTRIES, Node, REGULAR, Stamp, TOO_DEEP, one_level_down, pair,
-    too_deep,
+    DIRECTORY, Exclusion, KIND, LINK, MAX_DEPTH, MAX_ENTRIES, Node, REGULAR, Stamp, TOO_DEEP,
+    one_level_down, pair, too_deep,
 };
 
 const SET_ID: u32 = 0o6000;
@@ -25,12 +25,19 @@ pub(super) const GONE: u32 = 0;
 pub trait Filter: Sync {
     /// What is known in a folder from those above it.
     type Context: Sync;
-    /// The depth at which folders are marked [`TOO_DEEP`] and not entered. With none, the limit is an error.
+    /// The depth at which folders are marked [`TOO_DEEP`] and not entered. With none, the limit is
+    /// an error.
     const STOPS_AT: Option<usize> = None;
 
     /// Called once a folder's entries have their stamps. Sets `excluded` on them, and clears the
     /// folder's id if that changes it. Returns the context for its subfolders.
-    fn judge(&self, dir: BorrowedFd, path: &[u8], folder: &mut Node, above: &Self::Context) -> Result<Self::Context>;
+    fn judge(
+        &self,
+        dir: BorrowedFd,
+        path: &[u8],
+        folder: &mut Node,
+        above: &Self::Context,
+    ) -> Result<Self::Context>;
 }
 
 /// Walks everything: for a sprite, whose files are ours whatever their permissions say.
@@ -45,9 +52,12 @@ impl Filter for Everything {
         for child in &mut folder.children {
             child.excluded = None;
             let needed = if child.is_dir() { 0o500 } else { 0o400 };
-            if [DIRECTORY, REGULAR].contains(&child.kind()) && child.mode & (needed | SET_ID) != needed {
+            if [DIRECTORY, REGULAR].contains(&child.kind())
+                && child.mode & (needed | SET_ID) != needed
+            {
                 let mode = (child.mode | needed) & !SET_ID;
-                files::change_mode(dir, &child.name, mode).at("open up", as_path(&files::join(path, &child.name)))?;
+                files::change_mode(dir, &child.name, mode)
+                    .at("open up", as_path(&files::join(path, &child.name)))?;
                 (child.mode, child.stamp.ctime) = (mode, 0);
             }
         }
@@ -66,8 +76,14 @@ impl<'a, F: Filter> Walk<'a, F> {
     /// `live` says that files may be changing. A second change within the same tick of the file
     /// system's clock would leave the same stamp, so recent stamps are then not kept.
     pub fn new(filter: &'a F, live: bool) -> Self {
-        let now = UNIX_EPOCH.elapsed().map_or(0, |elapsed| elapsed.as_nanos() as i64);
-        Self { filter, live_since: live.then_some(now), entries: AtomicUsize::new(0) }
+        let now = UNIX_EPOCH
+            .elapsed()
+            .map_or(0, |elapsed| elapsed.as_nanos() as i64);
+        Self {
+            filter,
+            live_since: live.then_some(now),
+            entries: AtomicUsize::new(0),
+        }
     }
 
     /// Returns whether the tree's id must be computed again.
@@ -82,8 +98,15 @@ impl<'a, F: Filter> Walk<'a, F> {
             return false;
         }
         // Whole seconds mean a file system that keeps no finer times.
-        let tick = if stamp.ctime % 1_000_000_000 == 0 { 2_000_000_000 } else { 20_000_000 };
-        if self.live_since.is_some_and(|began| stamp.ctime > began - tick) {
+        let tick = if stamp.ctime % 1_000_000_000 == 0 {
+            2_000_000_000
+        } else {
+            20_000_000
+        };
+        if self
+            .live_since
+            .is_some_and(|began| stamp.ctime > began - tick)
+        {
             stamp.ctime = 0;
         }
         if mode & KIND != node.kind() {
@@ -118,9 +141,18 @@ impl<'a, F: Filter> Walk<'a, F> {
             };
             self.count(path, names.len(), depth)?;
             names.sort_unstable();
-            let pairs = pair(names, std::mem::take(&mut node.children), |name, child| name.cmp(&child.name));
+            let pairs = pair(names, std::mem::take(&mut node.children), |name, child| {
+                name.cmp(&child.name)
+            });
             node.children = pairs
-                .filter_map(|(name, child)| name.map(|name| child.unwrap_or(Node { name, ..Node::default() })))
+                .filter_map(|(name, child)| {
+                    name.map(|name| {
+                        child.unwrap_or(Node {
+                            name,
+                            ..Node::default()
+                        })
+                    })
+                })
                 .collect();
         } else {
             self.count(path, node.children.len(), depth)?;
@@ -128,7 +160,8 @@ impl<'a, F: Filter> Walk<'a, F> {
 
         let mut changed = false;
         let mut stale_folders = Vec::new();
-        let stat = |child: &mut Node| match statat(dir, &child.name[..], AtFlags::SYMLINK_NOFOLLOW) {
+        let stat = |child: &mut Node| match statat(dir, &child.name[..], AtFlags::SYMLINK_NOFOLLOW)
+        {
             Ok(stat) => Ok(self.update(child, &stat)),
             Err(Errno::NOENT) => {
                 child.mode = GONE;
@@ -136,8 +169,18 @@ impl<'a, F: Filter> Walk<'a, F> {
             }
             Err(errno) => Err(errno).at("read", as_path(&files::join(path, &child.name))),
         };
-        let updates: Vec<bool> = node.children.par_iter_mut().with_min_len(256).map(stat).collect::<Result<_>>()?;
-        for (child, _) in node.children.iter().zip(updates).filter(|(_, updated)| *updated) {
+        let updates: Vec<bool> = node
+            .children
+            .par_iter_mut()
+            .with_min_len(256)
+            .map(stat)
+            .collect::<Result<_>>()?;
+        for (child, _) in node
+            .children
+            .iter()
+            .zip(updates)
+            .filter(|(_, updated)| *updated)
+        {
             changed |= child.excluded.is_none();
             stale_folders.extend(child.is_dir().then(|| child.name.clone()));
         }
@@ -145,7 +188,11 @@ impl<'a, F: Filter> Walk<'a, F> {
 
         let context = self.filter.judge(dir, path, node, above)?;
         drop(opened);
-        let mut folders: Vec<&mut Node> = node.children.iter_mut().filter(|child| child.is_dir()).collect();
+        let mut folders: Vec<&mut Node> = node
+            .children
+            .iter_mut()
+            .filter(|child| child.is_dir())
+            .collect();
         let descend = |child: &mut &mut Node| {
             if child.excluded.is_some() {
                 (child.children, child.id) = (Vec::new(), None);
@@ -157,10 +204,14 @@ impl<'a, F: Filter> Walk<'a, F> {
             }
             let path = files::join(path, &child.name);
             // An empty list may be that of a folder that was left out until now.
-            let relist = child.children.is_empty() || stale_folders.binary_search(&child.name).is_ok();
+            let relist =
+                child.children.is_empty() || stale_folders.binary_search(&child.name).is_ok();
             one_level_down(|| self.folder(root, &path, child, relist, &context, depth + 1))
         };
-        changed |= folders.par_iter_mut().map(descend).try_reduce(|| false, |a, b| Ok::<_, Error>(a | b))?;
+        changed |= folders
+            .par_iter_mut()
+            .map(descend)
+            .try_reduce(|| false, |a, b| Ok::<_, Error>(a | b))?;
         if changed {
             node.children.retain(|child| child.mode != GONE);
             node.id = None;
@@ -173,14 +224,20 @@ impl<'a, F: Filter> Walk<'a, F> {
             return Err(too_deep(path));
         }
         if self.entries.fetch_add(entries, Ordering::Relaxed) + entries > MAX_ENTRIES {
-            return Err(Error::PastLimit { what: "The number of files".into(), limit: MAX_ENTRIES.to_string() });
+            return Err(Error::PastLimit {
+                what: "The number of files".into(),
+                limit: MAX_ENTRIES.to_string(),
+            });
         }
         Ok(())
     }
 }
 
 /// A folder's set-id bits are left out: it may only have inherited them.
-#[allow(clippy::unnecessary_cast, reason = "the field's type differs between platforms")]
+#[allow(
+    clippy::unnecessary_cast,
+    reason = "the field's type differs between platforms"
+)]
 pub fn mode_of(stat: &Stat) -> u32 {
     let mode = stat.st_mode as u32;
     match mode & KIND {
@@ -192,8 +249,15 @@ pub fn mode_of(stat: &Stat) -> u32 {
 
 /// What is left out of a project whatever its ignore rules say.
 pub fn always_excluded(node: &Node) -> Option<Exclusion> {
-    let end = node.name.iter().rposition(|byte| !b". ".contains(byte)).map_or(0, |last| last + 1);
-    if [&b".git"[..], b"git~1"].iter().any(|git| node.name[..end].eq_ignore_ascii_case(git)) {
+    let end = node
+        .name
+        .iter()
+        .rposition(|byte| !b". ".contains(byte))
+        .map_or(0, |last| last + 1);
+    if [&b".git"[..], b"git~1"]
+        .iter()
+        .any(|git| node.name[..end].eq_ignore_ascii_case(git))
+    {
         return Some(Exclusion::Git);
     }
     node.is_special().then_some(Exclusion::Special)

@@ -35,7 +35,8 @@ pub struct History {
     /// The tags that the tips reach, as lines of `packed-refs`.
     pub tags: String,
     tag_objects: PackFiles,
-    /// How long git makes a short id in the user's repository, which depends on how many objects it has.
+    /// How long git makes a short id in the user's repository, which depends on how many objects it
+    /// has.
     pub abbreviation: usize,
 }
 
@@ -49,9 +50,16 @@ struct Layer {
 impl History {
     pub fn of(store: &Store, repository: &Repository, refs: &Refs) -> Result<Self> {
         let name = format!("history {}", repository.root.display());
-        let (shallow, promised) = (read_if_there(&repository.common_dir.join("shallow"))?, promisor_packs(repository));
+        let (shallow, promised) = (
+            read_if_there(&repository.common_dir.join("shallow"))?,
+            promisor_packs(repository),
+        );
         let extent = cache::key(&[&shallow, promised.concat().as_bytes()]);
-        let key = cache::key(&[&extent.0, refs.tips.concat().as_bytes(), refs.all_tags.as_bytes()]);
+        let key = cache::key(&[
+            &extent.0,
+            refs.tips.concat().as_bytes(),
+            refs.all_tags.as_bytes(),
+        ]);
         if let Some(cached) = cache::get(store, &name)?.filter(|cached| cached.key == key) {
             return Ok(cached.value);
         }
@@ -60,7 +68,11 @@ impl History {
         let mut history = match cache::get::<Self>(store, &name)? {
             Some(cached) if cached.key == key => return Ok(cached.value),
             Some(cached) if cached.value.extent == Some(extent) => cached.value,
-            _ => Self { extent: Some(extent), partial: !promised.is_empty(), ..Self::default() },
+            _ => Self {
+                extent: Some(extent),
+                partial: !promised.is_empty(),
+                ..Self::default()
+            },
         };
         let objects = store.objects();
         let mut packer = Packer::new(store, &objects, repository)?;
@@ -68,19 +80,33 @@ impl History {
             history.start_over(&mut packer, refs, &String::from_utf8_lossy(&shallow))?;
         }
         history.add_tags(&packer, refs)?;
-        let nothing = gix_hash::Kind::from(repository.settings.format).null().to_string();
-        history.abbreviation = repository.git(&["rev-parse", "--short", &nothing]).text()?.len();
+        let nothing = gix_hash::Kind::from(repository.settings.format)
+            .null()
+            .to_string();
+        history.abbreviation = repository
+            .git(&["rev-parse", "--short", &nothing])
+            .text()?
+            .len();
 
-        let files = history.files().map(|(name, id)| (name.clone().into_bytes(), *id));
+        let files = history
+            .files()
+            .map(|(name, id)| (name.clone().into_bytes(), *id));
         let tree = object::write_files(Sink::Store(&objects), files)?;
         objects.commit()?;
-        let cached = Cached { key, tree, value: history };
+        let cached = Cached {
+            key,
+            tree,
+            value: history,
+        };
         cache::put(store, &name, &cached)?;
         Ok(cached.value)
     }
 
     pub fn files(&self) -> impl Iterator<Item = &(String, Id)> {
-        self.layers.iter().flat_map(|layer| &layer.files).chain(&self.tag_objects)
+        self.layers
+            .iter()
+            .flat_map(|layer| &layer.files)
+            .chain(&self.tag_objects)
     }
 
     /// Builds on the earlier layers. Returns false if they are of no use.
@@ -91,12 +117,21 @@ impl History {
         }
         // A commit that the user has thrown away must not stay in the sprite.
         let is_reached = |layer: &Layer| {
-            packer.list(&["--max-count=1"], &range(&layer.tips, &refs.tips)).is_ok_and(|lost| lost.is_empty())
+            packer
+                .list(&["--max-count=1"], &range(&layer.tips, &refs.tips))
+                .is_ok_and(|lost| lost.is_empty())
         };
-        self.layers.truncate(self.layers.iter().rposition(is_reached).map_or(0, |last| last + 1));
+        self.layers.truncate(
+            self.layers
+                .iter()
+                .rposition(is_reached)
+                .map_or(0, |last| last + 1),
+        );
         match self.layers.last() {
             Some(last) if last.tips == refs.tips => Ok(true),
-            Some(last) if fits(packer, &range(&refs.tips, &last.tips))? => self.add_newest(packer, refs).map(|()| true),
+            Some(last) if fits(packer, &range(&refs.tips, &last.tips))? => {
+                self.add_newest(packer, refs).map(|()| true)
+            }
             _ => Ok(false),
         }
     }
@@ -105,12 +140,20 @@ impl History {
         self.layers.clear();
         packer.cut_at("")?;
         self.shallow = own_shallow.into();
-        let Some(steadiest) = &refs.steadiest else { return Ok(()) };
+        let Some(steadiest) = &refs.steadiest else {
+            return Ok(());
+        };
         if !fits(packer, &range(&refs.tips, &[]))? {
             self.shallow += &choose_cut(packer, refs)?;
             packer.cut_at(&self.shallow)?;
         }
-        let recent = packer.list(&["--first-parent", &format!("--max-count={}", RECENT_COMMITS + 1)], steadiest)?;
+        let recent = packer.list(
+            &[
+                "--first-parent",
+                &format!("--max-count={}", RECENT_COMMITS + 1),
+            ],
+            steadiest,
+        )?;
         if let Some(older) = recent.lines().skip(1).last() {
             self.add_layer(packer, &[older.into()])?;
         }
@@ -121,8 +164,13 @@ impl History {
     fn add_newest(&mut self, packer: &Packer, refs: &Refs) -> Result<()> {
         let mut known = self.layers.last().map_or_default(|last| last.tips.clone());
         if let Some(head) = packer.repository.head
-            && let Some(parent) =
-                packer.list(&["--first-parent", "--max-count=2"], &range(&[head.to_string()], &known))?.lines().nth(1)
+            && let Some(parent) = packer
+                .list(
+                    &["--first-parent", "--max-count=2"],
+                    &range(&[head.to_string()], &known),
+                )?
+                .lines()
+                .nth(1)
         {
             known.push(parent.into());
             self.add_layer(packer, &known)?;
@@ -133,7 +181,10 @@ impl History {
     fn add_layer(&mut self, packer: &Packer, tips: &[String]) -> Result<()> {
         let known = self.layers.last().map_or_default(|last| &last.tips[..]);
         let files = packer.pack(&range(tips, known))?;
-        self.layers.push(Layer { tips: tips.into(), files });
+        self.layers.push(Layer {
+            tips: tips.into(),
+            files,
+        });
         Ok(())
     }
 
@@ -141,11 +192,16 @@ impl History {
         let mut tags = String::new();
         if !refs.all_tags.is_empty() && !refs.tips.is_empty() {
             let mut git = packer.git(&["for-each-ref", "--format=%(objectname) %(refname)"]);
-            git.command.args(refs.tips.iter().map(|tip| format!("--merged={tip}"))).arg("refs/tags");
+            git.command
+                .args(refs.tips.iter().map(|tip| format!("--merged={tip}")))
+                .arg("refs/tags");
             tags = String::from_utf8_lossy_owned(git.output()?);
         }
         if tags != self.tags {
-            let ids: Vec<&str> = tags.lines().filter_map(|line| line.split(' ').next()).collect();
+            let ids: Vec<&str> = tags
+                .lines()
+                .filter_map(|line| line.split(' ').next())
+                .collect();
             self.tag_objects = packer.pack(&range(&ids, &refs.tips))?;
             self.tags = tags;
         }
@@ -158,7 +214,10 @@ fn promisor_packs(repository: &Repository) -> Vec<String> {
     let mut packs = files::entries(&repository.common_dir.join("objects/pack"));
     packs.retain(|path| path.extension() == Some(OsStr::new("promisor")));
     packs.sort();
-    packs.iter().map(|path| path.to_string_lossy().into()).collect()
+    packs
+        .iter()
+        .map(|path| path.to_string_lossy().into())
+        .collect()
 }
 
 /// Measures ever more of the range, so that a vast history is not walked to its end.
@@ -168,12 +227,17 @@ fn fits(packer: &Packer, range: &str) -> Result<bool> {
         return Ok(true);
     }
     let number = |options: &[&str]| {
-        packer.list(options, range)?.parse::<u64>().map_err(crate::git::unexpected("measure the history"))
+        packer
+            .list(options, range)?
+            .parse::<u64>()
+            .map_err(crate::git::unexpected("measure the history"))
     };
     let mut commits = 1000;
     loop {
         let limit = format!("--max-count={commits}");
-        if number(&[&limit, "--objects", "--disk-usage", "--missing=allow-any"])? > MAX_HISTORY_BYTES {
+        if number(&[&limit, "--objects", "--disk-usage", "--missing=allow-any"])?
+            > MAX_HISTORY_BYTES
+        {
             return Ok(false);
         }
         if number(&[&limit, "--count"])? < commits {
@@ -186,17 +250,29 @@ fn fits(packer: &Packer, range: &str) -> Result<bool> {
 /// Where to cut a history that is too large, as commits a line each. It reaches the nearest tag and
 /// the tips' merge base if that fits, or else the merge base, or else only the tips.
 fn choose_cut(packer: &mut Packer, refs: &Refs) -> Result<String> {
-    let tag = packer.git(&["describe", "--tags", "--abbrev=0"]).text().ok().map(|name| format!("refs/tags/{name}"));
+    let tag = packer
+        .git(&["describe", "--tags", "--abbrev=0"])
+        .text()
+        .ok()
+        .map(|name| format!("refs/tags/{name}"));
     let with_tag = tag.map(|tag| [&refs.tips[..], &[tag]].concat());
     for reached in with_tag.into_iter().chain([refs.tips.clone()]) {
         let mut git = packer.git(&["merge-base", "--octopus"]);
         git.command.args(&reached);
         // Unrelated histories have none.
         let Ok(floor) = git.text() else { continue };
-        let listed = packer.list(&["--boundary"], &range(&refs.tips, std::slice::from_ref(&floor)))?;
-        let boundary = listed.lines().filter_map(|line| line.strip_prefix('-')).filter(|id| *id != floor);
+        let listed = packer.list(
+            &["--boundary"],
+            &range(&refs.tips, std::slice::from_ref(&floor)),
+        )?;
+        let boundary = listed
+            .lines()
+            .filter_map(|line| line.strip_prefix('-'))
+            .filter(|id| *id != floor);
         let cut = range(&boundary.chain([floor.as_str()]).collect::<Vec<_>>(), &[]);
-        let own = String::from_utf8_lossy_owned(read_if_there(&packer.repository.common_dir.join("shallow"))?);
+        let own = String::from_utf8_lossy_owned(read_if_there(
+            &packer.repository.common_dir.join("shallow"),
+        )?);
         packer.cut_at(&(own + &cut))?;
         if fits(packer, &range(&refs.tips, &[]))? {
             return Ok(cut);

@@ -24,18 +24,27 @@ pub struct Pending {
 }
 
 impl Pending {
-    /// It can be repeated. Returns false, having done nothing, if git has moved on since the commit was made.
+    /// It can be repeated. Returns false, having done nothing, if git has moved on since the commit
+    /// was made.
     pub fn finish(&self, root: &Path) -> Result<bool> {
         if git::work_tree(root)? != Some(root) {
             return Ok(false);
         }
         let repository = Repository::open(root)?;
-        let (head, is_on_head) = (repository.head.map(|head| head.to_string()), self.reference == "HEAD");
+        let (head, is_on_head) = (
+            repository.head.map(|head| head.to_string()),
+            self.reference == "HEAD",
+        );
         if is_on_head && head != self.parent {
             return Ok(head == self.commit);
         }
         if let Some(commit) = &self.commit {
-            let lookup = repository.git(&["rev-parse", "--verify", "--quiet", &format!("{commit}^{{commit}}")]);
+            let lookup = repository.git(&[
+                "rev-parse",
+                "--verify",
+                "--quiet",
+                &format!("{commit}^{{commit}}"),
+            ]);
             if lookup.start()?.output_allowing(&[0, 1])?.is_empty() {
                 return Ok(false);
             }
@@ -44,8 +53,21 @@ impl Pending {
         write::index(&repository, &self.index)?;
         if let Some(commit) = &self.commit {
             // git refuses if the ref is no longer where it was.
-            let expected = self.parent.as_deref().filter(|_| is_on_head).unwrap_or_default();
-            repository.git(&["update-ref", "-m", &self.reason, &self.reference, commit, expected]).output()?;
+            let expected = self
+                .parent
+                .as_deref()
+                .filter(|_| is_on_head)
+                .unwrap_or_default();
+            repository
+                .git(&[
+                    "update-ref",
+                    "-m",
+                    &self.reason,
+                    &self.reference,
+                    commit,
+                    expected,
+                ])
+                .output()?;
         }
         Ok(true)
     }

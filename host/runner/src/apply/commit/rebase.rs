@@ -36,7 +36,11 @@ impl<'a> Rebaser<'a> {
         before: Source<'a>,
         after: Source<'a>,
     ) -> Result<Self> {
-        Ok(Self { objects, before: Converter::new(before, database)?, after: Converter::new(after, database)? })
+        Ok(Self {
+            objects,
+            before: Converter::new(before, database)?,
+            after: Converter::new(after, database)?,
+        })
     }
 
     pub fn after(&mut self) -> &mut Converter<'a> {
@@ -56,16 +60,31 @@ impl<'a> Rebaser<'a> {
         target: Option<GitEntry>,
     ) -> Result<Rebased> {
         let path = &change.path;
-        let old = change.old.map(|file| self.before.clean(path, file, target)).transpose()?;
-        let new = change.new.map(|file| self.after.clean(path, file, target)).transpose()?;
-        if let Some(reason) = [&new, &old].into_iter().flatten().find_map(|side| side.unknown.clone()) {
+        let old = change
+            .old
+            .map(|file| self.before.clean(path, file, target))
+            .transpose()?;
+        let new = change
+            .new
+            .map(|file| self.after.clean(path, file, target))
+            .transpose()?;
+        if let Some(reason) = [&new, &old]
+            .into_iter()
+            .flatten()
+            .find_map(|side| side.unknown.clone())
+        {
             return Ok(Rebased::Unknown(reason));
         }
-        let (old, new) = (old.map(|side| side.entry).or(unseen), new.map(|side| side.entry));
+        let (old, new) = (
+            old.map(|side| side.entry).or(unseen),
+            new.map(|side| side.entry),
+        );
         Ok(match (old, new, target) {
             (Some(_), None, None) => Rebased::NeverThere,
             _ if target == new => Rebased::Done,
-            _ if target == old || self.is_stored_unconverted(path, change.old, target)? => Rebased::Edit(new),
+            _ if target == old || self.is_stored_unconverted(path, change.old, target)? => {
+                Rebased::Edit(new)
+            }
             (Some(old), Some(new), Some(target)) => match self.merge(path, old, new, target)? {
                 Some(merged) if merged == target => Rebased::Done,
                 Some(merged) => Rebased::Edit(Some(merged)),
@@ -76,16 +95,36 @@ impl<'a> Rebaser<'a> {
     }
 
     /// As a file is that was committed before an attribute came to cover it.
-    fn is_stored_unconverted(&self, path: &[u8], file: Option<Entry>, target: Option<GitEntry>) -> Result<bool> {
-        let Some((file, target)) = file.zip(target) else { return Ok(false) };
+    fn is_stored_unconverted(
+        &self,
+        path: &[u8],
+        file: Option<Entry>,
+        target: Option<GitEntry>,
+    ) -> Result<bool> {
+        let Some((file, target)) = file.zip(target) else {
+            return Ok(false);
+        };
         Ok(file.mode == target.mode && self.before.unconverted_id(path, file)? == target.id)
     }
 
-    fn merge(&mut self, path: &[u8], old: GitEntry, new: GitEntry, target: GitEntry) -> Result<Option<GitEntry>> {
-        if ![old, new, target].iter().all(|entry| entry.is_regular_file()) {
+    fn merge(
+        &mut self,
+        path: &[u8],
+        old: GitEntry,
+        new: GitEntry,
+        target: GitEntry,
+    ) -> Result<Option<GitEntry>> {
+        if ![old, new, target]
+            .iter()
+            .all(|entry| entry.is_regular_file())
+        {
             return Ok(None);
         }
-        let mode = if old.mode == new.mode { target.mode } else { new.mode };
+        let mode = if old.mode == new.mode {
+            target.mode
+        } else {
+            new.mode
+        };
         if new.id == old.id || new.id == target.id {
             return Ok(Some(GitEntry { mode, ..target }));
         }

@@ -5,7 +5,8 @@ use std::io::{self, BufReader, Read, Write};
 use flate2::Compression;
 use flate2::read::ZlibEncoder;
 
-const DIGITS: &[u8; 85] = b"0123456789ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz!#$%&()*+-;<=>?@^_`{|}~";
+const DIGITS: &[u8; 85] =
+    b"0123456789ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz!#$%&()*+-;<=>?@^_`{|}~";
 const LINE_BYTES: u64 = 52;
 
 pub fn write_literal(size: u64, contents: impl Read, out: &mut impl Write) -> io::Result<()> {
@@ -18,7 +19,9 @@ pub fn write_literal(size: u64, contents: impl Read, out: &mut impl Write) -> io
         bytes.resize(count.next_multiple_of(4), 0);
         for word in bytes.as_chunks::<4>().0 {
             let value = u32::from_be_bytes(*word);
-            line.extend([4, 3, 2, 1, 0].map(|power| DIGITS[(value / 85u32.pow(power) % 85) as usize]));
+            line.extend(
+                [4, 3, 2, 1, 0].map(|power| DIGITS[(value / 85u32.pow(power) % 85) as usize]),
+            );
         }
         line.push(b'\n');
         out.write_all(&line)?;

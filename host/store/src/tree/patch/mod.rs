@@ -74,13 +74,26 @@ pub fn write(
     out: &mut impl Write,
 ) -> Result<Vec<FileChange>> {
     let mut total = 0;
-    for entry in changes.iter().flat_map(|change| [change.old, change.new]).flatten() {
+    for entry in changes
+        .iter()
+        .flat_map(|change| [change.old, change.new])
+        .flatten()
+    {
         total += objects.size(entry.id)?;
     }
     if total > MAX_CHANGED_BYTES {
-        return Err(Error::PastLimit { what: "The size of the files in the patch".into(), limit: "4 GiB".into() });
+        return Err(Error::PastLimit {
+            what: "The size of the files in the patch".into(),
+            limit: "4 GiB".into(),
+        });
     }
-    let mut writer = Writer { objects, format, other_encodings, patience: text::Patience::until(must_end), out };
+    let mut writer = Writer {
+        objects,
+        format,
+        other_encodings,
+        patience: text::Patience::until(must_end),
+        out,
+    };
     changes.iter().map(|change| writer.change(change)).collect()
 }
 
@@ -92,8 +105,19 @@ pub fn store(
     must_end: &dyn Fn() -> bool,
 ) -> Result<(Id, Vec<FileChange>)> {
     let mut writer = std::io::BufWriter::with_capacity(64 << 10, objects.writer());
-    let files = write(objects, changes, format, OtherEncodings::Binary, must_end, &mut writer)?;
-    let patch = writer.into_inner().map_err(|error| error.into_error()).doing("write the patch")?.finish()?;
+    let files = write(
+        objects,
+        changes,
+        format,
+        OtherEncodings::Binary,
+        must_end,
+        &mut writer,
+    )?;
+    let patch = writer
+        .into_inner()
+        .map_err(|error| error.into_error())
+        .doing("write the patch")?
+        .finish()?;
     objects.commit()?;
     Ok((patch, files))
 }
@@ -129,7 +153,11 @@ impl<W: Write> Writer<'_, W> {
             binary: false,
         };
         // git writes a change between file and link as a deletion and a creation.
-        if change.old.zip(change.new).is_some_and(|(old, new)| old.is_link() != new.is_link()) {
+        if change
+            .old
+            .zip(change.new)
+            .is_some_and(|(old, new)| old.is_link() != new.is_link())
+        {
             self.section(&change.path, change.old, None, &mut stat)?;
             self.section(&change.path, None, change.new, &mut stat)?;
         } else {
@@ -138,20 +166,41 @@ impl<W: Write> Writer<'_, W> {
         Ok(stat)
     }
 
-    fn section(&mut self, path: &[u8], old: Option<Entry>, new: Option<Entry>, stat: &mut FileChange) -> Result<()> {
+    fn section(
+        &mut self,
+        path: &[u8],
+        old: Option<Entry>,
+        new: Option<Entry>,
+        stat: &mut FileChange,
+    ) -> Result<()> {
         let (modes, same_mode) = match (old, new) {
-            (Some(old), Some(new)) if old.mode == new.mode => (String::new(), format!(" {:o}", old.mode)),
-            (Some(old), Some(new)) => (format!("old mode {:o}\nnew mode {:o}\n", old.mode, new.mode), String::new()),
+            (Some(old), Some(new)) if old.mode == new.mode => {
+                (String::new(), format!(" {:o}", old.mode))
+            }
+            (Some(old), Some(new)) => (
+                format!("old mode {:o}\nnew mode {:o}\n", old.mode, new.mode),
+                String::new(),
+            ),
             (Some(old), None) => (format!("deleted file mode {:o}\n", old.mode), String::new()),
-            (None, new) => (format!("new file mode {:o}\n", new.map_or(0, |new| new.mode)), String::new()),
+            (None, new) => (
+                format!("new file mode {:o}\n", new.map_or(0, |new| new.mode)),
+                String::new(),
+            ),
         };
         write!(self.out, "{}\n{modes}", header(path)).doing(WRITING)?;
         if old.map(|old| old.id) == new.map(|new| new.id) {
             return Ok(());
         }
         let (before, after) = (self.side(old)?, self.side(new)?);
-        writeln!(self.out, "index {}..{}{same_mode}", before.object_id, after.object_id).doing(WRITING)?;
-        let Some((before, after)) = before.text.zip(after.text) else { return self.binary_hunk(old, new, stat) };
+        writeln!(
+            self.out,
+            "index {}..{}{same_mode}",
+            before.object_id, after.object_id
+        )
+        .doing(WRITING)?;
+        let Some((before, after)) = before.text.zip(after.text) else {
+            return self.binary_hunk(old, new, stat);
+        };
         if before == after {
             return Ok(());
         }
@@ -159,29 +208,43 @@ impl<W: Write> Writer<'_, W> {
         let (added, removed) = if self.other_encodings == OtherEncodings::Lines || is_utf8() {
             // The tab ends a name that has spaces.
             let name = |side: Option<Entry>, name: String| {
-                side.map_or("/dev/null".into(), |_| format!("{name}{}", if name.contains(' ') { "\t" } else { "" }))
+                side.map_or("/dev/null".into(), |_| {
+                    format!("{name}{}", if name.contains(' ') { "\t" } else { "" })
+                })
             };
             let (a, b) = (name(old, quoted("a/", path)), name(new, quoted("b/", path)));
             write!(self.out, "--- {a}\n+++ {b}\n").doing(WRITING)?;
             text::write_hunks(&before, &after, &mut self.patience, &mut self.out).doing(WRITING)?
         } else {
             self.binary_hunk(old, new, stat)?;
-            text::write_hunks(&before, &after, &mut self.patience, &mut io::sink()).doing(WRITING)?
+            text::write_hunks(&before, &after, &mut self.patience, &mut io::sink())
+                .doing(WRITING)?
         };
         (stat.added, stat.removed) = (stat.added + added, stat.removed + removed);
         Ok(())
     }
 
-    fn binary_hunk(&mut self, old: Option<Entry>, new: Option<Entry>, stat: &mut FileChange) -> Result<()> {
+    fn binary_hunk(
+        &mut self,
+        old: Option<Entry>,
+        new: Option<Entry>,
+        stat: &mut FileChange,
+    ) -> Result<()> {
         stat.binary = true;
         writeln!(self.out, "GIT binary patch").doing(WRITING)?;
-        [new, old].into_iter().try_for_each(|side| self.literal(side))
+        [new, old]
+            .into_iter()
+            .try_for_each(|side| self.literal(side))
     }
 
     fn side(&self, entry: Option<Entry>) -> Result<Side> {
         let Some(entry) = entry else {
             return Ok(Side {
-                object_id: "0".repeat(if self.format == ObjectFormat::Sha1 { 40 } else { 64 }),
+                object_id: "0".repeat(if self.format == ObjectFormat::Sha1 {
+                    40
+                } else {
+                    64
+                }),
                 text: Some(Vec::new()),
             });
         };
@@ -198,13 +261,19 @@ impl<W: Write> Writer<'_, W> {
                 text.extend_from_slice(piece);
             }
         }
-        let object_id =
-            if self.format == ObjectFormat::Sha1 { const_hex::encode(sha1.finalize()) } else { entry.id.to_string() };
+        let object_id = if self.format == ObjectFormat::Sha1 {
+            const_hex::encode(sha1.finalize())
+        } else {
+            entry.id.to_string()
+        };
         Ok(Side { object_id, text })
     }
 
     fn literal(&mut self, entry: Option<Entry>) -> Result<()> {
-        let written = match entry.map(|entry| object::open_blob(self.objects, entry.id)).transpose()? {
+        let written = match entry
+            .map(|entry| object::open_blob(self.objects, entry.id))
+            .transpose()?
+        {
             Some(blob) => binary::write_literal(blob.remaining(), blob, &mut self.out),
             None => binary::write_literal(0, io::empty(), &mut self.out),
         };
@@ -228,7 +297,11 @@ fn quoted(prefix: &str, path: &[u8]) -> String {
             _ => text += &format!("\\{byte:03o}"),
         }
     }
-    if text.len() == prefix.len() + path.len() { text } else { format!("\"{text}\"") }
+    if text.len() == prefix.len() + path.len() {
+        text
+    } else {
+        format!("\"{text}\"")
+    }
 }
 
 impl From<ObjectFormat> for gix_hash::Kind {

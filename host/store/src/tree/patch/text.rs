@@ -22,7 +22,10 @@ pub struct Patience<'a> {
 
 impl<'a> Patience<'a> {
     pub fn until(must_end: &'a dyn Fn() -> bool) -> Self {
-        Self { must_end, since: None }
+        Self {
+            must_end,
+            since: None,
+        }
     }
 
     fn is_over(&mut self) -> bool {
@@ -36,7 +39,9 @@ fn find_hunks(input: &InternedInput<&[u8]>, patience: &mut Patience) -> Vec<Hunk
     } else {
         compare_aside(input, patience)
     };
-    let Some(mut diff) = diff else { return vec![one_hunk(&input.before, &input.after)] };
+    let Some(mut diff) = diff else {
+        return vec![one_hunk(&input.before, &input.after)];
+    };
     diff.postprocess_lines(input);
     diff.hunks().collect()
 }
@@ -45,7 +50,11 @@ fn compare_aside(input: &InternedInput<&[u8]>, patience: &mut Patience) -> Optio
     if patience.is_over() {
         return None;
     }
-    let (before, after, tokens) = (input.before.clone(), input.after.clone(), input.interner.num_tokens());
+    let (before, after, tokens) = (
+        input.before.clone(),
+        input.after.clone(),
+        input.interner.num_tokens(),
+    );
     let (sender, receiver) = mpsc::channel();
     std::thread::spawn(move || {
         let mut diff = Diff::default();
@@ -62,8 +71,17 @@ fn compare_aside(input: &InternedInput<&[u8]>, patience: &mut Patience) -> Optio
 
 /// From the first line that differs to the last.
 fn one_hunk(before: &[Token], after: &[Token]) -> Hunk {
-    let start = before.iter().zip(after).take_while(|(old, new)| old == new).count();
-    let end = before[start..].iter().rev().zip(after[start..].iter().rev()).take_while(|(old, new)| old == new).count();
+    let start = before
+        .iter()
+        .zip(after)
+        .take_while(|(old, new)| old == new)
+        .count();
+    let end = before[start..]
+        .iter()
+        .rev()
+        .zip(after[start..].iter().rev())
+        .take_while(|(old, new)| old == new)
+        .count();
     let [before, after] = [before, after].map(|lines| start as u32..(lines.len() - end) as u32);
     Hunk { before, after }
 }
@@ -87,12 +105,18 @@ pub fn write_hunks(
         writeln!(out, "@@ -{} +{} @@", range(&old), range(&new))?;
 
         let mut lines = |sign: &[u8], tokens: &[Token], span: Range<u32>| {
-            tokens[span.start as usize..span.end as usize].iter().try_for_each(|&token| {
-                let line = input.interner[token];
-                out.write_all(sign)?;
-                out.write_all(line)?;
-                if line.ends_with(b"\n") { Ok(()) } else { out.write_all(b"\n\\ No newline at end of file\n") }
-            })
+            tokens[span.start as usize..span.end as usize]
+                .iter()
+                .try_for_each(|&token| {
+                    let line = input.interner[token];
+                    out.write_all(sign)?;
+                    out.write_all(line)?;
+                    if line.ends_with(b"\n") {
+                        Ok(())
+                    } else {
+                        out.write_all(b"\n\\ No newline at end of file\n")
+                    }
+                })
         };
         let mut position = old.start;
         for hunk in group {
@@ -104,7 +128,10 @@ pub fn write_hunks(
         lines(b" ", &input.before, position..old.end)?;
     }
     let total = |side: fn(&Hunk) -> usize| hunks.iter().map(side).sum::<usize>() as u64;
-    Ok((total(|hunk| hunk.after.len()), total(|hunk| hunk.before.len())))
+    Ok((
+        total(|hunk| hunk.after.len()),
+        total(|hunk| hunk.before.len()),
+    ))
 }
 
 fn range(lines: &Range<u32>) -> String {
@@ -121,11 +148,22 @@ mod tests {
 
     #[test]
     fn a_turn_that_must_end_gets_one_hunk_for_a_large_file() {
-        let before: String = (0..MOST_LINES_IN_PLACE).map(|number| format!("{number}\n")).collect();
+        let before: String = (0..MOST_LINES_IN_PLACE)
+            .map(|number| format!("{number}\n"))
+            .collect();
         let after = before.replace("\n20\n", "\nx\n").replace("\n50\n", "\n");
         let counts = |must_end: bool| {
-            let mut patience = Patience { must_end: &|| must_end, since: Some(Instant::now() - GRACE * 2) };
-            write_hunks(before.as_bytes(), after.as_bytes(), &mut patience, &mut io::sink()).unwrap()
+            let mut patience = Patience {
+                must_end: &|| must_end,
+                since: Some(Instant::now() - GRACE * 2),
+            };
+            write_hunks(
+                before.as_bytes(),
+                after.as_bytes(),
+                &mut patience,
+                &mut io::sink(),
+            )
+            .unwrap()
         };
         assert_eq!((counts(false), counts(true)), ((1, 2), (30, 31)));
     }
