@@ -45,7 +45,8 @@ def load(sprites: object, now_ns: Callable[[], int] = time.time_ns) -> Callable[
             value = getattr(sprites, name.replace("-", "_"))(*args)
         except Refusal as refusal:
             return Variant(*refusal.args)
-        except Exception as error:  # It would trap the component, which could then not undo the turn.
+        # Any exception would trap the component, which could then not undo the turn.
+        except Exception as error:  # noqa: BLE001
             return Variant("failed", str(error))
         if name != "exec":
             return value

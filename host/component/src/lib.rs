@@ -218,19 +218,19 @@ impl Component {
     /// The step's kind and rollback policy.
     pub fn describe(&self) -> Result<StepInfo> {
         let Instance { store, exports } = self.pure()?;
-        Ok(exports
+        exports
             .run_agent_turn_turns()
             .call_describe(store)
-            .or_trap()?)
+            .or_trap()
     }
 
     /// Settings for a plain turn on an exact backend.
     pub fn default_settings(&self, component: &str, builder_id: &str) -> Result<Settings> {
         let Instance { store, exports } = self.pure()?;
-        Ok(exports
+        exports
             .run_agent_turn_turns()
             .call_default_settings(store, component, builder_id)
-            .or_trap()?)
+            .or_trap()
     }
 
     /// Runs a plain turn: the settings must not ask for an observer, a project or the Artifact
@@ -290,28 +290,28 @@ impl Component {
     /// chant's result JSON.
     pub fn result_json(&self, result: &TurnResult) -> Result<String> {
         let Instance { store, exports } = self.pure()?;
-        Ok(exports
+        exports
             .run_agent_turn_records()
             .call_result_json(store, result)
-            .or_trap()?)
+            .or_trap()
     }
 
     /// chant's transcript digest.
     pub fn transcript_digest(&self, transcript: &Transcript) -> Result<String> {
         let Instance { store, exports } = self.pure()?;
-        Ok(exports
+        exports
             .run_agent_turn_records()
             .call_transcript_digest(store, transcript)
-            .or_trap()?)
+            .or_trap()
     }
 
     /// The digest that ends a source ref or an attestation ref.
     pub fn extract_digest(&self, reference: &str) -> Result<Option<String>> {
         let Instance { store, exports } = self.pure()?;
-        Ok(exports
+        exports
             .run_agent_turn_records()
             .call_extract_digest(store, reference)
-            .or_trap()?)
+            .or_trap()
     }
 
     /// chant's statement, with no evidence added.
@@ -340,10 +340,10 @@ impl Component {
     /// Checks a statement against a receipt's files. It does not check a signature.
     pub fn check_receipt(&self, receipt: &Receipt, policy: &Policy) -> Result<Verdict> {
         let Instance { store, exports } = self.pure()?;
-        Ok(exports
+        exports
             .run_agent_turn_receipts()
             .call_check(store, receipt, policy)
-            .or_trap()?)
+            .or_trap()
     }
 
     #[doc(hidden)]

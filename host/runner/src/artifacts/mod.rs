@@ -185,28 +185,28 @@ impl Mounted {
 
     fn definition(&mut self) -> Result<Definition> {
         let Instance { store, exports } = &mut self.instance;
-        Ok(exports
+        exports
             .run_agent_turn_artifact_tool()
             .tool()
             .call_definition(store, self.tool)
-            .or_trap()?)
+            .or_trap()
     }
 
     fn call(&mut self, arguments: &str, current_dir: &str) -> Result<Reply> {
         let Instance { store, exports } = &mut self.instance;
-        Ok(exports
+        exports
             .run_agent_turn_artifact_tool()
             .tool()
             .call_call(store, self.tool, arguments, current_dir)
-            .or_trap()?)
+            .or_trap()
     }
 
     fn ledger(&mut self) -> Result<Ledger> {
         let Instance { store, exports } = &mut self.instance;
-        Ok(exports
+        exports
             .run_agent_turn_artifact_tool()
             .tool()
             .call_ledger(store, self.tool)
-            .or_trap()?)
+            .or_trap()
     }
 }
