@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use run_agent::{Consent, Observer, Progress};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::termios::{QueueSelector, tcflush};
 
 use crate::events::Event;
 use crate::terminal::one_line;
@@ -86,6 +87,8 @@ impl Observer for Live {
         let stdin =
             Some(io::stdin()).filter(|stdin| stdin.is_terminal() && io::stderr().is_terminal())?;
         self.catch_up(Duration::MAX);
+        // What was typed before this question, such as a late answer to the last, is no answer.
+        tcflush(&stdin, QueueSelector::IFlush).ok()?;
         let what = consent
             .name
             .as_ref()

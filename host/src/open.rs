@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use run_agent_gate::provider;
 use run_agent_runner::Context;
 use run_agent_runner::turn::model;
 use run_agent_sprite::workspace::Workspace;
@@ -110,18 +111,20 @@ impl Runner {
     /// Uses this API key for a provider, at `base_url` or else at the provider's own address,
     /// whatever the environment says.
     pub fn with_provider(mut self, provider: Provider, key: &str, base_url: Option<&str>) -> Self {
-        let (key_variable, url_variable) =
-            run_agent_gate::provider::variables_of(model::provider(provider));
-        let environment = self.context.environment.with(key_variable, key);
-        self.context.environment = environment.with(url_variable, base_url.unwrap_or_default());
+        self.context.environment = provider::with_key(
+            self.context.environment,
+            model::provider(provider),
+            key,
+            base_url,
+        );
         self
     }
 
     /// Signs with this P-256 private key in PEM, and not with the store's own.
-    pub fn with_signing_key(self, pem: &str) -> Self {
-        Self {
-            context: self.context.with_signing_key(pem),
-        }
+    pub fn with_signing_key(self, pem: &str) -> Result<Self> {
+        Ok(Self {
+            context: self.context.with_signing_key(pem)?,
+        })
     }
 
     /// The variables in use.

@@ -376,6 +376,7 @@ def test_a_terminal_is_asked_only_if_the_mode_says_so(world, host, mode, typed, 
     host.declare(permissionMode=mode)
     host.calls([publish(content="theirs")], "--component", "other")
     screen, terminal = pty.openpty()
+    os.write(screen, b"y\n")  # Typed before the question, so it must not count.
     program = CLIENT + calling([read(component="other")])
     process = world.start("run", "--json", "python3 -", program, *host.options, stdin=terminal, stderr=terminal)
     shown = b""

@@ -240,8 +240,26 @@ def test_closed_stdout_stops_the_batch(world):
     os.close(reader)
     ran = world.cli("batch", write(world, [line()] * 20), "-j", "1", stdout=writer, expect=None)
     os.close(writer)
-    assert ran.returncode != 0 and "panicked" not in ran.stderr
+    assert ran.returncode == 3 and "Cannot write the results to stdout" in ran.stderr
     assert len(history(world)) == 1
+
+
+@pytest.mark.parametrize("path", ["absent", "README.md"])
+def test_a_path_that_cannot_be_lent_starts_nothing(world, path):
+    assert path in world.cli("batch", write(world, [line()]), "--dir", ".", "--lend", path, expect=2).stderr
+    assert not history(world)
+
+
+def test_resume_goes_by_where_a_path_leads_and_says_when_it_finds_no_run(world):
+    def resume(root, cwd):
+        ran = world.cli("batch", write(world, [line()]), "--resume", "--read-root", root, cwd=cwd)
+        assert json.loads(ran.stdout)["resumed"] == ("every line runs" not in ran.stderr)
+        return json.loads(ran.stdout)["resumed"]
+
+    world.write({"a/data/file": "", "b/data/file": ""}, world.root)
+    assert not resume("data", world.root / "a")
+    assert not resume("data", world.root / "b")
+    assert resume("../a/data", world.root / "b")
 
 
 @EVERY_BACKEND

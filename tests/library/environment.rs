@@ -37,7 +37,9 @@ fn a_signing_key_is_given_as_a_value_and_the_result_is_typed() {
     let pem = std::fs::read_to_string(first.path().join("signing-key.pem")).unwrap();
     let runner = Runner::open_with(second.path(), Environment::default())
         .unwrap()
-        .with_signing_key(&pem);
+        .with_signing_key(&pem)
+        .unwrap();
+    assert!(runner.clone().with_signing_key("").is_err());
     let turn = runner
         .run(
             &Request::new("echo hi >/work/output", ""),
@@ -57,4 +59,16 @@ fn a_signing_key_is_given_as_a_value_and_the_result_is_typed() {
         runner.result(&turn).unwrap().files[0].digest,
         run_agent::Id::of("hi\n").digest()
     );
+}
+
+#[test]
+fn a_blank_key_does_not_send_the_environments_key_to_the_given_address() {
+    let home = tempfile::tempdir().unwrap();
+    let environment = Environment::default().with("ANTHROPIC_AUTH_TOKEN", "a-dummy-token");
+    let runner = Runner::open_with(home.path(), environment).unwrap();
+    let runner = runner.with_provider(Provider::Anthropic, "", Some("http://127.0.0.1:9"));
+    let mut options = Options::default();
+    options.provider = Some(Provider::Anthropic);
+    let validated = runner.validate(&Request::new("true", ""), &options);
+    assert!(matches!(validated, Err(Error::MissingKey { .. })));
 }

@@ -258,7 +258,9 @@ impl Error {
     /// What to do next, where the message does not say.
     pub fn hint(&self) -> Option<String> {
         Some(match self {
-            Self::UnknownAgent { suggestion, .. } => format!("Did you mean `{suggestion}`?"),
+            Self::UnknownAgent { agent, suggestion } => {
+                format!("Did you mean `{suggestion}`? To run it as a command, write `exec {agent}`")
+            }
             Self::MissingProgram { install, .. } => format!("Install it with `{install}`"),
             Self::MissingKey {
                 subscription: true, ..

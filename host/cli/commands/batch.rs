@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::io::{self, IsTerminal, Write};
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use anyhow::{Context, Result};
 use run_agent::backend::BackendError;
@@ -65,6 +65,8 @@ struct Batch {
     options: Options,
     control: Control,
     tally: Mutex<Tally>,
+    /// Why a result could not be written to stdout.
+    unprinted: OnceLock<String>,
 }
 
 pub fn batch(args: Args) -> Result<Exit> {
@@ -110,6 +112,7 @@ pub fn batch(args: Args) -> Result<Exit> {
         options,
         control: crate::signals::cancel_on_signals()?,
         tally,
+        unprinted: OnceLock::new(),
     };
     let queues = by_sprite(jobs);
     let workers = args.jobs.get().min(queues.len());
@@ -139,8 +142,16 @@ pub fn batch(args: Args) -> Result<Exit> {
         clear_status()
     ));
     if batch.control.is_cancelled() {
+        let exit = match batch.unprinted.get() {
+            Some(problem) => {
+                let message = format!("Cannot write the results to stdout: {problem}");
+                terminal::labelled(terminal::Style::Red, "error:", &message);
+                Exit::Machine
+            }
+            None => Exit::Signal,
+        };
         terminal::hint("Add --resume to the same command to go on");
-        return Ok(Exit::Signal);
+        return Ok(exit);
     }
     Ok(exit)
 }
@@ -256,6 +267,11 @@ fn run_name(runner: &Runner, options: &Options, file: &Path, resume: bool) -> Re
     {
         return Ok(name);
     }
+    if resume {
+        terminal::warning(
+            "This file has not been run with these options before, so every line runs",
+        );
+    }
     let name = Id::of(format!(
         "{what} {:?} {}",
         std::time::SystemTime::now(),
@@ -354,8 +370,9 @@ impl Batch {
                 )
             }
         };
-        if terminal::print_json(&result).is_err() {
+        if let Err(error) = terminal::print_json(&result) {
             // Nobody would see the results of more turns.
+            self.unprinted.get_or_init(|| terminal::describe(&error).0);
             self.control.cancel();
         }
         let done = self.update(

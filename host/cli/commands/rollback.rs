@@ -122,14 +122,16 @@ fn tell(runner: &Runner, done: &RolledBack, mut involved: Vec<String>, backend: 
         ));
     }
     if let Some(comment) = done.saved_as.as_ref().filter(|_| done.restored.is_some()) {
+        let default = TurnFlags::defaults().map(|defaults| defaults.backend.unwrap_or_default());
+        let flag = match backend.to_possible_value() {
+            Some(name) if default.ok() != Some(backend) => {
+                format!(" --backend {}", name.get_name())
+            }
+            _ => String::new(),
+        };
         terminal::hint(&format!(
             "To undo the rollback: `run-agent rollback --sprite {sprite} --checkpoint-comment \
-             {comment}{}`",
-            if backend == BackendKind::Fly {
-                " --backend fly"
-            } else {
-                ""
-            }
+             {comment}{flag}`"
         ));
     }
     involved.retain(|id| !done.undone.contains(id));

@@ -99,8 +99,7 @@ pub fn run(mut args: Args) -> Result<Exit> {
         .or((!args.no_dir && args.input.is_none()).then(|| ".".into()));
     let (json, events, dry_run) = (args.json, args.events, args.dry_run);
     let flags = std::mem::take(&mut args.flags);
-    let mut request = request(args)?;
-    request.model = flags.model.clone().or(request.model);
+    let request = request(args)?;
     let flags = flags.with_defaults(dir.as_deref())?;
     let runner = super::open(flags.backend)?;
     let options = flags.into_options(dir)?;

@@ -74,6 +74,11 @@ fn without_panic<T>(act: impl FnOnce() -> BackendResult<T>) -> Result<T, SpriteE
     }
 }
 
+/// A backend's value that panics as it is dropped has nobody left to tell.
+fn drop_without_panic<T>(value: T) {
+    let _ = catch_unwind(AssertUnwindSafe(|| drop(value)));
+}
+
 impl sprites::Host for Sprites {
     fn create(&mut self, name: String, image: Option<String>) -> Answer<()> {
         self.call(|backend| backend.create(&name, image.as_deref()))
@@ -158,7 +163,8 @@ impl sprites::HostReader for Sprites {
     }
 
     fn drop(&mut self, file: Resource<OpenFile>) -> wasmtime::Result<()> {
-        Ok(self.table.delete(file).map(drop)?)
+        drop_without_panic(self.table.delete(file)?);
+        Ok(())
     }
 }
 
@@ -227,6 +233,7 @@ impl sprites::HostProcess for Sprites {
     }
 
     fn drop(&mut self, process: Resource<HashedProcess>) -> wasmtime::Result<()> {
-        Ok(self.table.delete(process).map(drop)?)
+        drop_without_panic(self.table.delete(process)?);
+        Ok(())
     }
 }

@@ -77,6 +77,23 @@ pub fn variables_of(provider: Provider) -> (&'static str, &'static str) {
     (facts.keys[0].0, facts.base_variable)
 }
 
+/// `environment`, with this key and base URL as the only ones of a provider.
+pub fn with_key(
+    environment: Environment,
+    provider: Provider,
+    key: &str,
+    base_url: Option<&str>,
+) -> Environment {
+    let (key_variable, url_variable) = variables_of(provider);
+    let others = facts(provider).keys.iter();
+    others
+        .fold(environment, |environment, (name, _)| {
+            environment.with(name, "")
+        })
+        .with(key_variable, key)
+        .with(url_variable, base_url.unwrap_or_default())
+}
+
 /// Every variable that can hold a provider's key.
 pub fn key_variables() -> impl Iterator<Item = &'static str> {
     ALL.into_iter()

@@ -67,6 +67,15 @@ impl Location {
         })
     }
 
+    /// Refuses the `--lend` paths that freezing the project would refuse.
+    pub fn check_lendable(&self, paths: &[PathBuf]) -> Result<()> {
+        let is_needed = self.is_git && !paths.is_empty();
+        let repository = is_needed
+            .then(|| Repository::open(&self.root))
+            .transpose()?;
+        self.lendable(paths, repository.as_ref()).map(drop)
+    }
+
     /// The `--lend` paths, relative to the root.
     fn lendable(&self, paths: &[PathBuf], repository: Option<&Repository>) -> Result<Vec<String>> {
         let paths: Vec<String> = paths

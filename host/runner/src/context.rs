@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
 use run_agent_base::environment::Environment;
-use run_agent_base::error::Result;
+use run_agent_base::error::{Error, Result};
 use run_agent_component::Component;
 use run_agent_sprite::scripted::Scripted;
 use run_agent_sprite::workspace::{Inert, Workspace};
@@ -80,12 +80,18 @@ impl Context {
         }
     }
 
-    pub fn with_signing_key(self, pem: &str) -> Self {
-        Self {
+    pub fn with_signing_key(self, pem: &str) -> Result<Self> {
+        let signer = Signer::parse(pem).ok_or_else(|| {
+            Error::invalid(
+                "signing key",
+                "it is not an unencrypted P-256 private key in PEM",
+            )
+        })?;
+        Ok(Self {
             environment: self.environment.with(key::SUPPLIED, pem),
-            signer: Arc::default(),
+            signer: Arc::new(Arc::new(signer).into()),
             ..self
-        }
+        })
     }
 
     pub fn history(&self) -> History<'_> {

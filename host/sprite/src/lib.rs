@@ -113,7 +113,7 @@ pub enum Network {
     Policy,
     /// Not at all. Model keys enter the sprite, and network limits are refused.
     Unmanaged,
-    /// The backend runs nothing.
+    /// The backend runs nothing, like the fake. Its turns get no project, and need no key.
     Absent,
 }
 

@@ -87,7 +87,7 @@ impl PublicKey {
 }
 
 impl Signer {
-    fn parse(text: &str) -> Option<Self> {
+    pub(crate) fn parse(text: &str) -> Option<Self> {
         SecretKey::from_pem(last_block(text))
             .ok()
             .map(|key| Self(key.into()))

@@ -1,5 +1,7 @@
 //! A name for the options that decide what a turn does, by which a batch is resumed.
 
+use std::path::PathBuf;
+
 use run_agent_base::environment::Environment;
 use run_agent_base::id::Id;
 use run_agent_component::wit::types::Provider;
@@ -42,7 +44,10 @@ impl Options {
             memory_bytes,
             disk_bytes,
         } = resources;
-        let path = |path: &std::path::PathBuf| path.to_string_lossy().into_owned();
+        let path = |path: &PathBuf| path.to_string_lossy().into_owned();
+        // The same words name another file when they are typed in another folder.
+        let resolved =
+            |given: &PathBuf| path(&given.canonicalize().unwrap_or_else(|_| given.clone()));
         let key_name = |provider: Provider| variables_of(model::provider(provider)).0;
         let env = env.iter().map(|variable| {
             (
@@ -53,17 +58,11 @@ impl Options {
         let mut fields = vec![
             ("allowHosts", json!(allow_hosts)),
             ("allowProviderTools", json!(allow_provider_tools)),
-            ("artifactHost", json!(artifact_host.as_ref().map(path))),
+            ("artifactHost", json!(artifact_host.as_ref().map(resolved))),
             ("check", json!(check)),
             ("component", json!(component)),
             ("defaultProvider", json!(default_provider.map(key_name))),
-            (
-                "dir",
-                json!(
-                    dir.as_ref()
-                        .map(|dir| path(&dir.canonicalize().unwrap_or_else(|_| dir.clone())))
-                ),
-            ),
+            ("dir", json!(dir.as_ref().map(resolved))),
             ("diskBytes", json!(disk_bytes)),
             ("env", json!(env.collect::<Vec<_>>())),
             ("lend", json!(lend.iter().map(path).collect::<Vec<_>>())),
@@ -76,7 +75,7 @@ impl Options {
             ("provider", json!(provider.map(key_name))),
             (
                 "readRoots",
-                json!(read_roots.iter().map(path).collect::<Vec<_>>()),
+                json!(read_roots.iter().map(resolved).collect::<Vec<_>>()),
             ),
             ("systemPrompt", json!(system_prompt)),
             (

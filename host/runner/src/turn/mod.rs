@@ -57,6 +57,9 @@ impl Turns<'_> {
 
     pub fn validate(&self, request: &Request, options: &Options) -> Result<()> {
         let mut plan = Plan::new(self.context, request, options)?;
+        if let Some(location) = &plan.location {
+            location.check_lendable(&options.lend)?;
+        }
         let project = plan.location.map(|location| Project {
             root: Some(location.root),
             ..Project::foreign()
