@@ -66,6 +66,9 @@ def load(sprites: object, now_ns: Callable[[], int] = time.time_ns) -> Callable[
     def drop(_: object, handle: int) -> None:
         del processes[handle]
 
+    def no_reader(*_: object) -> None:
+        raise RuntimeError("this host gives each file whole, so it has made no reader")
+
     def wall_clock(_: Store) -> Record:
         seconds, nanoseconds = divmod(now_ns(), 10**9)
         return record(seconds=seconds, nanoseconds=nanoseconds)
@@ -75,6 +78,7 @@ def load(sprites: object, now_ns: Callable[[], int] = time.time_ns) -> Callable[
         with root.add_instance(versioned["run-agent:turn/sprites"]) as imports:
             imports.add_resource("process", ResourceType.host(PROCESS), drop)
             imports.add_resource("reader", ResourceType.host(READER), drop)
+            imports.add_func("[method]reader.next", no_reader)
             for name in "create", "checkpoint", "exec", "restore", "destroy", "write-files", "read-file":
                 imports.add_func(name, functools.partial(operation, name))
             for name in "write", "close-stdin", "next", "kill":

@@ -60,6 +60,8 @@ def check(folder: str, key: str) -> None:
         sys.exit("\n".join(f"{problem.subject}: {problem.message}" for problem in problems))
 
 
+if len(sys.argv) not in (1, 3):
+    sys.exit("Give a receipt and the file of the public key to trust, or neither")
 name = f"example-{uuid.uuid4()}"
 fly.create(name, None)
 try:

@@ -145,7 +145,7 @@ struct Key(VerifyingKey);
 
 impl Key {
     fn parse(pem: &str) -> Result<Self, String> {
-        let key = VerifyingKey::from_public_key_pem(pem.trim());
+        let key = VerifyingKey::from_public_key_pem(pem.trim_start_matches('\u{feff}').trim());
         key.map(Self)
             .map_err(|_| "a key is not a P-256 public key in PEM".into())
     }

@@ -101,6 +101,16 @@ pub fn choose<'a>(
         system_prompt = system_prompt.or(resolved.system_prompt.as_deref());
     }
     request::validate(request, agent)?;
+    if request
+        .model
+        .as_ref()
+        .is_some_and(|name| name.trim().is_empty())
+    {
+        return Err(invalid(
+            "model",
+            "it is blank; leave it out to use the default",
+        ));
+    }
     check_text("model", model.unwrap_or_default(), MAX_LABEL_BYTES)?;
     check_text(
         "systemPrompt",

@@ -65,6 +65,9 @@ impl Event {
             Self::Progress(Progress::Output(line)) => {
                 format!("{} {}", dim("│"), terminal::plain(line))
             }
+            Self::Progress(Progress::OutputSkipped(bytes)) => {
+                dim(&format!("│ [{bytes} bytes not shown]"))
+            }
             Self::Progress(Progress::CheckStarted) => dim("Running the check"),
             _ => return,
         };

@@ -19,6 +19,13 @@ pub fn start(verbose: bool) -> Result<()> {
     let targets: Targets = filter
         .parse()
         .map_err(|error| Error::invalid(VARIABLE, format!("{error}; try `debug`")))?;
+    if let Some((name, _)) = targets
+        .iter()
+        .find(|(name, _)| !name.starts_with(OWN_TARGETS))
+    {
+        let problem = format!("`{name}` is no level, and no part of run-agent; try `debug`");
+        return Err(Error::invalid(VARIABLE, problem).into());
+    }
     let is_ours = tracing_subscriber::filter::filter_fn(|metadata| {
         metadata.target().starts_with(OWN_TARGETS)
     });

@@ -315,6 +315,10 @@ def test_resume_runs_only_the_unfinished_turns_and_on_a_restored_sprite(world, b
     assert sleepers(forever) == 0
 
 
+def test_a_blank_model_is_refused(world):
+    assert "`model`" in world.cli("batch", write(world, [line(model="")]), expect=2).stderr
+
+
 def test_a_line_can_set_the_model(world):
     path = write(world, [line(model="own"), line()])
     results = by_line(world.cli("batch", path, "--backend", "fake", "--model", "usual").stdout)

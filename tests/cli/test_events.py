@@ -20,6 +20,17 @@ def test_each_step_is_a_line_and_the_result_is_last(world):
     assert result.items() <= json.loads(world.cli("show", "--json").stdout).items()
 
 
+def test_every_byte_of_a_flood_is_in_a_line_or_counted_as_skipped(world):
+    steps = events(world, "seq 100000")
+    shown = sum(len(step["data"]) + 1 for step in steps if step["type"] == "output")
+    skipped = sum(step["data"] for step in steps if step["type"] == "output-skipped")
+    assert skipped > 0 and shown + skipped == sum(len(f"{number}\n") for number in range(1, 100001))
+
+
+def test_a_line_that_is_cut_says_so(world):
+    assert events(world, "printf '%03000d' 0")[1]["data"] == "0" * 2000 + "…"
+
+
 def test_a_secret_is_masked_in_an_event(world):
     assert events(world, "echo $TOKEN", "--env", "TOKEN=0123456789abcdef")[1] == {"type": "output", "data": "***"}
 
@@ -43,4 +54,5 @@ def test_the_log_has_steps_and_nothing_that_the_user_or_the_agent_wrote(world):
 def test_the_log_can_be_narrowed_and_a_bad_filter_is_named(world):
     log = world.cli("run", "true", env={"RUN_AGENT_LOG": "run_agent_project=debug"}).stderr
     assert "freeze" in log and "sign and store" not in log
-    assert "RUN_AGENT_LOG" in world.cli("list", env={"RUN_AGENT_LOG": "a=loud"}, expect=2).stderr
+    for bad in "run_agent=loud", "verbose":
+        assert "RUN_AGENT_LOG" in world.cli("list", env={"RUN_AGENT_LOG": bad}, expect=2).stderr

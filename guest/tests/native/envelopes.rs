@@ -45,3 +45,13 @@ fn a_bundle_cannot_name_another_key_than_its_signer() {
         );
     }
 }
+
+#[test]
+fn a_key_may_be_saved_with_a_byte_order_mark_and_crlf() {
+    let (bundle, key) = sealed("said", 1);
+    let saved = format!("\u{feff}{}\r\n", key.replace('\n', "\r\n"));
+    assert_eq!(
+        envelope::open(bundle.as_bytes(), &[saved]).unwrap(),
+        b"said"
+    );
+}

@@ -355,11 +355,18 @@ impl Batch {
     fn perform(&self, job: &Job) {
         self.update(None, |tally| tally.running += 1);
         let (exit, words, result) = match crate::signals::uncut(|| self.turn(job)) {
-            Ok((turn, result)) => (
-                Exit::of_turn(&turn),
-                format!("turn {} {}", turn.id, report::verdict(&turn)),
-                result,
-            ),
+            Ok((turn, result)) => {
+                let when = if result["resumed"] == true {
+                    ", in an earlier run"
+                } else {
+                    ""
+                };
+                (
+                    Exit::of_turn(&turn),
+                    format!("turn {} {}{when}", turn.id, report::verdict(&turn)),
+                    result,
+                )
+            }
             Err(error) => {
                 let (message, _) = terminal::describe(&error);
                 // Exit code 2 would say that nothing was started.

@@ -105,8 +105,10 @@ pub enum Progress {
     Tool(String),
     /// The agent met a problem, and is going on.
     Warning(String),
-    /// A line that a command or the check wrote. A flood of them is thinned out.
+    /// A line that a command or the check wrote. A long one is cut, and ends in `…`.
     Output(String),
+    /// This many bytes of a flood of output were passed over.
+    OutputSkipped(u64),
     /// The check is about to start.
     CheckStarted,
 }

@@ -9,6 +9,12 @@ const TAIL_BYTES: usize = 4096;
 const KEPT_LINE_BYTES: usize = 16 << 10;
 pub const SHOWN_LINE_BYTES: usize = 2000;
 
+pub enum Shown<'a> {
+    Line(&'a [u8]),
+    /// This many bytes were passed over.
+    Gap(u64),
+}
+
 /// One stream.
 pub struct Lines {
     line: Vec<u8>,
@@ -41,7 +47,7 @@ impl Lines {
         }
     }
 
-    pub fn feed(&mut self, mut bytes: &[u8], show: &mut impl FnMut(&[u8])) {
+    pub fn feed(&mut self, mut bytes: &[u8], show: &mut impl FnMut(Shown)) {
         self.position += bytes.len() as u64;
         let earned = (self.counted_at.elapsed().as_millis() / LINE_EVERY.as_millis())
             .min(BURST_LINES.into()) as u32;
@@ -65,7 +71,7 @@ impl Lines {
             self.line
                 .extend_from_slice(&piece[..piece.len().min(KEPT_LINE_BYTES - self.line.len())]);
             if end.is_some() {
-                show(&std::mem::take(&mut self.line));
+                show(Shown::Line(&std::mem::take(&mut self.line)));
                 self.allowance -= 1;
             }
         }
@@ -76,23 +82,25 @@ impl Lines {
             .drain(..self.skipped.len().saturating_sub(TAIL_BYTES));
     }
 
-    fn report_skipped(&mut self, but_bytes: usize, show: &mut impl FnMut(&[u8])) {
+    fn report_skipped(&mut self, but_bytes: usize, show: &mut impl FnMut(Shown)) {
         let count = std::mem::take(&mut self.skipped_bytes) - but_bytes as u64;
         if count > 0 {
-            show(format!("[{count} bytes not shown]").as_bytes());
+            show(Shown::Gap(count));
         }
         self.skipped.clear();
     }
 
     /// Shows the unfinished line, or the last of those that were skipped.
-    pub fn finish(&mut self, show: &mut impl FnMut(&[u8])) {
+    pub fn finish(&mut self, show: &mut impl FnMut(Shown)) {
         let mut tail = std::mem::take(&mut self.skipped);
         if self.skipped_bytes > tail.len() as u64 {
             tail.drain(..memchr::memchr(b'\n', &tail).map_or(tail.len(), |end| end + 1));
         }
         self.report_skipped(tail.len(), show);
         tail.append(&mut self.line);
-        tail.split_inclusive(|&byte| byte == b'\n').for_each(show);
+        tail.split_inclusive(|&byte| byte == b'\n')
+            .map(Shown::Line)
+            .for_each(show);
     }
 }
 
@@ -102,7 +110,12 @@ mod tests {
 
     fn shown(quiet: bool, chunks: &[&[u8]]) -> Vec<String> {
         let mut all = Vec::new();
-        let mut show = |line: &[u8]| all.push(String::from_utf8_lossy(line).trim_end().to_owned());
+        let mut show = |piece: Shown| {
+            all.push(match piece {
+                Shown::Line(line) => String::from_utf8_lossy(line).trim_end().to_owned(),
+                Shown::Gap(_) => "gap".into(),
+            })
+        };
         let mut lines = Lines::new(quiet);
         chunks.iter().for_each(|chunk| lines.feed(chunk, &mut show));
         lines.finish(&mut show);
@@ -130,6 +143,6 @@ mod tests {
             (lines[0].as_str(), lines[lines.len() - 1].as_str()),
             ("line 0", "line 99999")
         );
-        assert!(lines[BURST_LINES as usize].ends_with("bytes not shown]"));
+        assert_eq!(lines[BURST_LINES as usize], "gap");
     }
 }

@@ -12,7 +12,7 @@ use run_agent_sprite::{BackendResult, Event, Process, Resource};
 use run_agent_store::Objects;
 use tokio_util::sync::DropGuard;
 
-use super::output::{Lines, SHOWN_LINE_BYTES};
+use super::output::{Lines, SHOWN_LINE_BYTES, Shown};
 use super::{Observer, Progress};
 use crate::known_secrets::Secrets;
 
@@ -79,15 +79,22 @@ impl Display {
             current
                 .lines
                 .iter_mut()
-                .for_each(|lines| lines.finish(&mut |line| self.show(line)));
+                .for_each(|lines| lines.finish(&mut |piece| self.show(piece)));
         }
     }
 
-    fn show(&self, line: &[u8]) {
+    fn show(&self, piece: Shown) {
+        let line = match piece {
+            Shown::Line(line) => line,
+            Shown::Gap(bytes) => return self.progress(&Progress::OutputSkipped(bytes)),
+        };
         let mut line = self
             .secrets
             .mask(String::from_utf8_lossy(line).trim_end_matches(['\n', '\r']));
-        line.truncate(line.floor_char_boundary(SHOWN_LINE_BYTES));
+        if line.len() > SHOWN_LINE_BYTES {
+            line.truncate(line.floor_char_boundary(SHOWN_LINE_BYTES));
+            line.push('…');
+        }
         if let Some(words) = lock(&self.last_words).last_mut() {
             words.extend(line.bytes().chain(*b"\n"));
             words.drain(..words.len().saturating_sub(LAST_WORDS_BYTES));
@@ -113,7 +120,7 @@ impl Display {
             self.keep(current, stream, bytes);
         }
         if !(current.quiet && stream == STDOUT) && (exact || stream == STDOUT) {
-            current.lines[stream].feed(bytes, &mut |line| self.show(line));
+            current.lines[stream].feed(bytes, &mut |piece| self.show(piece));
         }
     }
 
@@ -129,7 +136,7 @@ impl Display {
             .min(bytes.len() as u64) as usize;
         current.spooled[stream] += bytes.len() as u64;
         if !(current.quiet && stream == STDOUT) {
-            current.lines[stream].feed(&bytes[seen..], &mut |line| self.show(line));
+            current.lines[stream].feed(&bytes[seen..], &mut |piece| self.show(piece));
         }
     }
 
