@@ -60,7 +60,9 @@ check-install:
 
 fuzz: $(CARGO_FUZZ)
 	mkdir -p target/fuzz/corpus
-	FUZZ_CORPUS=target/fuzz/corpus $(CARGO_FUZZ) run --fuzz-dir tests/fuzz --sanitizer none --features libfuzzer parsers \
+	cp tests/fuzz/cargo-fuzz.toml target/fuzz/Cargo.toml
+	cp Cargo.lock target/fuzz
+	FUZZ_CORPUS=target/fuzz/corpus $(CARGO_FUZZ) run --fuzz-dir target/fuzz --sanitizer none parsers \
 		target/fuzz/corpus -- -max_total_time=$(or $(SECONDS),180) -artifact_prefix=target/fuzz/
 
 conformance-live:
