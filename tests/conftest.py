@@ -1,17 +1,15 @@
 import os
-import tempfile
-from pathlib import Path
 
 import pytest
 from support.loopback import serve_fixture  # noqa: F401
 from support.network import enter_private_network
-from support.world import NOBODY, World
+from support.world import NOBODY, World, temporary_root
 
 enter_private_network()
 
 
 def make_world(uid=None):
-    world = World(Path(tempfile.mkdtemp(prefix="run-agent-test-")).resolve(), uid)
+    world = World(temporary_root(), uid)
     yield world
     world.close()
 

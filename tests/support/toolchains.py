@@ -6,14 +6,13 @@ import mimetypes
 import os
 import shutil
 import tarfile
-import tempfile
 import zipfile
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 from support.loopback import Handler
 from support.observe import changed, files_in, printed
-from support.world import NOBODY, TOOLS, World
+from support.world import NOBODY, TOOLS, World, temporary_root
 
 TOOLCHAINS = TOOLS / "toolchains"
 SECRET = "dummy-registry-secret"
@@ -21,7 +20,7 @@ SECRET = "dummy-registry-secret"
 
 def ordinary_world():
     """For a fixture: yields a world whose user is not root."""
-    world = World(Path(tempfile.mkdtemp(prefix="run-agent-test-")).resolve(), NOBODY if os.geteuid() == 0 else None)
+    world = World(temporary_root(), NOBODY if os.geteuid() == 0 else None)
     yield world
     world.close()
 

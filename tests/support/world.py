@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 from contextlib import suppress
 from pathlib import Path
 
@@ -15,6 +16,11 @@ BINARY = Path(os.environ.get("RUN_AGENT_BIN", REPOSITORY / "target/debug/run-age
 NODE = Path(shutil.which("node") or sys.exit("The tests need Node 26 on PATH"))
 NOBODY = 65534
 SPRITES_TOKEN = "dummy/sprites-token"
+
+
+def temporary_root():
+    """Its name always looks like a token, so that no test depends on whether a random name happens to."""
+    return Path(tempfile.mkdtemp(prefix="run-agent-", suffix="-a1B2c3D4")).resolve()
 
 
 class World:

@@ -63,13 +63,14 @@ impl Format {
 }
 
 /// Some registries take a token as a part of their address, so here a random part of a URL counts
-/// too.
+/// too. A `file:` URL names a folder, and nobody checks a token there.
 pub fn may_hold_secret(text: &str) -> bool {
     let is_end = |c: char| c.is_whitespace() || "\"'<".contains(c);
-    let urls = text
-        .split("://")
-        .skip(1)
-        .filter_map(|rest| rest.split(is_end).next());
+    let pieces: Vec<&str> = text.split("://").collect();
+    let urls = pieces
+        .array_windows()
+        .filter(|[before, _]| !before.ends_with("file"))
+        .filter_map(|[_, rest]| rest.split(is_end).next());
     let mut parts = urls.flat_map(|url| url.split(['/', '?', '=', '&']).skip(1));
     // conda's tokens follow `/t/`.
     super::holds_secret(text)
@@ -210,6 +211,12 @@ mod tests {
             Format::Lines(&["a"]).without_secrets(text).unwrap(),
             "a=https://r.test/my-team-proxy-2024\n"
         );
+    }
+
+    #[test]
+    fn a_folder_with_a_random_name_is_no_token() {
+        assert!(!may_hold_secret("file:///tmp/t/aB3dE6gH9jK2mN5p/proxy"));
+        assert!(may_hold_secret("file:///a,https://r.test/aB3dE6gH9jK2mN5p"));
     }
 
     #[test]
