@@ -44,7 +44,7 @@ lint: $(VENV)/.linters $(NODE_EXAMPLE)
 	cargo clippy --locked --workspace --all-targets --all-features -- -D warnings
 	$(VENV)/bin/ruff format --check
 	$(VENV)/bin/ruff check
-	$(VENV)/bin/mypy --strict --cache-dir target/mypy examples/python
+	$(VENV)/bin/mypy --strict --cache-dir target/mypy examples/python host/runner/src/turn/relay.py
 	npm --prefix examples/node run check
 
 component:
@@ -93,6 +93,6 @@ $(NODE_EXAMPLE): examples/node/package.json
 	npm install --prefix examples/node --no-fund --no-audit
 	touch $@
 
-$(INTEROP_TOOLS): tests/interop/install tests/interop/requirements.txt examples/python/requirements.txt $(VENV)/.installed
+$(INTEROP_TOOLS): tests/interop/install tests/interop/make_gguf.py tests/interop/requirements.txt examples/python/requirements.txt $(VENV)/.installed
 	$<
 	touch $@

@@ -34,6 +34,9 @@ async function completed(stream: AsyncIterable<{ type: string; error?: string }>
 
 const hasStatus = (error: unknown, status: number) => error instanceof APIError && error.statusCode === status;
 
+/** The service gives a missing file no code, and the SDK drops the status. */
+const isMissingFile = (error: unknown) => error instanceof FilesystemError && /no such file/i.test(error.message);
+
 export function fly(client: SpritesClient): Sprites {
   /** A missing sprite and a missing file are both 404, so an error is judged by asking for the sprite. */
   async function on<T>(name: string, act: () => Promise<T>): Promise<T> {
@@ -43,11 +46,8 @@ export function fly(client: SpritesClient): Sprites {
       if (error instanceof Error && "payload" in error) throw error;
       if (hasStatus(await client.getSprite(name).catch((error) => error), 404))
         throw refusal({ tag: "no-such-sprite" });
-      if (error instanceof FilesystemError) {
-        // The service gives a missing file no code, and the SDK drops the status.
-        if (/no such file/i.test(error.message)) throw refusal({ tag: "no-such-file" });
-        if (error.code === "EISDIR") throw refusal({ tag: "not-a-file" });
-      }
+      if (isMissingFile(error)) throw refusal({ tag: "no-such-file" });
+      if (error instanceof FilesystemError && error.code === "EISDIR") throw refusal({ tag: "not-a-file" });
       throw refusal({ tag: "failed", val: String(error) });
     }
   }
@@ -89,7 +89,8 @@ export function fly(client: SpritesClient): Sprites {
         const disk = client.sprite(name).filesystem();
         for (const { path, contents } of files) {
           if (contents) await disk.writeFile(path, Buffer.from(contents), { mode: 0o600 });
-          else await disk.rm(path, { recursive: true, force: true });
+          // With `force`, the SDK would take a missing sprite for a missing file.
+          else await disk.rm(path, { recursive: true }).catch((error) => isMissingFile(error) || Promise.reject(error));
         }
       }),
     readFile: (name, path) =>

@@ -3,12 +3,13 @@
 
 use serde_json::{Map, Value, json};
 
+use crate::agents::setup;
 use crate::statement::{Evidence, Resource};
 use crate::transcript::Record;
 use crate::wit::artifact_types::Version;
 use crate::wit::observer::Observations;
 use crate::wit::projects::{Findings, TreeNames};
-use crate::wit::turns::Settings;
+use crate::wit::turns::{Platform, Settings};
 use crate::wit::types::{Changes, CheckResult, Request, StopReason, TurnResult};
 use crate::{digest, names};
 
@@ -30,6 +31,7 @@ pub struct Facts<'a> {
     pub record: &'a Record,
     pub result: &'a TurnResult,
     pub stopped: Option<StopReason>,
+    pub agent_version: Option<&'a str>,
     pub project: Option<(&'a Changes, &'a Findings)>,
     pub base_commit: Option<&'a str>,
     pub check: Option<&'a CheckResult>,
@@ -106,7 +108,19 @@ fn parameters(facts: &Facts) -> Map<String, Value> {
             json!(settings.limits.allow_provider_tools.then_some(true)),
         ),
     ]);
+    let service = settings
+        .model_access
+        .as_ref()
+        .and_then(|access| access.service.as_ref());
+    let provider = service.filter(|service| service.platform != Platform::Direct);
+    let agent_args = Some(&settings.agent_args).filter(|args| !args.is_empty());
     present([
+        (
+            "agentCommand",
+            json!(settings.acp_agent.as_ref().map(|agent| &agent.command)),
+        ),
+        ("agentArgs", json!(agent_args)),
+        ("provider", json!(provider.map(|service| &service.name))),
         ("promptDigest", json!(record.prompt_digest)),
         ("images", json!(record.images)),
         (
@@ -169,6 +183,18 @@ fn dependencies(facts: &Facts) -> Vec<Resource> {
             .base_commit
             .map(|commit| Resource::named(BASE_COMMIT, "gitCommit", commit)),
     );
+    all.extend(facts.agent_version.map(|version| Resource {
+        name: "agent-cli".into(),
+        uri: "urn:run-agent:agent-cli".into(),
+        annotations: json!({ "version": version }),
+        ..Resource::default()
+    }));
+    if let Some(setup) = &facts.settings.setup {
+        all.extend(setup::digest_of(setup).map(|digest| Resource {
+            annotations: json!({ "files": setup.files.len() }),
+            ..Resource::named("agent-setup", "sha256", &digest)
+        }));
+    }
     if let Some(seen) = facts.observations {
         all.extend(
             seen.previous_turn

@@ -4,6 +4,7 @@ use crate::json::invalid;
 use crate::wit::types::Invalid;
 
 pub const WORK: &str = "/work";
+pub const PROJECT: &str = "/work/project";
 pub const PROMPT: &str = "/work/prompt";
 pub const OUTPUT: &str = "/work/output";
 /// Holds what one turn stages for itself, and is removed when the turn ends.

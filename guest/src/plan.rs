@@ -1,11 +1,13 @@
 //! Settling which agent runs and with what, and refusing bad input before a sprite is touched.
 
-use crate::agents::Agent;
+use crate::agents::{Agent, acp, provider_name, setup};
 use crate::host::Host;
 use crate::json::invalid;
 use crate::request::{self, MAX_ARGUMENT_BYTES, MAX_LABEL_BYTES, check_command, check_text};
-use crate::wit::turns::{AskedLimits, FountainAgent, Needs, Settings, TurnError};
-use crate::wit::types::{Invalid, Provider, Request};
+use crate::wit::turns::{
+    AcpAgent, AskedLimits, FountainAgent, Helper, Needs, Settings, SetupPlaces, TurnError,
+};
+use crate::wit::types::{Invalid, Provider, Request, Variable};
 use crate::{digest, fountain};
 
 const DEFAULT_TIMEOUT_MS: u64 = 30 * 60 * 1000;
@@ -22,6 +24,11 @@ pub fn default_settings(component: String, builder_id: String) -> Settings {
         model: None,
         system_prompt: None,
         model_access: None,
+        has_provider: false,
+        acp_agent: None,
+        agent_args: Vec::new(),
+        setup: None,
+        asks_version: false,
         env: Vec::new(),
         limits: AskedLimits {
             max_requests: None,
@@ -44,6 +51,9 @@ pub struct Choice<'a> {
     pub model: Option<&'a str>,
     pub system_prompt: Option<&'a str>,
     pub providers: Vec<Provider>,
+    pub provider_in_model: Option<&'a str>,
+    /// Where the agent finds its user's set-up.
+    pub setup_paths: Vec<String>,
 }
 
 pub fn plan(
@@ -57,16 +67,41 @@ pub fn plan(
         }
         settings.fountain_agent = Some(fountain::resolve(host, reference)?);
     }
-    let Choice {
-        agent, providers, ..
-    } = choose(host, request, &settings).map_err(TurnError::Invalid)?;
+    let choice = choose(host, request, &settings).map_err(TurnError::Invalid)?;
+    let (agent, defined) = (choice.agent, settings.acp_agent.as_ref());
+    let ours = agent.filter(|_| defined.is_none());
+    let program = defined
+        .map(|agent| agent.command[0].as_str())
+        .or(ours.map(|agent| agent.name));
     Ok(Needs {
-        program: agent.map(|agent| agent.name.into()),
-        install: agent.map(|agent| format!("npm install -g {}", agent.package)),
-        providers,
-        resembles: Agent::resembling(&request.agent).map(|agent| agent.name.into()),
+        program: program.map(String::from),
+        install: ours.map(|agent| format!("npm install -g {}", agent.package)),
+        providers: choice.providers,
+        provider_variables: owned(agent.map_or_default(|agent| agent.provider_variables)),
+        provider_in_model: choice.provider_in_model.map(String::from),
+        setup: SetupPlaces {
+            paths: choice.setup_paths,
+            moved_by: agent
+                .and_then(|agent| agent.setup.moved_by)
+                .map(|(variable, folder)| (variable.into(), folder.into())),
+            variables: owned(agent.map_or_default(|agent| agent.setup.variables)),
+        },
+        helper: agent
+            .and_then(|agent| agent.helper.as_ref())
+            .map(|helper| Helper {
+                program: helper.program.into(),
+                cached_at: helper.cached_at.into(),
+                advice: helper.advice.into(),
+            }),
+        resembles: Agent::resembling(&request.agent)
+            .filter(|_| agent.is_none())
+            .map(|agent| agent.name.into()),
         fountain_agent: settings.fountain_agent,
     })
+}
+
+fn owned(texts: &[&str]) -> Vec<String> {
+    texts.iter().map(|&text| text.into()).collect()
 }
 
 pub fn choose<'a>(
@@ -100,6 +135,16 @@ pub fn choose<'a>(
         model = model.or(Some(runtime.model_from_qualified(&resolved.model)));
         system_prompt = system_prompt.or(resolved.system_prompt.as_deref());
     }
+    if let Some(defined) = &settings.acp_agent {
+        if agent.is_some() {
+            return Err(invalid(
+                &format!("agents.{}", request.agent),
+                "an agent of ours has that name; choose another",
+            ));
+        }
+        check_acp_agent(&request.agent, defined, model)?;
+        agent = Some(&acp::AGENT);
+    }
     request::validate(request, agent)?;
     if request
         .model
@@ -117,13 +162,65 @@ pub fn choose<'a>(
         system_prompt.unwrap_or_default(),
         MAX_ARGUMENT_BYTES,
     )?;
-    let providers = agent.map_or(Ok(Vec::new()), |agent| agent.providers(model))?;
-    Ok(Choice {
+    let mut choice = Choice {
         agent,
         model,
         system_prompt,
-        providers,
-    })
+        providers: agent.map_or_default(|agent| agent.providers.into()),
+        provider_in_model: None,
+        setup_paths: owned(agent.map_or_default(|agent| agent.setup.paths)),
+    };
+    if let Some(defined) = &settings.acp_agent {
+        (choice.providers, choice.setup_paths) = (defined.providers.clone(), defined.setup.clone());
+    }
+    if let Some((agent, model)) = agent
+        .filter(|agent| agent.names_provider_in_model)
+        .zip(model)
+    {
+        choice.provider_in_model = model.split_once('/').map(|(prefix, _)| prefix);
+        let is_named =
+            |provider: &&Provider| Some(provider_name(**provider)) == choice.provider_in_model;
+        if let Some(&provider) = agent.providers.iter().find(is_named) {
+            choice.providers = vec![provider];
+        } else if choice.provider_in_model.is_none() && !settings.has_provider {
+            return Err(invalid(
+                "model",
+                format!(
+                    "`{}` takes PROVIDER/MODEL, such as anthropic/MODEL",
+                    agent.name
+                ),
+            ));
+        }
+    }
+    Ok(choice)
+}
+
+fn check_acp_agent(name: &str, agent: &AcpAgent, model: Option<&str>) -> Result<(), Invalid> {
+    let field = |key: &str| format!("agents.{name}.{key}");
+    if agent
+        .command
+        .first()
+        .is_none_or(|program| program.trim().is_empty())
+    {
+        return Err(invalid(&field("command"), "it needs a program"));
+    }
+    for word in &agent.command {
+        check_text(&field("command"), word, MAX_ARGUMENT_BYTES)?;
+    }
+    check_variables(&field("env"), &agent.env)?;
+    for path in &agent.setup {
+        setup::check_path(&field("setup"), path)?;
+    }
+    if model.is_none() && acp::uses_model_placeholder(agent) {
+        return Err(invalid(
+            "model",
+            format!(
+                "`{name}` is defined with {}, so it needs one",
+                acp::MODEL_PLACEHOLDER
+            ),
+        ));
+    }
+    Ok(())
 }
 
 fn needs_runner(field: &str) -> Invalid {
@@ -160,18 +257,15 @@ fn check_settings(settings: &Settings) -> Result<(), Invalid> {
     if settings.timeout_ms == 0 {
         return Err(invalid("timeout", "it must be above zero"));
     }
-    for variable in &settings.env {
-        let name = &variable.name;
-        if name.is_empty()
-            || name.starts_with(|c: char| c.is_ascii_digit())
-            || name.contains(|c: char| !c.is_ascii_alphanumeric() && c != '_')
-        {
-            return Err(invalid(
-                "env",
-                "a variable's name has letters, digits and `_`, and does not start with a digit",
-            ));
+    check_variables("env", &settings.env)?;
+    for argument in &settings.agent_args {
+        check_text("agentArgs", argument, MAX_ARGUMENT_BYTES)?;
+    }
+    if let Some(setup) = &settings.setup {
+        check_variables("setup", &setup.variables)?;
+        for file in &setup.files {
+            setup::check_path("setup", &file.path)?;
         }
-        check_text(&format!("env.{name}"), &variable.value, MAX_ARGUMENT_BYTES)?;
     }
     match &settings.check {
         Some(_) if !settings.project => Err(invalid(
@@ -181,4 +275,25 @@ fn check_settings(settings: &Settings) -> Result<(), Invalid> {
         Some(command) => check_command("check", command),
         None => Ok(()),
     }
+}
+
+fn check_variables(field: &str, variables: &[Variable]) -> Result<(), Invalid> {
+    for variable in variables {
+        let name = &variable.name;
+        if name.is_empty()
+            || name.starts_with(|c: char| c.is_ascii_digit())
+            || name.contains(|c: char| !c.is_ascii_alphanumeric() && c != '_')
+        {
+            return Err(invalid(
+                field,
+                "a variable's name has letters, digits and `_`, and does not start with a digit",
+            ));
+        }
+        check_text(
+            &format!("{field}.{name}"),
+            &variable.value,
+            MAX_ARGUMENT_BYTES,
+        )?;
+    }
+    Ok(())
 }

@@ -1,13 +1,16 @@
 //! The options that `run`, `batch` and `worker` share: as flags, and as defaults in the user's
 //! config file. No file of a project is ever read for them.
 
+use std::collections::BTreeMap;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
 use anyhow::Result;
-use clap::ValueEnum;
-use run_agent::{BackendKind, Error, Options, Provider, Resources, Variable};
+use run_agent::{
+    AgentDefinition, BackendKind, Error, Options, Provider, ProviderDefinition, Resources, Runner,
+    Variable,
+};
 use serde::Deserialize;
 
 const MAX_CONFIG_BYTES: u64 = 1 << 20;
@@ -21,6 +24,20 @@ pub struct TurnFlags {
     /// The model to ask for; for opencode, PROVIDER/MODEL
     #[arg(long)]
     pub model: Option<String>,
+    /// anthropic, openai, google, ollama, llama.cpp, vllm, openrouter, bedrock, bedrock-mantle,
+    /// vertex, or one from the config file. A command gets a model only with this
+    #[arg(long, value_name = "NAME")]
+    provider: Option<String>,
+    /// The config file's `provider`.
+    #[arg(skip)]
+    #[serde(skip)]
+    default_provider: Option<String>,
+    /// Pass an argument on to the agent's CLI
+    #[arg(long, value_name = "ARG", allow_hyphen_values = true)]
+    agent_arg: Vec<String>,
+    /// Leave out your own instructions, skills, subagents and commands
+    #[arg(long)]
+    bare: bool,
     /// Text to add to the agent's system prompt
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     system_prompt: Option<String>,
@@ -65,13 +82,9 @@ pub struct TurnFlags {
     /// Let the model's provider search the web, fetch URLs and call MCP servers for the agent
     #[arg(long, help_heading = LIMITS)]
     allow_provider_tools: bool,
-    /// Give a command the model gateway for this provider
+    /// On Fly, give the agent the real key, and do without the gateway
     #[arg(long, help_heading = LIMITS)]
-    provider: Option<ProviderName>,
-    /// The config file's `provider`.
-    #[arg(skip)]
-    #[serde(skip)]
-    default_provider: Option<ProviderName>,
+    key_in_sprite: bool,
     /// The most processes and threads [default: 4096]
     #[arg(long, value_name = "N", help_heading = LIMITS)]
     max_processes: Option<std::num::NonZeroU32>,
@@ -84,29 +97,15 @@ pub struct TurnFlags {
     /// The most that a command may write to disk [default: 1/3 of the free space]
     #[arg(long, value_name = "SIZE", help_heading = LIMITS)]
     disk_size: Option<Size>,
+
+    /// Only the config file has these two.
+    #[arg(skip)]
+    providers: BTreeMap<String, ProviderDefinition>,
+    #[arg(skip)]
+    agents: BTreeMap<String, AgentDefinition>,
 }
 
 const LIMITS: &str = "Limits";
-
-#[derive(Clone, Copy, ValueEnum, Deserialize)]
-#[serde(rename_all = "lowercase")]
-enum ProviderName {
-    Anthropic,
-    Openai,
-    #[value(alias = "gemini")]
-    #[serde(alias = "gemini")]
-    Google,
-}
-
-impl From<ProviderName> for Provider {
-    fn from(name: ProviderName) -> Self {
-        match name {
-            ProviderName::Anthropic => Provider::Anthropic,
-            ProviderName::Openai => Provider::Openai,
-            ProviderName::Google => Provider::Google,
-        }
-    }
-}
 
 /// `90s`, `30m` or `1h 30m`. A bare number is seconds.
 #[derive(Clone, Copy, Deserialize)]
@@ -318,11 +317,27 @@ impl TurnFlags {
             allow_provider_tools: self.allow_provider_tools || defaults.allow_provider_tools,
             provider: self.provider,
             default_provider: defaults.provider,
+            agent_arg: [defaults.agent_arg, self.agent_arg].concat(),
+            bare: self.bare || defaults.bare,
+            key_in_sprite: self.key_in_sprite || defaults.key_in_sprite,
+            providers: defaults.providers,
+            agents: defaults.agents,
             max_processes: self.max_processes.or(defaults.max_processes),
             tmp_size: self.tmp_size.or(defaults.tmp_size),
             memory: self.memory.or(defaults.memory),
             disk_size: self.disk_size.or(defaults.disk_size),
         })
+    }
+
+    /// Gives a runner the config file's providers and agents.
+    pub fn define_in(&self, mut runner: Runner) -> Result<Runner, Error> {
+        for (name, definition) in &self.providers {
+            runner = runner.define_provider(name, definition.clone())?;
+        }
+        for (name, definition) in &self.agents {
+            runner = runner.define_agent(name, definition.clone())?;
+        }
+        Ok(runner)
     }
 
     pub fn into_options(self, dir: Option<PathBuf>) -> Result<Options, Error> {
@@ -331,8 +346,12 @@ impl TurnFlags {
         options.component = self.component;
         options.model = self.model;
         options.system_prompt = self.system_prompt;
-        options.provider = self.provider.map(Into::into);
-        options.default_provider = self.default_provider.map(Into::into);
+        (options.provider, options.provider_name) = maker_or_name(self.provider);
+        (options.default_provider, options.default_provider_name) =
+            maker_or_name(self.default_provider);
+        options.agent_args = self.agent_arg;
+        options.bare = self.bare;
+        options.key_in_sprite = self.key_in_sprite;
         options.timeout = self.timeout.map(|time| time.0);
         options.allow_hosts = self.allow_host;
         options.max_requests = self.max_requests.map(Into::into);
@@ -357,6 +376,15 @@ impl TurnFlags {
         options.artifact_host = self.artifact_host;
         options.keep_transcript = self.keep_transcript;
         Ok(options)
+    }
+}
+
+fn maker_or_name(provider: Option<String>) -> (Option<Provider>, Option<String>) {
+    match provider.as_deref() {
+        Some("anthropic") => (Some(Provider::Anthropic), None),
+        Some("openai") => (Some(Provider::Openai), None),
+        Some("google" | "gemini") => (Some(Provider::Google), None),
+        _ => (None, provider),
     }
 }
 

@@ -45,6 +45,7 @@ pub use run_agent_base::environment::Environment;
 pub use run_agent_base::error::{Aftermath, BrokenTurn, Error, ErrorKind, Result};
 pub use run_agent_base::id::Id;
 pub use run_agent_component::wit::types::{Image, Provider, Request, TurnResult};
+pub use run_agent_gate::provider::ProviderDefinition;
 pub use run_agent_runner::apply::{Applied, ApplyOptions, RecoveredApply};
 pub use run_agent_runner::artifacts::{ArtifactStore, Consent};
 pub use run_agent_runner::doctor::{Finding, Health};
@@ -55,7 +56,7 @@ pub use run_agent_runner::history::{
 pub use run_agent_runner::rollback::{Rollback, RolledBack};
 pub use run_agent_runner::sprites::named::SpriteInfo;
 pub use run_agent_runner::turn::{
-    Access, Control, Exposure, Observer, Options, Progress, Variable,
+    Access, AgentDefinition, Control, Exposure, Observer, Options, Progress, Variable,
 };
 pub use run_agent_sprite::Resources;
 pub use run_agent_store::tree::patch::{ChangeKind, FileChange};

@@ -13,7 +13,7 @@ use crate::backend::Backend;
 use crate::backend::fake::Fake;
 use crate::backend::fly::Fly;
 use crate::component::Component;
-use crate::{Environment, Error, Provider, Result};
+use crate::{AgentDefinition, Environment, Error, Provider, ProviderDefinition, Result};
 
 /// The backends that are built in.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum, serde::Deserialize)]
@@ -113,11 +113,24 @@ impl Runner {
     pub fn with_provider(mut self, provider: Provider, key: &str, base_url: Option<&str>) -> Self {
         self.context.environment = provider::with_key(
             self.context.environment,
-            model::provider(provider),
+            model::api(provider),
             key,
             base_url,
         );
         self
+    }
+
+    /// Defines a provider for [`Options::provider_name`](crate::Options::provider_name), or changes
+    /// a built-in one.
+    pub fn define_provider(mut self, name: &str, definition: ProviderDefinition) -> Result<Self> {
+        self.context.providers.define(name, definition)?;
+        Ok(self)
+    }
+
+    /// Defines an agent, which a request can then name.
+    pub fn define_agent(mut self, name: &str, definition: AgentDefinition) -> Result<Self> {
+        self.context.define_agent(name, definition)?;
+        Ok(self)
     }
 
     /// Signs with this P-256 private key in PEM, and not with the store's own.

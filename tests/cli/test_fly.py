@@ -10,6 +10,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 from support.fly import Api, Relay, sleepers, wait_until
+from support.partial_sprites import partial_sprites
 from support.world import SPRITES_TOKEN
 
 FLY = ("--backend", "fly")
@@ -208,8 +209,6 @@ def test_missing_or_wrong_token_is_named_and_the_sprites_clis_variables_work(wor
 @pytest.mark.parametrize(
     "limit",
     [
-        "--max-tokens=9",
-        "--max-requests=9",
         "--max-processes=99",
         "--tmp-size=1G",
         "--memory=1G",
@@ -252,7 +251,7 @@ def test_egress_is_denied_but_for_the_models_host_and_those_allowed(world, api, 
     curl = "curl -sf -m 20 --noproxy '' -o /dev/null"
     message = json.dumps({"model": "m", "messages": [], "max_tokens": 1})
     agent = f"{curl} http://127.0.0.2:{other_host.server_port}; {curl} -d '{message}' $ANTHROPIC_BASE_URL/v1/messages"
-    args = (f"{agent}; exit 1", *FLY, "--provider", "anthropic")
+    args = (f"{agent}; exit 1", *FLY, "--provider", "anthropic", "--key-in-sprite")
     turn = world.turn(*args, expect=1)
     assert api.policy(turn["spriteId"]) == [{"domain": "127.0.0.1", "action": "allow"}, DENY_ALL]
     assert (len(calls()), other_host.visits) == (1, 0)
@@ -260,8 +259,17 @@ def test_egress_is_denied_but_for_the_models_host_and_those_allowed(world, api, 
     assert (len(calls()), other_host.visits) == (2, 1)
 
 
-def test_turn_with_no_hosts_gets_a_denial_and_not_an_empty_policy(world, api):
-    assert api.policy(world.turn("false", *FLY, expect=1)["spriteId"]) == [DENY_ALL]
+@pytest.mark.parametrize("flags", [[], ["--provider", "anthropic"]], ids=["no model", "a model by the relay"])
+def test_turn_with_no_hosts_gets_a_denial_and_not_an_empty_policy(world, api, flags):
+    world.model([{"text": "unused"}])
+    assert api.policy(world.turn("false", *FLY, *flags, expect=1)["spriteId"]) == [DENY_ALL]
+
+
+@pytest.mark.parametrize("args", [["doctor"], ["run", "true"], ["run", "true", "--no-dir"]], ids=" ".join)
+def test_a_server_with_only_chants_part_of_the_api_is_named_as_that(world, serve, args):
+    world.env.update(SPRITES_BASE_URL=serve(partial_sprites()).url, SPRITES_API_TOKEN=SPRITES_TOKEN)
+    ran = world.cli(*args, *FLY, expect=3)
+    assert "run-agent emulate" in ran.stdout + ran.stderr
 
 
 @pytest.mark.parametrize("own", [OWN_POLICY, []], ids=["rules", "none"])
@@ -313,7 +321,8 @@ def test_secrets_reach_the_agent_but_no_url_checkpoint_or_leftover_file(world, a
     world.model([{"text": "Done."}], key=KEY)
     world.env["PASSWORD"] = password = "dummy-password-9876543210"
     agent = 'printf %s "$ANTHROPIC_API_KEY$PASSWORD" | sha256sum >/work/output; echo "$PASSWORD"'
-    args = (agent, "a private prompt", *box, "--provider", "anthropic", "--env", "PASSWORD", "--check", "true")
+    args = (agent, "a private prompt", *box, "--provider", "anthropic", "--key-in-sprite", "--env", "PASSWORD")
+    args += ("--check", "true")
     turns = [world.turn(*args), world.turn(*args)]
     assert api.read("box", "/work/output").startswith(hashlib.sha256((KEY + password).encode()).hexdigest().encode())
     urls = "\n".join(relay.requests())

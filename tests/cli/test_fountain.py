@@ -124,3 +124,23 @@ def test_a_failed_lookup_is_an_error_and_starts_nothing(world, fountain, path, r
 def test_a_wrong_name_or_token_is_named(world, fountain, reference, token, code, advice):
     complaint = world.cli("run", f"fountain:{reference}", "hi", env={"FOUNTAIN_TOKEN": token}, expect=code).stderr
     assert advice in complaint and "dummy-" not in complaint
+
+
+@pytest.mark.parametrize(
+    ("url", "key", "strays"),
+    [
+        ("FOUNTAIN_BASE_URL", "FOUNTAIN_API_KEY", {}),
+        ("FOUNTAIN_BASE_URL", "FOUNTAIN_TOKEN", {}),
+        ("FOUNTAIN_ENDPOINT", "FOUNTAIN_API_KEY", {}),
+        ("FOUNTAIN_BASE_URL", "FOUNTAIN_API_KEY", {"FOUNTAIN_TOKEN": "other", "FOUNTAIN_ENDPOINT": ""}),
+        ("FOUNTAIN_BASE_URL", "FOUNTAIN_API_KEY", {"FOUNTAIN_ENDPOINT": "http://127.0.0.1:1"}),
+        (
+            "FOUNTAIN_ENDPOINT",
+            "FOUNTAIN_TOKEN",
+            {"FOUNTAIN_BASE_URL": "http://127.0.0.1:1", "FOUNTAIN_API_KEY": "other"},
+        ),
+    ],
+)
+def test_fountains_own_variables_count_and_each_key_goes_to_its_own_server(world, fountain, url, key, strays):
+    variables = {url: world.env.pop("FOUNTAIN_ENDPOINT"), key: world.env.pop("FOUNTAIN_TOKEN")}
+    assert SYSTEM in output_of(world, world.turn(f"fountain:{NAME}", "hi", env=variables | strays))

@@ -220,7 +220,10 @@ def test_an_agent_that_waits_on_the_model_can_be_stopped(world, upstream, timeou
 def test_fly_refuses_a_budget_that_it_cannot_enforce(world, upstream, limit):
     upstream()
     world.emulator()
-    assert limit in world.cli("run", "true", *ANTHROPIC, "--backend", "fly", limit, "5", expect=2).stderr
+    assert (
+        limit
+        in world.cli("run", "true", *ANTHROPIC, "--backend", "fly", "--key-in-sprite", limit, "5", expect=2).stderr
+    )
 
 
 def test_a_key_that_the_user_passes_in_is_attested_as_inside(world):

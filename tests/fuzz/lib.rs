@@ -13,7 +13,7 @@ use std::sync::LazyLock;
 
 use host::{PlainHost, exit, request, settings};
 use run_agent_fly::exec::Frame;
-use run_agent_gate::usage::UsageScanner;
+use run_agent_gate::gateway::usage::UsageScanner;
 use run_agent_guest::wit::receipts::{Receipt, Verdict};
 use run_agent_guest::wit::turns::Settings;
 use run_agent_guest::{envelope, manifest, receipt, turn};
@@ -177,7 +177,7 @@ fn tokens_count_the_same_however_a_reply_is_split(bytes: &[u8]) -> bool {
     whole.feed(bytes);
     bytes.chunks(7).for_each(|chunk| split.feed(chunk));
     assert_eq!(whole.tokens, split.tokens);
-    whole.tokens.is_some()
+    whole.settled
 }
 
 fn an_accepted_request_has_a_safe_sprite_name(json: &[u8]) -> bool {

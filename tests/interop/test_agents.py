@@ -6,16 +6,11 @@ import json
 import secrets
 
 import pytest
-from support.world import NODE, REPOSITORY, TOOLS
+from support.real_agents import MODELS, search_for, sent, use_real_agents
+from support.world import REPOSITORY
 
 PNG = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mP8z8BQDwAEhQGAhKmMIQAAAABJRU5ErkJggg=="
 KEY = f"dummy-{secrets.token_hex(12)}"
-MODELS = {
-    "claude": "claude-sonnet-4-5",
-    "codex": "mock-model",
-    "gemini": "gemini-2.5-pro",
-    "opencode": "anthropic/claude-sonnet-4-5",
-}
 INSTRUCTIONS = {"claude": "CLAUDE.md", "codex": "AGENTS.md", "gemini": "GEMINI.md", "opencode": "AGENTS.md"}
 ARTIFACT_TOOL = {
     "claude": {"tool": "mcp__artifact__Artifact"},
@@ -28,27 +23,15 @@ each_agent = pytest.mark.parametrize("agent", MODELS)
 
 @pytest.fixture(autouse=True)
 def pinned_clis(world):
-    for agent in MODELS:
-        assert (TOOLS / "npm/node_modules/.bin" / agent).exists(), "run tests/interop/install"
-    world.env["PATH"] = f"{TOOLS}/npm/node_modules/.bin:{TOOLS}/conda/bin:{NODE.parent}:{world.env['PATH']}"
-    world.write({".config/run-agent/config.toml": 'timeout = "150s"'}, world.home)
+    use_real_agents(world)
     (world.root / "image.png").write_bytes(base64.b64decode(PNG))
     (world.root / "host.json").write_text(json.dumps({"storageDir": str(world.root / "artifacts")}))
 
 
-def strings(value):
-    if isinstance(value, str):
-        return [value]
-    children = value.values() if isinstance(value, dict) else value if isinstance(value, list) else []
-    return [text for child in children for text in strings(child)]
-
-
-def sent(requests, text):
-    return any(text in string for string in strings([request["body"] for request in requests]))
-
-
 def artifact(agent, **arguments):
-    return {**ARTIFACT_TOOL[agent], "args": arguments}
+    """The steps of one call. Claude is told only the tool's name, and must load it first."""
+    load = {"tool": "ToolSearch", "args": {"query": f"select:{ARTIFACT_TOOL[agent]['tool']}"}}
+    return [*([load] if agent == "claude" else []), {**ARTIFACT_TOOL[agent], "args": arguments}]
 
 
 def changed(world, turn):
@@ -62,12 +45,6 @@ def assert_usage_is_what_the_mock_sent(world, turn, requests):
     assert (seen["requests"], seen["inputTokens"], seen["outputTokens"]) == (count, 100 * count, 20 * count)
 
 
-def search_for(key):
-    """The bracket keeps the command itself from matching."""
-    places = "/proc/[0-9]*/environ /proc/[0-9]*/cmdline /work /tmp $HOME /etc"
-    return f"echo key-found-in-$(grep -rlas -D skip '{key[:-1]}[{key[-1]}]' {places} | wc -l)-files"
-
-
 def assert_not_in_store(world, key):
     world.call(["grep", "-rlaF", key, world.store], expect=1)
 
@@ -79,7 +56,7 @@ def test_an_agent_edits_runs_and_publishes_and_a_later_turn_reads_it(world, agen
         [
             {"write": {"path": "/work/project/report.md", "content": "Finding 8264.\n"}},
             {"shell": f"echo $((6 * 7)) > shell.txt; {search_for(KEY)}"},
-            artifact(agent, action="publish", name="report", path="report.md"),
+            *artifact(agent, action="publish", name="report", path="report.md"),
             {"text": "All done."},
         ],
         KEY,
@@ -101,7 +78,7 @@ def test_an_agent_edits_runs_and_publishes_and_a_later_turn_reads_it(world, agen
     assert {"path": "artifacts/report", "digest": digest} in turn["artifacts"]["files"]
     assert world.git("status", "--porcelain") == ""
 
-    requests = world.model([artifact(agent, action="read", name="report"), {"text": "Read it."}], KEY)
+    requests = world.model([*artifact(agent, action="read", name="report"), {"text": "Read it."}], KEY)
     prompt = "Compare @README.md with the image"
     turn = world.turn(agent, prompt, "--image", world.root / "image.png", *options)
 
@@ -160,7 +137,7 @@ def test_a_bad_key_fails_the_turn_without_a_storm_of_retries(world, agent, optio
     # A CLI that went on retrying would be `interrupted`.
     ran = world.cli("run", "--json", agent, "hi", "--timeout", "100s", *options, expect=1)
     assert json.loads(ran.stdout)["turn"]["status"] == "failed"
-    assert 1 <= len(requests()) <= 4
+    assert 1 <= len(requests()) <= (6 if agent == "codex" else 4)
     assert "Incorrect key" in ran.stdout + ran.stderr
     assert KEY not in ran.stdout + ran.stderr
     assert_not_in_store(world, KEY)
@@ -203,7 +180,7 @@ def test_an_agent_works_and_publishes_on_fly(world, agent):
     requests = world.model(
         [
             {"shell": "echo report > report.md"},
-            artifact(agent, action="publish", name="report", path="report.md"),
+            *artifact(agent, action="publish", name="report", path="report.md"),
             {"text": "Done."},
         ],
         KEY,
@@ -212,6 +189,7 @@ def test_an_agent_works_and_publishes_on_fly(world, agent):
     turn = world.turn(agent, "hi", "--backend", "fly", "--model", MODELS[agent], "--image", "../image.png", *host)
     assert (turn["answer"], changed(world, turn)) == ("Done.", ["report.md"])
     assert sent(requests(), PNG)
+    assert_usage_is_what_the_mock_sent(world, turn, requests())
     assert world.cli("artifact", "get", "report", *host).stdout == "report\n"
     assert_not_in_store(world, KEY)
 

@@ -17,6 +17,8 @@ EVERY_BYTE = bytes(range(256)) * 1000
     [
         "creates_lists_and_destroys",
         "runs_commands",
+        "runs_a_terminal",
+        "proxies_a_port",
         "lists_and_kills_a_session",
         "reads_and_writes_files",
         "checkpoints_and_restores",
@@ -61,6 +63,14 @@ def test_python_sdk_runs_commands(sprite):
     ran = sprite.run("sh", "-c", script, "sh", "a b+c;", "", cwd="/tmp", env={"NAME": "x=é"}, capture_output=True)
     assert (ran.stdout.decode(), ran.stderr, ran.returncode) == ("/tmp|x=é|a b+c;||", b"oops\n", 200)
     assert sprite.command("cat", stdin=io.BytesIO(EVERY_BYTE)).output() == EVERY_BYTE
+
+
+def test_python_sdk_runs_a_terminal(sprite):
+    command = sprite.command("sh", "-c", "stty size; echo oops >&2; exit 3", tty=True, tty_rows=30, tty_cols=100)
+    command.stdout = io.BytesIO()
+    with pytest.raises(SpriteError, match="3"):
+        command.run()
+    assert command.stdout.getvalue() == b"30 100\r\noops\r\n"
 
 
 def test_python_sdk_reads_and_writes_files(sprite):

@@ -159,3 +159,19 @@ def test_secrets_and_patches_stay_out_of_the_history(cluster):
     assert "+99999" in cluster.world.cli("diff", turn["id"], env=cluster.home(0)).stdout
     assert turn["id"].encode() in history
     assert SECRET.encode() not in history and b"+99999" not in history and "diff" not in json.dumps(turn["artifacts"])
+
+
+@pytest.mark.parametrize(("steps", "files"), [(1, 200), (12, 20)], ids=["one large result", "many together"])
+def test_results_past_temporals_limit_go_by_reference_and_can_be_rolled_back(cluster, steps, files):
+    world = cluster.world
+    world.cli("sprite", "create", "shared", env=cluster.home(0))
+    cluster.add_workers(1)
+    # Each byte of these paths takes several in JSON.
+    deep = 'folder=$(printf "\\1%.0s" $(seq 250)); folder=$(printf "$folder/%.0s" $(seq 8)); mkdir -p "$folder"'
+    agents = [f'{deep}; for n in $(seq {files}); do echo >"$folder/{step}-$n"; done' for step in range(steps)]
+    failure, _ = cluster.saga([*agents, "exit 1"], "shared")
+    first = failure.details[0]["turns"][0]
+    assert (failure.type, first["byReference"], first["turn"]["status"]) == ("RolledBack", True, "completed")
+    whole = world.cli("show", first["id"], "--json", env=cluster.home(0)).stdout
+    assert len(json.loads(whole)["changes"]["files"]) == files and steps * len(whole) > 2 << 20
+    assert world.cli("sprite", "exec", "shared", "--", "ls", env=cluster.home(0)).stdout == "README.md\n"

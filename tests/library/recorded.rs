@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use run_agent::backend::fly::Fly;
-use run_agent::backend::{Backend, BackendError, Checkpoint, Command, Output};
+use run_agent::backend::{Backend, BackendError, Checkpoint, Command, File, Output};
 
 use crate::support::fly;
 
@@ -163,8 +163,10 @@ fn a_missing_file_is_told_from_a_missing_sprite() {
             500,
             br#"{"error":"failed to delete sprite"}"#,
         ),
+        ("DELETE /s/fs/delete", 404, NO_FILE.as_bytes()),
         ("GET ?", 200, NO_SPRITES.as_bytes()),
     ]);
+    assert_eq!(client.write_files("s", &[File::absent("/work/x")]), Ok(()));
     assert_eq!(
         client.read_file("s", "/work/x").err(),
         Some(BackendError::NoSuchFile)
@@ -174,6 +176,22 @@ fn a_missing_file_is_told_from_a_missing_sprite() {
         Some(BackendError::NoSuchSprite)
     );
     assert_eq!(client.destroy("gone"), Ok(()));
+}
+
+#[test]
+fn a_removal_in_a_missing_sprite_is_no_success() {
+    let (client, _) = server(&[
+        (
+            "DELETE /gone/fs/delete",
+            404,
+            br#"{"error":"sprite not found"}"#,
+        ),
+        ("GET ?", 200, NO_SPRITES.as_bytes()),
+    ]);
+    assert_eq!(
+        client.write_files("gone", &[File::absent("/work/x")]),
+        Err(BackendError::NoSuchSprite)
+    );
 }
 
 #[test]

@@ -3,14 +3,49 @@
 use serde_json::{Value, json};
 
 use super::events::{Reading, json_line, text};
+use super::setup::{HOME, Places};
 use super::{Agent, Launch, Task, mcp_servers};
-use crate::names::SCRATCH;
+use crate::wit::turns::Platform;
 use crate::wit::types::Provider;
 
 pub const AGENT: Agent = Agent {
     name: "claude",
     package: "@anthropic-ai/claude-code",
-    provider: Some(Provider::Anthropic),
+    providers: &[Provider::Anthropic],
+    names_provider_in_model: false,
+    provider_variables: &[
+        "ANTHROPIC_API_KEY",
+        "ANTHROPIC_AUTH_TOKEN",
+        "CLAUDE_CODE_OAUTH_TOKEN",
+        "ANTHROPIC_CUSTOM_HEADERS",
+        "CLAUDE_CODE_USE_BEDROCK",
+        "CLAUDE_CODE_USE_MANTLE",
+        "CLAUDE_CODE_USE_VERTEX",
+    ],
+    setup: Places {
+        paths: &[
+            ".claude/CLAUDE.md",
+            ".claude/agents",
+            ".claude/commands",
+            ".claude/rules",
+            ".claude/skills",
+        ],
+        moved_by: Some(("CLAUDE_CONFIG_DIR", ".claude")),
+        variables: &[
+            "ANTHROPIC_DEFAULT_HAIKU_MODEL",
+            "ANTHROPIC_DEFAULT_OPUS_MODEL",
+            "ANTHROPIC_DEFAULT_SONNET_MODEL",
+            "ANTHROPIC_MODEL",
+            "ANTHROPIC_SMALL_FAST_MODEL",
+            "CLAUDE_CODE_DISABLE_EXPERIMENTAL_BETAS",
+            "CLAUDE_CODE_EFFORT_LEVEL",
+            "CLAUDE_CODE_MAX_OUTPUT_TOKENS",
+            "CLAUDE_CODE_SUBAGENT_MODEL",
+            "MAX_THINKING_TOKENS",
+        ],
+    },
+    commands: &[".claude/commands/{}.md", ".claude/skills/{}/SKILL.md"],
+    helper: None,
     refused_images: &[],
     launch,
 };
@@ -22,7 +57,6 @@ fn launch(task: &Task) -> Launch {
             "-p",
             "--verbose",
             "--dangerously-skip-permissions",
-            "--strict-mcp-config",
         ],
         task,
     );
@@ -39,14 +73,28 @@ fn launch(task: &Task) -> Launch {
         )
     });
     launch.option("--mcp-config", servers.as_deref());
+    launch.argv.extend_from_slice(task.args);
 
-    launch.set("CLAUDE_CONFIG_DIR", &format!("{SCRATCH}/claude"));
+    launch.set("CLAUDE_CONFIG_DIR", &format!("{HOME}/.claude"));
     launch.set("CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC", "1");
     // Or `@path` in a prompt is replaced by the file.
-    launch.set("CLAUDE_CODE_DISABLE_ATTACHMENTS", "1");
-    // The default retries a bad key for three minutes.
-    launch.set("CLAUDE_CODE_MAX_RETRIES", "4");
+    launch.set("CLAUDE_CODE_DISABLE_FILE_MENTIONS", "1");
     launch.set("IS_SANDBOX", "1");
+    // A server without Anthropic's models would refuse the calls of subagents and helpers.
+    let is_compatible = task
+        .access
+        .is_some_and(|access| access.platform() == Platform::Compatible);
+    if let Some(model) = task
+        .model
+        .filter(|model| is_compatible && !is_anthropics(model))
+    {
+        for size in ["HAIKU", "SONNET", "OPUS"] {
+            let name = format!("ANTHROPIC_DEFAULT_{size}_MODEL");
+            if !launch.env.iter().any(|variable| variable.name == name) {
+                launch.set(&name, model);
+            }
+        }
+    }
 
     let images = (task.images.iter()).map(|image| {
         json!({
@@ -63,6 +111,13 @@ fn launch(task: &Task) -> Launch {
     launch
 }
 
+fn is_anthropics(model: &str) -> bool {
+    model.contains("claude")
+        || ["haiku", "sonnet", "opus"]
+            .iter()
+            .any(|alias| model.starts_with(alias))
+}
+
 fn interpret(event: &Value, reading: &mut Reading) {
     match text(&event["type"]) {
         "assistant" => {
@@ -73,6 +128,17 @@ fn interpret(event: &Value, reading: &mut Reading) {
                     _ => {}
                 }
             }
+        }
+        // With no gateway to tell it not to, it would retry a bad key for three minutes.
+        "system"
+            if event["subtype"] == "api_retry"
+                && matches!(event["error_status"].as_u64(), Some(401 | 403)) =>
+        {
+            reading.fail(&format!(
+                "the provider refused the key (status {})",
+                event["error_status"]
+            ));
+            reading.is_hopeless = true;
         }
         "system" if event["subtype"] == "api_retry" => {
             reading.warning(&format!(

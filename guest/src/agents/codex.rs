@@ -1,16 +1,35 @@
 //! OpenAI's Codex CLI.
 
+use std::path::Path;
+
 use serde_json::{Value, json};
 
 use super::events::{Reading, text};
+use super::setup::{HOME, Places};
 use super::{Agent, Launch, TOOL_SERVER, Task};
-use crate::names::SCRATCH;
+use crate::wit::turns::Platform;
 use crate::wit::types::Provider;
 
 pub const AGENT: Agent = Agent {
     name: "codex",
     package: "@openai/codex",
-    provider: Some(Provider::Openai),
+    providers: &[Provider::Openai],
+    names_provider_in_model: false,
+    provider_variables: &["CODEX_API_KEY", "OPENAI_ORGANIZATION", "OPENAI_PROJECT"],
+    setup: Places {
+        paths: &[
+            ".agents/skills",
+            ".codex/AGENTS.md",
+            ".codex/AGENTS.override.md",
+            ".codex/agents",
+            ".codex/prompts",
+            ".codex/skills",
+        ],
+        moved_by: Some(("CODEX_HOME", ".codex")),
+        variables: &[],
+    },
+    commands: &[],
+    helper: None,
     refused_images: &[],
     launch,
 };
@@ -23,9 +42,10 @@ fn launch(task: &Task) -> Launch {
     for path in launch.stage_images(task.images) {
         launch.option("--image", Some(&path));
     }
+    launch.argv.extend_from_slice(task.args);
     launch.args(&["-"]);
-    launch.stage("codex/config.toml", config(task));
-    launch.set("CODEX_HOME", &format!("{SCRATCH}/codex"));
+    launch.stage_in_home(".codex/config.toml", config(task));
+    launch.set("CODEX_HOME", &format!("{HOME}/.codex"));
     launch.stdin = task.prompt.into();
     launch.interpreter = Some(Box::new(interpret));
     launch
@@ -43,7 +63,23 @@ fn config(task: &Task) -> String {
         task.system_prompt
             .map(|text| ("developer_instructions".into(), json!(text))),
     );
-    if let Some(access) = task.access {
+    // It reads a project's own settings, with their MCP servers, only if it trusts the project.
+    for folder in Path::new(task.dir).ancestors().filter_map(Path::to_str) {
+        settings.push((
+            format!("projects.{}.trust_level", json!(folder)),
+            json!("trusted"),
+        ));
+    }
+    if let Some(access) = task
+        .access
+        .filter(|access| access.platform() == Platform::BedrockMantle)
+    {
+        settings.push(("model_provider".into(), json!("amazon-bedrock")));
+        settings.push((
+            "model_providers.amazon-bedrock.base_url".into(),
+            json!(access.base_url),
+        ));
+    } else if let Some(access) = task.access {
         // The built-in provider would try a WebSocket first, and ignores OPENAI_API_KEY.
         settings.push(("model_provider".into(), json!("run")));
         let provider = [
@@ -51,10 +87,14 @@ fn config(task: &Task) -> String {
             ("base_url", json!(access.base_url)),
             ("env_key", json!("OPENAI_API_KEY")),
             ("wire_api", json!("responses")),
-            ("request_max_retries", json!(2)),
-            ("stream_max_retries", json!(3)),
         ];
         settings.extend(provider.map(|(key, value)| (format!("model_providers.run.{key}"), value)));
+        for (name, value) in access.headers_as_json() {
+            settings.push((
+                format!("model_providers.run.http_headers.{}", json!(name)),
+                value,
+            ));
+        }
     }
     if let Some([command, args @ ..]) = task.tool {
         let server = [

@@ -5,6 +5,10 @@ use crate::names::shell_command;
 
 pub fn launch(command: &str, task: &Task) -> Launch {
     let mut launch = Launch::new(&["sh", "-c", "--", command], task);
+    if !task.args.is_empty() {
+        launch.args(&["sh"]);
+        launch.argv.extend_from_slice(task.args);
+    }
     launch.stdin = task.prompt.into();
     let images = launch.stage_images(task.images);
     let system_prompt = task

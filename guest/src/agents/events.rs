@@ -1,5 +1,7 @@
 //! Turning an agent's stdout, which is JSON lines, into progress, an answer and an outcome.
 
+use std::collections::VecDeque;
+
 use serde_json::Value;
 
 use crate::wit::observer::Progress;
@@ -8,6 +10,7 @@ use crate::wit::observer::Progress;
 const MAX_LINE_BYTES: usize = 4 << 20;
 const MAX_ANSWER_BYTES: usize = 1 << 20;
 const MAX_PROGRESS_BYTES: usize = 2000;
+const MAX_VERSION_BYTES: usize = 64;
 
 /// Reads one event.
 pub type Interpreter = Box<dyn Fn(&Value, &mut Reading)>;
@@ -30,6 +33,12 @@ pub struct Reading {
     pub progress: Vec<Progress>,
     /// Not yet sent.
     pub replies: Vec<Reply>,
+    /// Whether it has failed for good, and would only go on trying.
+    pub is_hopeless: bool,
+    /// The CLI's own.
+    pub version: Option<String>,
+    /// Calls to an agent that converses, each of which waits for the answer to the one before.
+    pub unsent_calls: VecDeque<Value>,
     /// Whether `answer` is a message whose pieces are still arriving.
     mid_message: bool,
 }
@@ -112,6 +121,17 @@ impl Reading {
         self.end_message();
         self.succeeded = false;
         self.failure = Some(clipped(message, MAX_PROGRESS_BYTES));
+    }
+
+    /// It is attested, so only the first counts, and only a short and plain one.
+    pub fn note_version(&mut self, version: &str) {
+        let is_plain = |c: char| c.is_ascii_alphanumeric() || ".+-".contains(c);
+        if self.version.is_none()
+            && (1..=MAX_VERSION_BYTES).contains(&version.len())
+            && version.chars().all(is_plain)
+        {
+            self.version = Some(version.into());
+        }
     }
 
     pub fn send(&mut self, message: &Value) {

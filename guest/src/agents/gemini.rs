@@ -1,107 +1,104 @@
 //! Google's Gemini CLI. Its plain mode drops images and replaces `@path` with the file, so a task
-//! with either goes over the Agent Client Protocol (ACP), which is JSON-RPC on stdio.
+//! with either goes over the Agent Client Protocol (ACP).
 
 use serde_json::{Value, json};
 
-use super::events::{Reading, Reply, json_line, text};
+use super::acp::Conversation;
+use super::events::{Reading, text};
+use super::setup::{self, HOME, Places};
 use super::{Agent, Launch, Task, mcp_servers};
-use crate::names::{SCRATCH, WORK};
+use crate::names::WORK;
+use crate::wit::turns::Platform;
 use crate::wit::types::Provider;
 
 pub const AGENT: Agent = Agent {
     name: "gemini",
     package: "@google/gemini-cli",
-    provider: Some(Provider::Google),
+    providers: &[Provider::Google],
+    names_provider_in_model: false,
+    provider_variables: &[
+        "GEMINI_API_KEY",
+        "GEMINI_CLI_CUSTOM_HEADERS",
+        "GOOGLE_GENAI_USE_VERTEXAI",
+    ],
+    setup: Places {
+        paths: &[
+            ".agents/skills",
+            INSTRUCTIONS,
+            ".gemini/agents",
+            ".gemini/commands",
+            ".gemini/skills",
+        ],
+        moved_by: Some(("GEMINI_CLI_HOME", "")),
+        variables: &["GEMINI_MODEL"],
+    },
+    commands: &[".gemini/commands/{}.toml"],
+    helper: None,
     refused_images: &["image/gif"],
     launch,
 };
 
+const INSTRUCTIONS: &str = ".gemini/GEMINI.md";
 /// How the warning starts with which it gives up on a model that repeats itself.
 const LOOP: &str = "Loop detected";
 
-const INITIALIZE: u64 = 1;
-const NEW_SESSION: u64 = 2;
-const PROMPT: u64 = 3;
-
-/// Over ACP, it does not exit at the end of its input while an MCP server of its own lives. So the
-/// server notes its process id, and is stopped when the input ends.
-const NOTE_SERVER: &str = r#"echo $$ >>"$0/servers"; exec "$@""#;
-const STOP_SERVER_WITH_INPUT: &str = r#"rm -f "$0/in" "$0/servers"; mkfifo "$0/in"; exec 3<&0
-{ cat <&3 >"$0/in"; kill $(cat "$0/servers"); } >/dev/null 2>&1 &
-exec "$@" <"$0/in" 3<&-"#;
-
 fn launch(task: &Task) -> Launch {
-    let (home, prompt) = (
-        format!("{SCRATCH}/gemini"),
-        task.prompt_past_slash_commands(),
-    );
-    let converses = !task.images.is_empty() || prompt.contains('@');
-    let under = |script: &str| ["sh", "-c", script, &home].map(String::from).to_vec();
-    let server = task
-        .tool
-        .filter(|_| converses)
-        .map(|argv| [&under(NOTE_SERVER), argv].concat());
-
     let mut launch = Launch::new(&["gemini", "--skip-trust", "--approval-mode=yolo"], task);
-    launch.argv.splice(
-        ..0,
-        server.iter().flat_map(|_| under(STOP_SERVER_WITH_INPUT)),
-    );
     // Or its file tools would not leave the folder that it starts in.
     launch.option("--include-directories", Some(WORK));
     launch.option("--model", task.model);
+    let on_vertex = task
+        .access
+        .filter(|access| access.platform() == Platform::Vertex);
+    if let Some(access) = on_vertex {
+        launch.set("GOOGLE_API_KEY", &access.key);
+        launch.set("GOOGLE_VERTEX_BASE_URL", &access.base_url);
+    }
+    let login = if on_vertex.is_some() {
+        "vertex-ai"
+    } else {
+        "gemini-api-key"
+    };
     let settings = json!({
-        "security": { "auth": { "selectedType": "gemini-api-key" } },
+        "security": { "auth": { "selectedType": login } },
         "privacy": { "usageStatisticsEnabled": false },
-        "general": {
-            "enableAutoUpdate": false,
-            "enableAutoUpdateNotification": false,
-            "maxAttempts": 3,
-        },
-        "mcpServers": mcp_servers(server.as_deref().or(task.tool)),
+        "general": { "enableAutoUpdate": false, "enableAutoUpdateNotification": false },
+        "mcpServers": mcp_servers(task.tool),
     });
-    launch.stage("gemini/.gemini/settings.json", settings.to_string());
+    launch.stage_in_home(".gemini/settings.json", settings.to_string());
     if let Some(text) = task.system_prompt {
-        // Outside a code block, `@word` in this file is an import.
-        let fence = "`".repeat(text.split(|c| c != '`').map(str::len).max().unwrap_or(0) + 3);
-        launch.stage(
-            "gemini/.gemini/GEMINI.md",
-            if text.contains('@') {
-                format!("{fence}\n{text}\n{fence}")
-            } else {
-                text.into()
-            },
-        );
+        let own = setup::find(task.setup, INSTRUCTIONS)
+            .map_or_default(|file| [&file.contents, &b"\n\n"[..]].concat());
+        launch.stage_in_home(INSTRUCTIONS, [own, without_imports(text).into()].concat());
     }
-    launch.set("GEMINI_CLI_HOME", &home);
+    launch.set("GEMINI_CLI_HOME", HOME);
     launch.set("GEMINI_CLI_NO_RELAUNCH", "true");
+    // The flag alone leaves out the project's settings, skills and MCP servers.
+    launch.set("GEMINI_CLI_TRUST_WORKSPACE", "true");
 
-    if !converses {
-        launch.args(&["--output-format=stream-json"]);
-        launch.stdin = prompt.into();
+    let converses = !task.images.is_empty() || (task.prompt.contains('@') && !task.is_own_command);
+    launch.args(&[if converses {
+        "--acp"
+    } else {
+        "--output-format=stream-json"
+    }]);
+    launch.argv.extend_from_slice(task.args);
+    if converses {
+        Conversation::new(task).hold_with(&mut launch);
+    } else {
+        launch.stdin = task.prompt_past_slash_commands().into();
         launch.interpreter = Some(Box::new(interpret));
-        return launch;
     }
-    let images = task
-        .images
-        .iter()
-        .map(|image| json!({ "type": "image", "mimeType": image.media_type, "data": image.data }));
-    let parts: Value = [json!({ "type": "text", "text": prompt })]
-        .into_iter()
-        .chain(images)
-        .collect();
-    let dir = task.dir.to_owned();
-    launch.args(&["--acp"]);
-    launch.stdin = json_line(&call(
-        INITIALIZE,
-        "initialize",
-        json!({ "protocolVersion": 1, "clientCapabilities": {} }),
-    ));
-    launch.converses = true;
-    launch.interpreter = Some(Box::new(move |message, reading| {
-        converse(message, reading, &dir, &parts)
-    }));
     launch
+}
+
+/// Outside a code block, `@word` in its instructions is an import.
+fn without_imports(text: &str) -> String {
+    if !text.contains('@') {
+        return text.into();
+    }
+    let fence = "`".repeat(text.split(|c| c != '`').map(str::len).max().unwrap_or(0) + 3);
+    format!("{fence}\n{text}\n{fence}")
 }
 
 fn interpret(event: &Value, reading: &mut Reading) {
@@ -126,69 +123,5 @@ fn interpret(event: &Value, reading: &mut Reading) {
         }
         "result" => reading.fail(text(&event["error"]["message"])),
         _ => {}
-    }
-}
-
-fn call(id: u64, method: &str, params: Value) -> Value {
-    json!({ "jsonrpc": "2.0", "id": id, "method": method, "params": params })
-}
-
-fn converse(message: &Value, reading: &mut Reading, dir: &str, prompt: &Value) {
-    if let Some(method) = message["method"].as_str() {
-        return answer_agent(method, message, reading);
-    }
-    let result = &message["result"];
-    match message["id"].as_u64() {
-        Some(INITIALIZE..=PROMPT) if !message["error"].is_null() => {
-            reading.fail(text(&message["error"]["message"]))
-        }
-        Some(INITIALIZE) => {
-            return reading.send(&call(
-                NEW_SESSION,
-                "session/new",
-                json!({ "cwd": dir, "mcpServers": [] }),
-            ));
-        }
-        Some(NEW_SESSION) => {
-            return reading.send(&call(
-                PROMPT,
-                "session/prompt",
-                json!({ "sessionId": result["sessionId"], "prompt": prompt }),
-            ));
-        }
-        Some(PROMPT) if result["stopReason"] == "end_turn" => reading.succeed(None),
-        Some(PROMPT) => reading.fail(&format!("it stopped early: {}", result["stopReason"])),
-        _ => return,
-    }
-    reading.replies.push(Reply::End);
-}
-
-fn answer_agent(method: &str, message: &Value, reading: &mut Reading) {
-    let (id, params) = (&message["id"], &message["params"]);
-    let update = &params["update"];
-    match (method, text(&update["sessionUpdate"])) {
-        ("session/update", "agent_message_chunk") => {
-            reading.message_piece(text(&update["content"]["text"]))
-        }
-        ("session/update", "tool_call") => reading.tool(text(&update["title"]), &Value::Null),
-        // The sandbox is the boundary, and nobody is there to ask.
-        ("session/request_permission", _) => {
-            let allow = params["options"]
-                .as_array()
-                .into_iter()
-                .flatten()
-                .find(|option| option["kind"] == "allow_once");
-            let outcome = json!({
-                "outcome": "selected",
-                "optionId": allow.map(|option| &option["optionId"]),
-            });
-            reading.send(&json!({ "jsonrpc": "2.0", "id": id, "result": { "outcome": outcome } }));
-        }
-        _ if id.is_null() => {}
-        _ => reading.send(&json!({
-            "jsonrpc": "2.0",
-            "id": id,
-            "error": { "code": -32601, "message": "not supported" },
-        })),
     }
 }

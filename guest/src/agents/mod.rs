@@ -1,36 +1,55 @@
 //! The agents: for each, how it is started and how its events are read.
 
+mod access;
+pub mod acp;
 mod claude;
 mod codex;
 mod command;
 pub mod events;
 mod gemini;
 mod opencode;
+pub mod setup;
 
+pub use access::provider_name;
 pub use command::launch as launch_command;
 use events::Interpreter;
+use setup::Places;
 
 use crate::host::file;
-use crate::json::invalid;
-use crate::names::SCRATCH;
+use crate::names::{SCRATCH, is_plain};
 use crate::request::{ImageFormat, image_bytes};
 use crate::wit::sprites::File;
-use crate::wit::turns::{KeyKind, ModelAccess};
-use crate::wit::types::{Image, Invalid, Provider, Variable};
+use crate::wit::turns::{AcpAgent, ModelAccess, Setup};
+use crate::wit::types::{Image, Provider, Variable};
 
 /// The name under which each agent knows the Artifact tool's MCP server.
 const TOOL_SERVER: &str = "artifact";
 
-/// One of the four agent CLIs.
+/// An agent's CLI.
 pub struct Agent {
     /// Also the program's name.
     pub name: &'static str,
     /// Its npm package.
     pub package: &'static str,
-    /// `None`: the model's name says which.
-    provider: Option<Provider>,
+    /// The APIs that it speaks.
+    pub providers: &'static [Provider],
+    /// Whether it takes a model as `PROVIDER/MODEL`.
+    pub names_provider_in_model: bool,
+    /// Those of the providers' variables that it reads, in its order of preference.
+    pub provider_variables: &'static [&'static str],
+    pub setup: Places,
+    /// Where the home or the project defines `/NAME`, with `{}` for the name.
+    commands: &'static [&'static str],
+    pub helper: Option<Helper>,
     pub refused_images: &'static [&'static str],
     pub launch: fn(&Task) -> Launch,
+}
+
+/// See `helper` in the WIT.
+pub struct Helper {
+    pub program: &'static str,
+    pub cached_at: &'static str,
+    pub advice: &'static str,
 }
 
 const ALL: [&Agent; 4] = [
@@ -64,42 +83,21 @@ impl Agent {
 
     /// fountain's `provider/model`, as this agent takes it.
     pub fn model_from_qualified<'a>(&self, model: &'a str) -> &'a str {
-        match (self.provider, model.split_once('/')) {
-            (Some(_), Some((_, bare))) => bare,
+        match model.split_once('/') {
+            Some((_, bare)) if !self.names_provider_in_model => bare,
             _ => model,
         }
     }
 
-    pub fn providers(&self, model: Option<&str>) -> Result<Vec<Provider>, Invalid> {
-        let all = [Provider::Anthropic, Provider::Openai, Provider::Google];
-        match (self.provider, model) {
-            (Some(provider), _) => Ok(vec![provider]),
-            (None, None) => Ok(all.into()),
-            (None, Some(model)) => (all.into_iter())
-                .find(|provider| {
-                    model
-                        .split_once('/')
-                        .is_some_and(|(prefix, _)| prefix == provider_name(*provider))
-                })
-                .map(|provider| vec![provider])
-                .ok_or_else(|| {
-                    invalid(
-                        "model",
-                        format!(
-                            "`{}` takes anthropic/MODEL, openai/MODEL or google/MODEL",
-                            self.name
-                        ),
-                    )
-                }),
-        }
-    }
-}
-
-fn provider_name(provider: Provider) -> &'static str {
-    match provider {
-        Provider::Anthropic => "anthropic",
-        Provider::Openai => "openai",
-        Provider::Google => "google",
+    /// The files, from the home or the project, that could define the command which starts `prompt`.
+    pub fn command_files(&self, prompt: &str) -> Vec<String> {
+        let name = prompt
+            .strip_prefix('/')
+            .and_then(|rest| rest.split(char::is_whitespace).next());
+        // A colon stands for a folder.
+        let name = name.filter(|name| name.split(':').all(|part| is_plain(part, 200)));
+        let path_in = |pattern: &&str| Some(pattern.replace("{}", &name?.replace(':', "/")));
+        self.commands.iter().filter_map(path_in).collect()
     }
 }
 
@@ -117,12 +115,18 @@ pub struct Task<'a> {
     pub dir: &'a str,
     /// Whether the provider may run its own tools.
     pub provider_tools: bool,
+    /// For the CLI, after our own.
+    pub args: &'a [String],
+    pub setup: Option<&'a Setup>,
+    pub acp_agent: Option<&'a AcpAgent>,
+    /// Whether the prompt starts with a command that the user or the project has defined.
+    pub is_own_command: bool,
 }
 
 impl Task<'_> {
     /// For a CLI that takes a leading `/word` as its own command, and would not call the model.
     fn prompt_past_slash_commands(&self) -> String {
-        if self.prompt.trim_start().starts_with('/') {
+        if self.prompt.trim_start().starts_with('/') && !self.is_own_command {
             format!("Task:\n{}", self.prompt)
         } else {
             self.prompt.into()
@@ -149,6 +153,8 @@ pub struct Launch {
     pub stdin: Vec<u8>,
     /// Whether stdin stays open for the interpreter's replies.
     pub converses: bool,
+    /// Whether it is a script of ours, which has no use for the user's variables.
+    pub is_ours: bool,
     /// `None` for a command, whose output is only hashed.
     pub interpreter: Option<Interpreter>,
 }
@@ -157,22 +163,11 @@ impl Launch {
     fn new(argv: &[&str], task: &Task) -> Self {
         let mut launch = Self::default();
         launch.args(argv);
-        if let Some(access) = task.access {
-            let (key, base_url) = match (access.provider, access.kind) {
-                (Provider::Anthropic, KeyKind::ApiKey) => {
-                    ("ANTHROPIC_API_KEY", "ANTHROPIC_BASE_URL")
-                }
-                (Provider::Anthropic, KeyKind::BearerToken) => {
-                    ("ANTHROPIC_AUTH_TOKEN", "ANTHROPIC_BASE_URL")
-                }
-                (Provider::Anthropic, KeyKind::Subscription) => {
-                    ("CLAUDE_CODE_OAUTH_TOKEN", "ANTHROPIC_BASE_URL")
-                }
-                (Provider::Openai, _) => ("OPENAI_API_KEY", "OPENAI_BASE_URL"),
-                (Provider::Google, _) => ("GEMINI_API_KEY", "GOOGLE_GEMINI_BASE_URL"),
-            };
-            launch.set(key, &access.key);
-            launch.set(base_url, &access.base_url);
+        for variable in task.setup.iter().flat_map(|setup| &setup.variables) {
+            launch.set(&variable.name, &variable.value);
+        }
+        for (name, value) in task.access.iter().flat_map(|access| access.variables()) {
+            launch.set(name, &value);
         }
         launch
     }
@@ -201,6 +196,12 @@ impl Launch {
         let path = format!("{SCRATCH}/{name}");
         self.files.push(file(&path, contents));
         path
+    }
+
+    /// Stages a file in the agent's own home.
+    fn stage_in_home(&mut self, path: &str, contents: impl Into<Vec<u8>>) {
+        self.files
+            .push(file(format!("{}/{path}", setup::HOME), contents));
     }
 
     fn stage_images(&mut self, images: &[Image]) -> Vec<String> {

@@ -40,12 +40,15 @@ pub fn run(execution: &Execution<impl Host>, mut watch: Watch) -> SpriteResult<F
                 Reply::End => process.close_stdin(),
             }
         }
-        if watch.must_kill(execution)? {
+        if watch.must_kill(execution, &events.reading)? {
             process.kill()?;
         }
     };
     Ok(Finished {
-        end: watch.reason().map_or(End::Exited(exit.code), End::Stopped),
+        end: watch
+            .end()
+            .filter(|end| end.stopped().is_some())
+            .unwrap_or(End::Exited(exit.code)),
         digests: exit.digests.unwrap_or_else(|| StreamDigests {
             stdout: stdout.finish(),
             stderr: stderr.finish(),

@@ -14,6 +14,8 @@ use crate::wit::types::{StopReason, StreamDigests};
 const POLL_MS: u32 = 100;
 /// How long a killed command may take to be reported dead.
 const KILL_GRACE_MS: u64 = 60_000;
+/// The exit code that SIGKILL gives.
+const KILLED: i32 = 137;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum End {
@@ -95,7 +97,14 @@ impl<'a, H: Host> Execution<'a, H> {
         dir: &'a str,
         mut launch: Launch,
     ) -> Self {
-        for variable in &settings.env {
+        // Those two decide which program is meant, and whose home.
+        let is_needed = |name: &str| ["HOME", "PATH"].contains(&name);
+        let is_ours = launch.is_ours;
+        for variable in settings
+            .env
+            .iter()
+            .filter(|variable| !is_ours || is_needed(&variable.name))
+        {
             launch.set(&variable.name, &variable.value);
         }
         let spool = settings
@@ -166,13 +175,17 @@ impl<'a, H: Host> Execution<'a, H> {
 /// Decides when a running command must be stopped.
 struct Watch {
     deadline: u64,
-    /// Why, and since when.
-    stopping: Option<(StopReason, u64)>,
+    /// How it is to count as having ended, and since when it is being killed.
+    stopping: Option<(End, u64)>,
 }
 
 impl Watch {
     /// True once: at the moment to kill.
-    fn must_kill(&mut self, execution: &Execution<impl Host>) -> Result<bool, SpriteError> {
+    fn must_kill(
+        &mut self,
+        execution: &Execution<impl Host>,
+        reading: &Reading,
+    ) -> Result<bool, SpriteError> {
         let now = execution.host.monotonic_ms();
         if let Some((_, since)) = self.stopping {
             if now - since > KILL_GRACE_MS {
@@ -185,11 +198,15 @@ impl Watch {
         let reason = execution
             .stop_requested()
             .or((now >= self.deadline).then_some(StopReason::Deadline));
-        self.stopping = reason.map(|reason| (reason, now));
-        Ok(reason.is_some())
+        let end = reason
+            .map(End::Stopped)
+            .or(reading.is_hopeless.then_some(End::Exited(KILLED)));
+        self.stopping = end.map(|end| (end, now));
+        Ok(end.is_some())
     }
 
-    fn reason(&self) -> Option<StopReason> {
-        self.stopping.map(|(reason, _)| reason)
+    /// `None` unless the command was killed from here.
+    fn end(&self) -> Option<End> {
+        self.stopping.map(|(end, _)| end)
     }
 }

@@ -74,7 +74,7 @@ pub fn run(
             }
             Err(SpriteError::NoSuchFile) if ended => {
                 return Err(failed(
-                    "the command died without leaving its exit code, so its outcome is unknown",
+                    "the command left no exit code, so its outcome is unknown: it died, or the server does not really run commands, as `run-agent emulate` does and chant's fake does not",
                 )
                 .into());
             }
@@ -176,7 +176,7 @@ impl<H: Host> Follower<'_, H> {
     }
 
     fn stop_if_due(&mut self) -> SpriteResult<()> {
-        if self.watch.must_kill(self.execution)? {
+        if self.watch.must_kill(self.execution, &self.events.reading)? {
             self.write("stop", b"")
         } else {
             Ok(())
@@ -298,7 +298,7 @@ fn read_record(
     let [stdout, stderr] = hashers.map(Hasher::finish);
     Ok(Finished {
         end: header.exit_code.map_or(
-            End::Stopped(watch.reason().unwrap_or(StopReason::Deadline)),
+            watch.end().unwrap_or(End::Stopped(StopReason::Deadline)),
             End::Exited,
         ),
         digests: StreamDigests { stdout, stderr },

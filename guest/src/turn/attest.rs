@@ -102,6 +102,7 @@ impl<H: Host> Transaction<'_, H> {
             record: &record,
             result: &result,
             stopped: end.stopped(),
+            agent_version: reading.version.as_deref(),
             project: work.changes.as_ref().zip(work.findings.as_ref()),
             base_commit: work.base_commit.as_deref(),
             check: work.check.as_ref(),

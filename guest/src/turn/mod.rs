@@ -1,18 +1,18 @@
 //! One turn: create or reuse, checkpoint, stage, exec, collect, attest, then destroy or leave.
 //! Until the agent has ended, an error undoes the turn. After that its work is kept.
 
+mod agent;
 mod attest;
 mod check;
 
 use std::time::UNIX_EPOCH;
 
-use crate::agents::{self, Task};
 use crate::digest::Hasher;
-use crate::exec::{End, Execution, Finished};
-use crate::host::{Host, SpriteResult, describe, each_piece, file, removal, services};
+use crate::exec::Finished;
+use crate::host::{Host, SpriteResult, describe, each_piece, removal, services};
 use crate::json::invalid;
-use crate::names::{self, OUTPUT, PROMPT, SCRATCH, WORK};
-use crate::plan::{self, Choice};
+use crate::names::{self, OUTPUT, SCRATCH};
+use crate::plan::{self};
 use crate::request::DEFAULT_COMMENT;
 use crate::wit::observer::Progress;
 use crate::wit::projects::{Access, Project, Seed};
@@ -116,74 +116,6 @@ impl<H: Host> Transaction<'_, H> {
             )));
         }
         Ok(project)
-    }
-
-    fn run_agent(
-        &self,
-        choice: &Choice,
-        project: Option<&Project>,
-    ) -> Result<(Turn, Finished), TurnError> {
-        let Self {
-            host,
-            request,
-            settings,
-            ..
-        } = *self;
-        let staging = |cause| self.undo_after(Step::Stage, cause);
-        let tool = settings
-            .artifact_tool
-            .then(|| services(host).start_artifact_server(&self.sprite))
-            .transpose()
-            .map_err(staging)?;
-        let task = Task {
-            prompt: &request.prompt,
-            images: &request.images,
-            model: choice.model,
-            system_prompt: choice.system_prompt,
-            access: settings.model_access.as_ref(),
-            tool: tool.as_deref(),
-            dir: project.map_or(WORK, |project| &project.dir),
-            provider_tools: settings.limits.allow_provider_tools,
-        };
-        let launch = choice.agent.map_or_else(
-            || agents::launch_command(&request.agent, &task),
-            |agent| (agent.launch)(&task),
-        );
-        let mut execution = Execution::new(host, settings, &self.sprite, task.dir, launch);
-        let mut files = execution.take_files();
-        files.push(file(PROMPT, request.prompt.as_str()));
-        if !self.is_fresh() {
-            // Or an earlier turn's output would be attested as this one's.
-            files.push(removal(OUTPUT));
-        }
-        host.write_files(&self.sprite, &files).map_err(staging)?;
-        drop(files);
-
-        self.report(&Progress::AgentStarted(self.sprite.clone()));
-        let started_at = self.now();
-        let finished = execution.run().map_err(|error| {
-            if error.ended {
-                self.keep_after(Step::Collect, error.cause)
-            } else {
-                self.undo_after(Step::Exec, error.cause)
-            }
-        })?;
-        let status = match finished.end {
-            End::Stopped(_) => Status::Interrupted,
-            End::Exited(0) if choice.agent.is_none() || finished.reading.succeeded => {
-                Status::Completed
-            }
-            End::Exited(_) => Status::Failed,
-        };
-        Ok((
-            Turn {
-                status,
-                exit_code: finished.end.exit_code(),
-                started_at,
-                ended_at: Some(self.now()),
-            },
-            finished,
-        ))
     }
 
     fn collect(

@@ -1,4 +1,8 @@
-use run_agent_guest::agents::Agent;
+use run_agent_guest::agents::events::{Events, Reading, Reply, json_line, text};
+use run_agent_guest::agents::{Agent, Task, acp};
+use run_agent_guest::wit::turns::AcpAgent;
+use run_agent_guest::wit::types::Image;
+use serde_json::json;
 
 use crate::samples::{TURNS, read};
 
@@ -82,4 +86,74 @@ fn gemini_has_failed_when_it_gives_up_whatever_it_reports() {
             "{events:?}"
         );
     }
+}
+
+/// The methods that an ACP agent is called with when it gives these answers, and what that comes to.
+fn conversation(answers: &[serde_json::Value], images: &[Image]) -> (Vec<String>, Reading) {
+    let agent = AcpAgent {
+        command: vec!["agent".into()],
+        providers: Vec::new(),
+        env: Vec::new(),
+        auth_method: Some("key".into()),
+        setup: Vec::new(),
+    };
+    let task = Task {
+        prompt: "p",
+        model: Some("m"),
+        images,
+        acp_agent: Some(&agent),
+        ..Task::default()
+    };
+    let launch = (acp::AGENT.launch)(&task);
+    let mut events = Events::new(launch.interpreter.as_ref());
+    answers
+        .iter()
+        .for_each(|answer| events.feed(&json_line(answer)));
+    let reading = events.finish();
+    let method = |reply: &Reply| match reply {
+        Reply::Line(line) => {
+            text(&serde_json::from_slice::<serde_json::Value>(line).unwrap()["method"]).into()
+        }
+        Reply::End => "end".to_owned(),
+    };
+    (reading.replies.iter().map(method).collect(), reading)
+}
+
+#[test]
+fn an_acp_agent_is_set_up_one_call_at_a_time_and_never_prompted_with_another_model() {
+    let session = json!({ "sessionId": "s", "modes": { "availableModes": [{ "id": "yolo" }] } });
+    let mut answers = vec![
+        json!({ "id": 1, "result": { "agentInfo": { "version": "1.2" } } }),
+        json!({ "id": 4, "result": {} }),
+        json!({ "id": 2, "result": session }),
+        json!({ "id": 6, "result": {} }),
+        json!({ "id": 5, "error": { "message": "not as root" } }),
+        json!({ "id": 3, "result": { "stopReason": "end_turn" } }),
+    ];
+    let (methods, reading) = conversation(&answers, &[]);
+    assert_eq!(
+        methods.join(" "),
+        "authenticate session/new session/set_model session/set_mode session/prompt end"
+    );
+    assert_eq!(
+        (reading.succeeded, reading.version.as_deref()),
+        (true, Some("1.2"))
+    );
+
+    answers[5] = json!({ "id": 3, "result": { "stopReason": "max_tokens" } });
+    assert!(!conversation(&answers, &[]).1.succeeded);
+
+    answers[3] = json!({ "id": 6, "error": { "message": "no such model" } });
+    let (methods, reading) = conversation(&answers[..4], &[]);
+    assert_eq!(
+        methods.join(" "),
+        "authenticate session/new session/set_model end"
+    );
+    assert_eq!(reading.failure.as_deref(), Some("no such model"));
+
+    let image = Image {
+        data: String::new(),
+        media_type: "image/png".into(),
+    };
+    assert_eq!(conversation(&answers[..1], &[image]).0, ["end"]);
 }

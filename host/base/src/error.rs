@@ -132,6 +132,8 @@ pub enum Error {
         variables: String,
         subscription: bool,
     },
+    #[error("The `key-command` of the provider `{provider}` gave no key: {problem}")]
+    KeyCommand { provider: String, problem: String },
     #[error("`{variable}` is not set, and {purpose} needs it")]
     MissingVariable {
         variable: &'static str,
@@ -238,6 +240,7 @@ impl Error {
             | Self::UnknownAgent { .. }
             | Self::MissingProgram { .. }
             | Self::MissingKey { .. }
+            | Self::KeyCommand { .. }
             | Self::MissingVariable { .. }
             | Self::Unenforceable { .. }
             | Self::Overlap { .. }
@@ -261,12 +264,15 @@ impl Error {
             Self::UnknownAgent { agent, suggestion } => {
                 format!("Did you mean `{suggestion}`? To run it as a command, write `exec {agent}`")
             }
-            Self::MissingProgram { install, .. } => format!("Install it with `{install}`"),
+            Self::MissingProgram { install, .. } if !install.is_empty() => {
+                format!("Install it with `{install}`")
+            }
             Self::MissingKey {
                 subscription: true, ..
             } => "With a Claude subscription, run `claude setup-token` and set \
-                  CLAUDE_CODE_OAUTH_TOKEN"
+                  CLAUDE_CODE_OAUTH_TOKEN. For a server that needs no key, use --provider"
                 .into(),
+            Self::KeyCommand { .. } => "Run that command in your home folder to see why".into(),
             Self::Unenforceable { backend, .. } if backend == "local" => {
                 "Leave that option out".into()
             }

@@ -74,7 +74,7 @@ pub fn batch(args: Args) -> Result<Exit> {
         return Err(Error::invalid("jobs", format!("it must be at most {MAX_JOBS}")).into());
     }
     let flags = args.flags.with_defaults(args.dir.as_deref())?;
-    let runner = super::open(flags.backend)?;
+    let runner = flags.define_in(super::open(flags.backend)?)?;
     let options = flags.into_options(args.dir)?;
     let Some(mut jobs) = read_jobs(&runner, &options, &args.file)? else {
         return Ok(Exit::Usage);

@@ -47,15 +47,21 @@ pub fn doctor(args: &DoctorArgs) -> Result<Exit> {
     let config = config::path()
         .filter(|path| path.exists())
         .map_or("none".into(), |path| path.display().to_string());
+    let mut runner = Runner::default_home()
+        .and_then(|home| Runner::open(&home))
+        .map(|runner| runner.with_kind(backend));
+    let defined = defaults.and_then(|defaults| {
+        if let Ok(Ok(runner)) = &mut runner {
+            *runner = defaults.define_in(runner.clone())?;
+        }
+        Ok(config)
+    });
     let mut findings = vec![Finding::new(
         "config",
-        defaults.map(|_| config),
+        defined,
         "Correct the file, or remove it",
     )];
-    match Runner::default_home()
-        .and_then(|home| Runner::open(&home))
-        .map(|runner| runner.with_kind(backend))
-    {
+    match runner {
         Ok(Ok(runner)) => findings.extend(runner.doctor()),
         Ok(Err(error)) => findings.push(Finding::new(
             "backend",

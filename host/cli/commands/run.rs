@@ -25,7 +25,7 @@ const STDERR_PATIENCE: Duration = Duration::from_millis(500);
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// claude, codex, gemini, opencode, fountain:NAME, or any shell command
+    /// claude, codex, gemini, opencode, fountain:NAME, one from the config file, or any shell command
     #[arg(required_unless_present = "input")]
     agent: Option<String>,
     /// What to ask. The agent gets it on stdin, and at /work/prompt
@@ -101,7 +101,7 @@ pub fn run(mut args: Args) -> Result<Exit> {
     let flags = std::mem::take(&mut args.flags);
     let request = request(args)?;
     let flags = flags.with_defaults(dir.as_deref())?;
-    let runner = super::open(flags.backend)?;
+    let runner = flags.define_in(super::open(flags.backend)?)?;
     let options = flags.into_options(dir)?;
     if dry_run {
         return print_preview(&runner.preview(&request, &options)?, json).map(|()| Exit::Done);

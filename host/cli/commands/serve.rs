@@ -65,7 +65,7 @@ pub fn emulate(args: &EmulateArgs) -> Result<Exit> {
 #[cfg(feature = "temporal")]
 pub fn worker(args: WorkerArgs) -> Result<Exit> {
     let flags = args.flags.with_defaults(args.dir.as_deref())?;
-    let runner = super::open(flags.backend)?;
+    let runner = flags.define_in(super::open(flags.backend)?)?;
     let options = flags.into_options(args.dir)?;
     super::allow_many_turns();
     let settings = run_agent_temporal::Settings {

@@ -14,6 +14,7 @@ use axum::response::{IntoResponse, Response};
 use bytes::Bytes;
 use futures_util::{SinkExt, StreamExt, stream};
 use run_agent_base::lock;
+use run_agent_local::TerminalSize;
 use serde_json::{Value, json};
 use tokio::sync::mpsc::Receiver;
 
@@ -31,12 +32,6 @@ async fn start(emulator: &Arc<Emulator>, name: String, query: Option<String>) ->
         return Err(Refusal::new(StatusCode::URI_TOO_LONG, "URI too long"));
     }
     let asked = Asked::parse(&query);
-    if asked.tty {
-        return Err(Refusal::new(
-            StatusCode::BAD_REQUEST,
-            "the emulator has no TTY mode",
-        ));
-    }
     let shared = emulator.clone();
     blocking(emulator, move |_| Session::start(&shared, &name, asked)).await
 }
@@ -72,7 +67,7 @@ pub async fn start_or_list(
             "last_activity": time,
             "bytes_per_second": 0,
             "is_active": session.is_attached(),
-            "tty": false,
+            "tty": session.terminal.is_some(),
         })
     };
     let sessions: Value = lock(&emulator.sessions)
@@ -110,6 +105,8 @@ async fn converse(
         reason: "".into(),
     }));
     let (mut outgoing, mut incoming) = socket.split();
+    // With a terminal there is one stream, so frames have no first byte to name theirs.
+    let has_terminal = session.terminal.is_some();
     if misbehaviours.strikes(F11, 3)
         && tokio::time::timeout(
             Duration::from_secs(1),
@@ -125,10 +122,10 @@ async fn converse(
         "session_id": session.id,
         "command": session.command,
         "created": session.created,
-        "cols": 80,
-        "rows": 24,
+        "cols": session.terminal.map_or(80, |size| size.columns),
+        "rows": session.terminal.map_or(24, |size| size.rows),
         "is_owner": true,
-        "tty": false,
+        "tty": has_terminal,
     });
     outgoing.send(Message::text(info.to_string())).await?;
 
@@ -137,6 +134,8 @@ async fn converse(
         while let Ok(Some(Ok(message))) = tokio::time::timeout(silence, incoming.next()).await {
             match message {
                 Message::Binary(bytes) => match &bytes[..] {
+                    [] => {}
+                    input if has_terminal => drop(session.input.send(input.into()).await),
                     [0, input @ ..] if !input.is_empty() => {
                         drop(session.input.send(input.into()).await)
                     }
@@ -144,11 +143,7 @@ async fn converse(
                     _ => {}
                 },
                 Message::Text(text) => {
-                    serde_json::from_str::<Value>(&text).unwrap_or_default()["signal"]
-                        .as_str()
-                        .and_then(signal_number)
-                        .into_iter()
-                        .for_each(|signal| session.signal(signal))
+                    obey(&session, &serde_json::from_str(&text).unwrap_or_default())
                 }
                 _ => {}
             }
@@ -158,12 +153,14 @@ async fn converse(
         let mut sent = 0;
         while let Some(mut frame) = frames.recv().await {
             if let [EXIT, code] = frame[..] {
-                if code == 137 && misbehaviours.has(F7) {
+                if code == 137 && misbehaviours.has(F7) && !has_terminal {
                     return outgoing.send(Message::binary(frame)).await;
                 }
                 if !misbehaviours.strikes(F2, 2) {
-                    outgoing.send(Message::binary(frame)).await?;
-                    if !misbehaviours.has(F1) {
+                    if !has_terminal {
+                        outgoing.send(Message::binary(frame)).await?;
+                    }
+                    if has_terminal || !misbehaviours.has(F1) {
                         outgoing
                             .send(Message::text(
                                 json!({ "type": "exit", "exit_code": code }).to_string(),
@@ -186,6 +183,7 @@ async fn converse(
             if misbehaviours.has(Lossy) {
                 frame[0] = STDOUT;
             }
+            frame.drain(..usize::from(has_terminal));
             if !(misbehaviours.strikes(Lossy, 3) || sent > 512_000 && misbehaviours.strikes(F6, 2))
             {
                 outgoing.send(Message::binary(frame)).await?;
@@ -194,6 +192,16 @@ async fn converse(
         Ok(())
     };
     tokio::select! { () = listen => Ok(()), spoken = speak => spoken }
+}
+
+/// Acts on a client's text message.
+fn obey(session: &Session, message: &Value) {
+    let number = |name: &str| u16::try_from(message[name].as_u64()?).ok();
+    if let Some(signal) = message["signal"].as_str().and_then(signal_number) {
+        session.signal(signal);
+    } else if let Some((rows, columns)) = number("rows").zip(number("cols")) {
+        session.running.resize(TerminalSize { rows, columns });
+    }
 }
 
 fn signal_number(name: &str) -> Option<i32> {

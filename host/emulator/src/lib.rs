@@ -6,11 +6,13 @@ mod checkpoints;
 mod exec;
 mod fs;
 mod misbehave;
+mod proxy;
 mod session;
 mod sprites;
 
 use std::collections::HashMap;
 use std::net::TcpListener;
+use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -23,10 +25,11 @@ use axum::serve::ListenerExt;
 use axum::{Json, Router};
 pub use misbehave::Misbehaviour;
 use misbehave::Misbehaviours;
-use run_agent_base::environment;
 use run_agent_base::error::{IoContext, Result};
 use run_agent_base::id::Id;
+use run_agent_base::{environment, lock};
 use run_agent_local::Local;
+use run_agent_local::layout::SYSTEM_PATH;
 use run_agent_runner::history::History;
 use run_agent_runner::turn::confine::Confinement;
 use run_agent_runner::turn::{Options, confine};
@@ -35,6 +38,7 @@ use run_agent_sprite::BackendError;
 use run_agent_store::Store;
 use serde_json::{Value, json};
 use session::Session;
+use tokio_util::sync::DropGuard;
 
 type Shared = State<Arc<Emulator>>;
 type Reply<T = Response> = Result<T, Refusal>;
@@ -46,12 +50,22 @@ struct Emulator {
     token: Id,
     misbehaviours: Misbehaviours,
     gates: Mutex<HashMap<String, run_agent_gate::gate::Gate>>,
+    /// Each keeps a sprite's gate served, for all of its commands.
+    serving: Mutex<HashMap<String, DropGuard>>,
     sessions: Mutex<Vec<Arc<Session>>>,
 }
 
 impl Emulator {
     fn history(&self) -> History<'_> {
         History::of(&self.store)
+    }
+
+    /// A TCP socket in the sprite's network, which any running command of its can give. If none is
+    /// running, nothing listens there.
+    fn new_socket(&self, sprite: &str) -> Option<OwnedFd> {
+        let sessions = lock(&self.sessions).clone();
+        let mut running = sessions.iter().filter(|session| session.sprite == sprite);
+        running.find_map(|session| (session.running.new_socket)())
     }
 }
 
@@ -103,9 +117,17 @@ pub fn serve(
     token: &str,
     misbehaviours: &[Misbehaviour],
 ) -> Result<()> {
-    let runner = runner
+    let mut runner = runner
         .clone()
         .with_backend(Arc::new(Local::new(runner.store.clone())), None);
+    // A sprite has the system's programs, whatever else the emulator has on its own PATH.
+    let mut path = runner
+        .environment
+        .get("PATH")
+        .unwrap_or_default()
+        .to_owned();
+    path.push(format!(":{SYSTEM_PATH}"));
+    runner.environment = runner.environment.with("PATH", path);
     let mut homes = (1..).map(|number| format!("emulator-{number}"));
     let (name, _lock) = homes
         .find_map(|name| {
@@ -131,6 +153,7 @@ pub fn serve(
         token: Id::of(format!("Bearer {token}")),
         misbehaviours: Misbehaviours::new(misbehaviours),
         gates: Mutex::default(),
+        serving: Mutex::default(),
         sessions: Mutex::default(),
     });
     let of_sprite = Router::new()
@@ -146,6 +169,7 @@ pub fn serve(
         .route("/exec", get(exec::start_or_list).post(exec::over_http))
         .route("/exec/{id}", get(exec::attach))
         .route("/exec/{id}/kill", post(exec::kill))
+        .route("/proxy", get(proxy::open))
         .route("/fs/read", get(fs::read))
         .route("/fs/write", put(fs::write))
         .route("/fs/list", get(fs::list))

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use run_agent_base::environment::unix_seconds;
 use run_agent_base::{files, lock};
+use run_agent_local::TerminalSize;
 use run_agent_local::layout::HOME;
 use run_agent_local::process::{LocalProcess, Running};
 use run_agent_sprite::{BackendError, Command, Event, Process};
@@ -26,7 +27,7 @@ pub struct Asked {
     env: Vec<(String, String)>,
     dir: Option<String>,
     pub stdin: bool,
-    pub tty: bool,
+    pub terminal: Option<TerminalSize>,
     /// How long it may run with nobody attached; `None` is for ever.
     grace: Option<Duration>,
 }
@@ -48,11 +49,19 @@ impl Asked {
             ..argv.len().min(1),
             all("path").chain(all("cmd")).chain(["bash".into()]).take(1),
         );
+        let number = |name, default| {
+            all(name)
+                .find_map(|text| text.parse().ok())
+                .unwrap_or(default)
+        };
+        let terminal = is("tty").then(|| TerminalSize {
+            rows: number("rows", 24),
+            columns: number("cols", 80),
+        });
+        let default_grace = terminal.is_none().then_some(Duration::from_secs(10));
         let grace = all("max_run_after_disconnect")
             .next()
-            .map_or(Some(Duration::from_secs(10)), |text| {
-                humantime::parse_duration(&text).ok()
-            });
+            .map_or(default_grace, |text| humantime::parse_duration(&text).ok());
         let env = all("env")
             .filter_map(|pair| {
                 pair.split_once('=')
@@ -63,8 +72,8 @@ impl Asked {
             argv,
             env,
             dir: all("dir").next(),
-            stdin: is("stdin"),
-            tty: is("tty"),
+            stdin: is("stdin") || terminal.is_some(),
+            terminal,
             grace: grace.filter(|grace| !grace.is_zero() && !is("detachable")),
         }
     }
@@ -79,7 +88,9 @@ pub struct Session {
     /// An empty message ends the input.
     pub input: mpsc::Sender<Vec<u8>>,
     pub exit_code: watch::Receiver<Option<i32>>,
-    running: Arc<Running>,
+    /// Its size at the start.
+    pub terminal: Option<TerminalSize>,
+    pub running: Arc<Running>,
     outlet: Mutex<Outlet>,
 }
 
@@ -111,15 +122,29 @@ impl Session {
             asked.argv
         };
         let mut command = Command::new(argv, &dir);
-        command.env = [gate.env(), asked.env].concat();
+        let kind = asked
+            .terminal
+            .map(|_| ("TERM".into(), "xterm-256color".into()));
+        command.env = gate
+            .env()
+            .into_iter()
+            .chain(kind)
+            .chain(asked.env)
+            .collect();
         emulator.confinement.apply(&mut command);
-        let mut process = emulator.local.start(sprite, &command)?;
+        let mut process = emulator.local.start(sprite, &command, asked.terminal)?;
         if !asked.stdin {
             process.close_stdin();
         }
-        let serving = process
-            .take_network()
-            .map(|network| gate.serve(network.listener, network.new_socket, None));
+        if let Some(network) = process.take_network() {
+            let (shared, name) = (emulator.clone(), sprite.to_owned());
+            let serving = gate.serve(
+                network.listener,
+                Arc::new(move || shared.new_socket(&name)),
+                None,
+            );
+            lock(&emulator.serving).insert(sprite.into(), serving);
+        }
 
         let ((input, inputs), (exited, exit_code), (attached, frames)) =
             (mpsc::channel(16), watch::channel(None), mpsc::channel(16));
@@ -128,6 +153,7 @@ impl Session {
             sprite: sprite.into(),
             command: command.argv.join(" "),
             created: unix_seconds(),
+            terminal: asked.terminal,
             running: process.running.clone(),
             outlet: Mutex::new(Outlet {
                 attached: Some(attached),
@@ -145,7 +171,7 @@ impl Session {
             .then_some(Duration::from_secs(8));
         let pump = move || {
             let code = running.pump(process, inputs, asked.grace, lifetime);
-            drop(serving);
+
             lock(&emulator.sessions).retain(|session| session.id != running.id);
             exited.send_replace(Some(code));
             running.emit(vec![EXIT, code as u8]);

@@ -133,6 +133,7 @@ pub async fn destroy(State(emulator): Shared, Path(name): Path<String>) -> Reply
         emulator.record_or(&name, "failed to delete sprite")?;
         emulator.history().forget_sprite(SCOPE, &name)?;
         lock(&emulator.gates).remove(&name);
+        lock(&emulator.serving).remove(&name);
         emulator.local.destroy(&name)?;
         Ok(StatusCode::NO_CONTENT)
     })

@@ -11,14 +11,24 @@ use run_agent_sprite::{BackendError, BackendResult};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
+use tokio_tungstenite::WebSocketStream;
+use tokio_tungstenite::tungstenite::handshake::client::generate_key;
+use tokio_tungstenite::tungstenite::protocol::Role;
 
 pub const SHORT: Duration = Duration::from_secs(30);
 pub const LONG: Duration = Duration::from_secs(180);
+pub const PING_EVERY: Duration = Duration::from_secs(10);
+/// A WebSocket that is silent for this long, though it is pinged, is lost.
+pub const DEAD_AFTER: Duration = Duration::from_secs(45);
 /// About half a minute of trying.
 pub const ATTEMPTS: u32 = 12;
 const LONGEST_WAIT: Duration = Duration::from_secs(120);
 const MAX_REPLY_BYTES: usize = 8 << 20;
 const MAX_PAGES: usize = 10_000;
+const PARTIAL_SERVER: &str = "the server does not have the whole Sprites API. Check SPRITES_BASE_URL; \
+    a fake with only chant's part of it is not enough, and `run-agent emulate` is";
+
+pub type Socket = WebSocketStream<reqwest::Upgraded>;
 
 pub struct Api {
     client: reqwest::Client,
@@ -130,6 +140,25 @@ impl Api {
         })
     }
 
+    /// One attempt.
+    pub async fn websocket(
+        &self,
+        parts: &[&str],
+        query: &[(&str, &str)],
+    ) -> Result<Socket, Failure> {
+        let request = self
+            .request(Method::GET, parts)
+            .query(query)
+            .header("connection", "upgrade")
+            .header("upgrade", "websocket")
+            .header("sec-websocket-version", "13")
+            .header("sec-websocket-key", generate_key());
+        let upgraded = self.send(request, SHORT).await?.upgrade().await;
+        let upgraded =
+            upgraded.map_err(|error| Failure::Transport(run_agent_gate::describe(error)))?;
+        Ok(WebSocketStream::from_raw_socket(upgraded, Role::Client, None).await)
+    }
+
     /// Repeats a call that is safe to repeat, for as long as its failure may pass.
     pub async fn retry<T>(
         &self,
@@ -188,7 +217,8 @@ impl Api {
                 true
             }
             (401, _) => attempt < 4 || self.token_worked.load(Ordering::Relaxed),
-            (404, None) => attempt < 4,
+            (404, None) if attempt < 4 => true,
+            (404 | 405, None) => return Err(BackendError::failed(PARTIAL_SERVER)),
             (status, _) => status == 429 || status == 408 || status >= 500,
         };
         Ok(again

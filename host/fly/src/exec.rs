@@ -5,18 +5,13 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use futures_util::{SinkExt, StreamExt};
-use reqwest::{Method, Upgraded};
+use reqwest::Method;
 use run_agent_sprite::{BackendError, BackendResult, Command, Event, Process};
 use serde_json::Value;
-use tokio_tungstenite::WebSocketStream;
 use tokio_tungstenite::tungstenite::Message;
-use tokio_tungstenite::tungstenite::handshake::client::generate_key;
-use tokio_tungstenite::tungstenite::protocol::Role;
 
-use super::api::{Api, Failure, SHORT};
+use super::api::{Api, DEAD_AFTER, Failure, PING_EVERY, SHORT, Socket};
 
-const PING_EVERY: Duration = Duration::from_secs(10);
-const DEAD_AFTER: Duration = Duration::from_secs(45);
 const STDIN: u8 = 0;
 const END_OF_STDIN: u8 = 4;
 
@@ -57,7 +52,7 @@ impl Frame {
 pub struct RemoteProcess {
     api: Arc<Api>,
     sprite: String,
-    socket: WebSocketStream<Upgraded>,
+    socket: Socket,
     takes_input: bool,
     unsent: Vec<Message>,
     session: Option<String>,
@@ -96,33 +91,17 @@ impl RemoteProcess {
                 ("detachable", "false"),
             ]
         });
-        let connect = async || {
-            let request = api
-                .request(Method::GET, &[sprite, "exec"])
-                .query(&query)
-                .header("connection", "upgrade")
-                .header("upgrade", "websocket");
-            let response = api
-                .send(
-                    request
-                        .header("sec-websocket-version", "13")
-                        .header("sec-websocket-key", generate_key()),
-                    SHORT,
-                )
-                .await?;
-            response
-                .upgrade()
-                .await
-                .map_err(|error| Failure::Transport(run_agent_gate::describe(error)))
-        };
+        let parts = [sprite, "exec"];
         // The command can start before the handshake ends.
-        let upgraded = api.retry(Some(sprite), async || match connect().await {
-            Err(failure) if failure.is_uncertain() && !command.repeatable => {
-                Ok(Err(failure.into_error()))
+        let connected = api.retry(Some(sprite), async || {
+            match api.websocket(&parts, &query).await {
+                Err(failure) if failure.is_uncertain() && !command.repeatable => {
+                    Ok(Err(failure.into_error()))
+                }
+                connected => connected.map(Ok),
             }
-            connected => connected.map(Ok),
         });
-        let socket = WebSocketStream::from_raw_socket(upgraded.await??, Role::Client, None).await;
+        let socket = connected.await??;
         let (takes_input, now) = (!command.repeatable, Instant::now());
         Ok(Self {
             api,

@@ -5,8 +5,10 @@ mod api;
 mod checkpoints;
 pub mod exec;
 mod files;
+mod proxy;
 
 use std::io::Read;
+use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
 use api::{Api, Failure, LONG, SHORT};
@@ -91,6 +93,7 @@ impl Backend for Fly {
         let mut capabilities = Capabilities::new("fly", builder);
         (capabilities.scope, capabilities.lossy, capabilities.network) =
             (scope, true, Network::Policy);
+        capabilities.connects = true;
         capabilities
     }
 
@@ -172,6 +175,10 @@ impl Backend for Fly {
 
     fn list(&self) -> BackendResult<Vec<String>> {
         block_on(self.api.list(""))
+    }
+
+    fn connect(&self, sprite: &str, port: u16) -> BackendResult<UnixStream> {
+        block_on(proxy::connect(&self.api, sprite, port))
     }
 
     fn network_policy(&self, sprite: &str) -> BackendResult<Vec<NetworkRule>> {

@@ -2,6 +2,7 @@
 //! another host goes to the proxy, and any other to the model gateway.
 
 use std::net::TcpListener;
+use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Mutex};
 
 use hyper::header::HeaderMap;
@@ -210,4 +211,52 @@ pub fn without_hop_headers(mut headers: HeaderMap) -> HeaderMap {
         headers.remove(name);
     }
     headers
+}
+
+/// Serves a gateway alone, on connections that the host has made into a sprite. Dropping it ends
+/// them.
+pub struct Connections {
+    gateway: Arc<Gateway>,
+    tasks: Tasks,
+    places: Arc<Semaphore>,
+    _serving: DropGuard,
+}
+
+impl Connections {
+    pub fn new(gateway: Arc<Gateway>) -> Self {
+        let token = CancellationToken::new();
+        Self {
+            gateway,
+            tasks: Tasks(token.clone()),
+            places: Arc::new(Semaphore::new(MAX_CONNECTIONS)),
+            _serving: token.drop_guard(),
+        }
+    }
+
+    /// One that is past the most at once is closed.
+    pub fn serve(&self, stream: UnixStream) {
+        let Ok(place) = self.places.clone().try_acquire_owned() else {
+            return;
+        };
+        let (gateway, tasks) = (self.gateway.clone(), self.tasks.clone());
+        let service = service_fn(move |request| {
+            let (gateway, tasks) = (gateway.clone(), tasks.clone());
+            async move {
+                Ok::<_, !>(
+                    gateway
+                        .handle(request, &tasks)
+                        .await
+                        .unwrap_or_else(|refusal| refusal),
+                )
+            }
+        });
+        self.tasks.spawn(async move {
+            let _held = place;
+            stream.set_nonblocking(true)?;
+            let stream = TokioIo::new(tokio::net::UnixStream::from_std(stream)?);
+            let served =
+                hyper::server::conn::http1::Builder::new().serve_connection(stream, service);
+            served.await.map_err(std::io::Error::other)
+        });
+    }
 }

@@ -5,10 +5,7 @@ pub mod egress;
 pub mod gate;
 pub mod gateway;
 pub mod provider;
-mod provider_tools;
 mod proxy;
-mod request;
-pub mod usage;
 
 use std::sync::LazyLock;
 use std::time::Duration;

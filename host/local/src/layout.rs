@@ -15,7 +15,7 @@ use rustix::fs::OFlags;
 
 use super::own_folders::OwnFolders;
 use super::sandbox::limits::Limits;
-use super::sandbox::plan::{Entry, Item, Plan, Removable, Source, c_path, c_text};
+use super::sandbox::plan::{Entry, Item, Network, Plan, Removable, Source, c_path, c_text};
 use super::scratch::Scratch;
 use super::system;
 
@@ -110,6 +110,8 @@ impl Layout<'_> {
             max_processes: self.limits.processes,
             pid_max: self.limits.pid_max.clone(),
             cgroup: self.limits.cgroup_procs().doing("join a cgroup")?,
+            network: Network::Own,
+            terminal: None,
         })
     }
 

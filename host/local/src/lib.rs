@@ -39,6 +39,8 @@ use run_agent_store::{Store, checkpoints};
 use rustix::fs::{Mode, OFlags, ResolveFlags};
 use rustix::io::Errno;
 use sandbox::limits::Limits;
+pub use sandbox::plan::TerminalSize;
+use sandbox::plan::{self, Plan};
 use scratch::Scratch;
 use sprite::{Fresh, Sprite};
 
@@ -58,7 +60,8 @@ impl Local {
         }
     }
 
-    /// Sprites in which any path can be written and lasts, as in a virtual machine.
+    /// Sprites in which any path can be written and lasts, and whose commands share a loopback, as
+    /// in a virtual machine. Only a sprite's first command gives its network.
     pub fn like_machines(store: Arc<Store>) -> Self {
         Self {
             whole_root: true,
@@ -131,7 +134,12 @@ impl Local {
         Ok(())
     }
 
-    pub fn start(&self, sprite: &str, command: &Command) -> BackendResult<LocalProcess> {
+    pub fn start(
+        &self,
+        sprite: &str,
+        command: &Command,
+        terminal: Option<TerminalSize>,
+    ) -> BackendResult<LocalProcess> {
         self.with(sprite, |sprite| {
             sprite.sandboxes.retain(|sandbox| !sandbox.has_ended());
             let limits = Limits::new(command.view.resources, &sprite.dir);
@@ -149,14 +157,26 @@ impl Local {
                 command,
                 limits: &limits,
             };
-            let plan = layout.plan(&mut scratch)?;
+            let network = match &sprite.namespaces {
+                Some(namespaces) => plan::Network::Joined(namespaces.clone()),
+                None if self.whole_root => plan::Network::Lasting,
+                None => plan::Network::Own,
+            };
+            let plan = Plan {
+                network,
+                terminal,
+                ..layout.plan(&mut scratch)?
+            };
             let meter = Meter::new(
                 &limits,
                 [root, scratch.path().into()],
                 sprite.file_system_time()?,
             );
-            let process = LocalProcess::new(sandbox::start(plan)?, limits, scratch, meter)
-                .doing("start a sandbox")?;
+            let mut started = sandbox::start(plan)?;
+            let lasting = started.namespaces.take().map(Arc::new);
+            let process =
+                LocalProcess::new(started, limits, scratch, meter).doing("start a sandbox")?;
+            sprite.namespaces = sprite.namespaces.take().or(lasting);
             sprite.sandboxes.push(process.running.clone());
             Ok(process)
         })
@@ -248,7 +268,7 @@ impl Backend for Local {
     }
 
     fn exec(&self, sprite: &str, command: &Command) -> BackendResult<Box<dyn Process>> {
-        Ok(Box::new(self.start(sprite, command)?))
+        Ok(Box::new(self.start(sprite, command, None)?))
     }
 
     fn restore(&self, name: &str, checkpoint: &Checkpoint) -> BackendResult<String> {
@@ -353,7 +373,7 @@ impl Workspace for Local {
         confine(&mut command);
         // Nothing that the agent planted can then change the files, so they need no second walk.
         (command.view.read_only, command.view.lent) = (true, Vec::new());
-        let mut process = self.start(sprite, &command)?;
+        let mut process = self.start(sprite, &command, None)?;
         process.write(script.as_bytes());
         let output = Output::up_to(MAX_INSPECTION_BYTES as usize, &mut process, INSPECTION_TIME)?;
         if output.code == 0 {

@@ -8,13 +8,16 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use run_agent_base::lock;
-use run_agent_sprite::{BackendError, BackendResult, Event, Process, Resource, SandboxNetwork};
+use run_agent_sprite::{
+    BackendError, BackendResult, Event, Process, Resource, SandboxNetwork, SocketSource,
+};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::OFlags;
 use rustix::io::{self, Errno};
 
 use super::meter::{Meter, Pace};
 use super::sandbox::limits::Limits;
+use super::sandbox::plan::TerminalSize;
 use super::sandbox::{Sandbox, Started};
 use super::scratch::Scratch;
 
@@ -26,6 +29,8 @@ const BULK_READ_BYTES: usize = 64 << 10;
 pub struct Running {
     pub root: OwnedFd,
     pub sandbox: Sandbox,
+    pub new_socket: SocketSource,
+    terminal: Option<OwnedFd>,
     limits: Limits,
     scratch: Scratch,
     meter: Mutex<Meter>,
@@ -36,6 +41,11 @@ pub struct Running {
 impl Running {
     pub fn has_ended(&self) -> bool {
         self.ended.load(Ordering::Acquire)
+    }
+
+    /// Does nothing to a command that has no terminal.
+    pub fn resize(&self, size: TerminalSize) {
+        let _ = self.terminal.as_ref().map(|terminal| size.set_on(terminal));
     }
 
     /// Kills every process, and waits until none is left.
@@ -109,9 +119,19 @@ impl LocalProcess {
         let Started {
             sandbox,
             root,
-            network,
-            stdio,
+            listener,
+            new_socket,
+            terminal,
+            mut stdio,
+            ..
         } = started;
+        if let Some(master) = &terminal {
+            (stdio[0], stdio[1]) = (master.try_clone()?, master.try_clone()?);
+        }
+        let network = listener.map(|listener| SandboxNetwork {
+            listener,
+            new_socket: new_socket.clone(),
+        });
         stdio
             .iter()
             .try_for_each(|pipe| rustix::fs::fcntl_setfl(pipe, OFlags::NONBLOCK))?;
@@ -120,6 +140,8 @@ impl LocalProcess {
         let running = Arc::new(Running {
             root,
             sandbox,
+            new_socket,
+            terminal,
             limits,
             scratch,
             meter,
@@ -131,7 +153,7 @@ impl LocalProcess {
         Ok(Self {
             running,
             watcher: Some((sender, watcher)),
-            network: Some(network),
+            network,
             stdin: Some(stdin),
             queued: VecDeque::new(),
             close_when_written: false,
@@ -162,7 +184,8 @@ impl LocalProcess {
                 continue;
             };
             match io::read(pipe, &mut self.buffer[..]) {
-                Ok(0) => self.outputs[stream] = None,
+                // That error is how a terminal's output ends.
+                Ok(0) | Err(Errno::IO) => self.outputs[stream] = None,
                 Ok(count) => {
                     if count == FIRST_READ_BYTES {
                         // Only a command with much to say gets a large buffer.

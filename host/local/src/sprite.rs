@@ -22,6 +22,7 @@ use rustix::fs::{self, Timespec, Timestamps};
 
 use super::process::Running;
 use super::sandbox::USER_ID;
+use super::sandbox::plan::Namespaces;
 
 const ROOT: &str = "root";
 const PROJECT_PATH: &[u8] = b"work/project";
@@ -71,6 +72,8 @@ pub struct Sprite {
     /// The file system's time when `tree` was last brought up to date.
     stamped_at: i64,
     pub sandboxes: Vec<Arc<Running>>,
+    /// Those that its commands share, if they share any.
+    pub namespaces: Option<Arc<Namespaces>>,
 }
 
 impl Sprite {
@@ -85,6 +88,7 @@ impl Sprite {
             current: false,
             stamped_at: 0,
             sandboxes: Vec::new(),
+            namespaces: None,
         };
         sprite.stamped_at = sprite.file_system_time()?;
         Ok(sprite)

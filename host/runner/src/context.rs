@@ -1,11 +1,14 @@
 //! What every job of a runner works with, and the way to each job.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
 use run_agent_base::environment::Environment;
 use run_agent_base::error::{Error, Result};
 use run_agent_component::Component;
+use run_agent_component::wit::turns::AcpAgent;
+use run_agent_gate::provider::Providers;
 use run_agent_sprite::scripted::Scripted;
 use run_agent_sprite::workspace::{Inert, Workspace};
 use run_agent_sprite::{Backend, Capabilities, Network};
@@ -23,8 +26,8 @@ use crate::repair::Repairs;
 use crate::rollback::Rollbacks;
 use crate::sprites::Sprites;
 use crate::sprites::named::NamedSprites;
-use crate::turn::Turns;
 use crate::turn::salvage::Salvage;
+use crate::turn::{AgentDefinition, Turns};
 
 /// A store, a backend and the component. Clones share everything.
 #[derive(Clone)]
@@ -34,6 +37,9 @@ pub struct Context {
     pub backend: Arc<dyn Backend>,
     pub workspace: Arc<dyn Workspace>,
     pub capabilities: Capabilities,
+    pub providers: Providers,
+    /// Those that the user has defined, by name.
+    pub(crate) agents: BTreeMap<String, AcpAgent>,
     component: Option<Component>,
     signer: Arc<OnceLock<Arc<Signer>>>,
 }
@@ -63,6 +69,8 @@ impl Context {
             backend,
             workspace,
             capabilities,
+            providers: Providers::default(),
+            agents: BTreeMap::new(),
             component: None,
             signer: Arc::default(),
         }
@@ -74,6 +82,8 @@ impl Context {
         workspace: Option<Arc<dyn Workspace>>,
     ) -> Self {
         Self {
+            providers: self.providers,
+            agents: self.agents,
             component: self.component,
             signer: self.signer,
             ..Self::new(self.store, self.environment, backend, workspace)
@@ -92,6 +102,12 @@ impl Context {
             signer: Arc::new(Arc::new(signer).into()),
             ..self
         })
+    }
+
+    pub fn define_agent(&mut self, name: &str, definition: AgentDefinition) -> Result<()> {
+        self.agents
+            .insert(name.into(), definition.for_component(name)?);
+        Ok(())
     }
 
     pub fn history(&self) -> History<'_> {

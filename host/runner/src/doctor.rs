@@ -1,13 +1,15 @@
 //! Probing all that a turn depends on.
 
+use std::io::Read;
 use std::time::Duration;
 
 use run_agent_base::error::{Error, Result};
 use run_agent_base::{error, id};
+use run_agent_component::wit::turns::AcpAgent;
 use run_agent_component::wit::types::Request;
-use run_agent_gate::provider;
-use run_agent_gate::provider::Upstream;
-use run_agent_sprite::{Command, Output};
+use run_agent_gate::provider::{Api, Key, Wanted};
+use run_agent_sprite::job::Job;
+use run_agent_sprite::{BackendError, Command, Network, Output};
 
 use crate::Context;
 use crate::apply::recovery::unsettled_projects;
@@ -15,6 +17,7 @@ use crate::audit::Audit;
 use crate::history::{Purpose, SpriteRecord};
 use crate::turn::Options;
 use crate::turn::confine::{AGENTS, Confinement};
+use crate::turn::relay::Relay;
 
 const PROBE_LIMIT: Duration = Duration::from_secs(90);
 
@@ -109,6 +112,22 @@ impl Doctor<'_> {
                 findings.extend(AGENTS.map(|agent| {
                     Finding::new(agent, self.probe_agent(&name, agent), "Install it again")
                 }));
+                findings.extend(self.context.agents.iter().map(|(agent, definition)| {
+                    Finding::new(
+                        agent,
+                        self.probe_defined_agent(&name, agent, definition),
+                        "Install it, or correct the config file",
+                    )
+                }));
+                if self.context.capabilities.connects {
+                    let probed = Relay::probe(self.context.backend.clone(), &name);
+                    let probed = probed.map(|()| "it runs, so model keys stay outside".into());
+                    findings.push(Finding::new(
+                        "relay",
+                        probed.map_err(Error::sprite("use", &name)),
+                        "Use a sprite with python3, or --key-in-sprite",
+                    ));
+                }
             }
             Err(error) => findings.push(Finding::new(
                 &backend,
@@ -118,17 +137,41 @@ impl Doctor<'_> {
         }
         // `gc` knows of it, if this fails.
         let _ = self.context.sprites().remove_leftover(&name);
-        for provider in provider::ALL {
-            let key = Upstream::find(&self.context.environment, &[provider]).map(|upstream| {
-                format!("set, for {}", upstream.base.origin().ascii_serialization())
-            });
-            findings.push(Finding::new(
-                &format!("{provider:?} key"),
-                key,
-                "Set that variable to a key from the provider",
-            ));
+        let providers = &self.context.providers;
+        for api in Api::ALL {
+            findings.push(self.probe_provider(&format!("{api:?} key"), api.name()));
         }
+        let own = providers
+            .defined_names()
+            .filter(|name| Api::named(name).is_none());
+        findings.extend(own.map(|name| self.probe_provider(&format!("{name} key"), name)));
         findings
+    }
+
+    /// This runs the provider's key command, and sends the provider nothing.
+    fn probe_provider(&self, subject: &str, name: &str) -> Finding {
+        let wanted = Wanted {
+            environment: &self.context.environment,
+            apis: &Api::ALL,
+            reads: &[],
+        };
+        let probed = self
+            .context
+            .providers
+            .named(name, &wanted)
+            .and_then(|upstream| {
+                let key = upstream.key.as_ref().map(Key::current).transpose()?;
+                let origin = upstream.base.origin().ascii_serialization();
+                Ok(format!(
+                    "{}, for {origin}",
+                    if key.is_some() { "set" } else { "none is sent" }
+                ))
+            });
+        Finding::new(
+            subject,
+            probed,
+            "Set that variable to a key from the provider",
+        )
     }
 
     fn probe_store(&self) -> Finding {
@@ -249,7 +292,65 @@ impl Doctor<'_> {
             .into_iter()
             .map(|(name, value)| format!(", {name} {value}"))
             .collect();
+        if self.context.capabilities.network == Network::Policy {
+            self.probe_service(name)
+                .map_err(Error::sprite("run a turn in", name))?;
+        }
         Ok(format!("a command ran{}", limits.concat()))
+    }
+
+    /// A fake can answer every command with success, so this asks for a result, and for the other
+    /// calls that a turn makes.
+    fn probe_service(&self, name: &str) -> Result<(), BackendError> {
+        const MISSING_TOOLS: &str = "for tool in find gzip setsid tar timeout; do command -v $tool >/dev/null || echo $tool; done";
+        let backend = &*self.context.backend;
+        backend.list()?;
+        let missing = std::io::read_to_string(
+            Job::new(backend, name)
+                .run(MISSING_TOOLS, Vec::new())?
+                .take(200),
+        )?;
+        if !missing.is_empty() {
+            return Err(BackendError::failed(format!(
+                "it lacks {}",
+                missing.trim().replace('\n', ", ")
+            )));
+        }
+        backend.network_policy(name)?;
+        backend.checkpoint(name, "doctor").map(drop)
+    }
+
+    /// Such a program need not take `--version`, so it is only looked for.
+    fn probe_defined_agent(
+        &self,
+        sprite: &str,
+        agent: &str,
+        definition: &AcpAgent,
+    ) -> Result<String> {
+        let options = Options {
+            model: Some("any".into()),
+            ..Options::default()
+        };
+        match self
+            .context
+            .turns()
+            .validate(&Request::new(agent, "probe"), &options)
+        {
+            Ok(()) | Err(Error::MissingKey { .. }) => {}
+            Err(error) => return Err(error),
+        }
+        let program = &definition.command[0];
+        let programs = self.context.environment.find_program(program);
+        let line = format!("command -v '{}'", program.replace('\'', r"'\''"));
+        match self.probe(sprite, programs.as_slice(), &line)?.0 {
+            Output {
+                code: 0, stdout, ..
+            } => Ok(String::from_utf8_lossy(&stdout).trim().into()),
+            _ => Err(Error::MissingProgram {
+                program: program.clone(),
+                install: String::new(),
+            }),
+        }
     }
 
     fn probe_agent(&self, sprite: &str, agent: &str) -> Result<String> {

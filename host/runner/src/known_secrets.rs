@@ -29,7 +29,7 @@ impl Secrets {
     pub fn new(environment: &Environment, env: &[Variable]) -> Self {
         let names = provider::key_variables()
             .chain(SPRITES_TOKENS)
-            .chain([fountain::TOKEN]);
+            .chain(fountain::KEYS);
         let own = names.filter_map(|name| {
             Some(Variable {
                 name: name.into(),

@@ -84,7 +84,9 @@ impl<'a> Job<'a> {
     ) -> BackendResult<T> {
         let line = format!("cd {} && exec 9>lock && flock 9 && {{ {line}; }}", self.dir);
         let command = Command::new(["sh", "-c", &line], WORK).repeatable();
-        let mut last_problem = BackendError::failed("a script in the sprite gave no result");
+        let mut last_problem = BackendError::failed(
+            "a script in the sprite gave no result, as on a server that only pretends to run commands, such as chant's fake. `run-agent emulate` runs them",
+        );
         for _ in 0..ATTEMPTS {
             let started = std::time::Instant::now();
             let output = Output::of(&mut *self.backend.exec(self.sprite, &command)?, TIME_LIMIT);

@@ -9,6 +9,7 @@ pub mod share;
 pub mod workspace;
 
 use std::io::Read;
+use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 
 pub use command::{
@@ -20,7 +21,7 @@ pub use run_agent_base::error::BackendError;
 /// A backend's result.
 pub type BackendResult<T> = Result<T, BackendError>;
 
-/// The seven operations that a turn needs, and three optional ones.
+/// The seven operations that a turn needs, and four optional ones.
 ///
 /// A backend that runs commands gets projects and the Artifact tool for free, if its sprites have
 /// `sh`, `flock`, GNU `find`, `tar` and coreutils. `conformance::run` checks the contract.
@@ -60,6 +61,14 @@ pub trait Backend: Send + Sync {
         None
     }
 
+    /// One attempt at a TCP connection to a port on the sprite's loopback, as one end of a socket
+    /// pair. Needed only with [`Capabilities::connects`].
+    fn connect(&self, _sprite: &str, _port: u16) -> BackendResult<UnixStream> {
+        Err(BackendError::failed(
+            "this backend cannot connect into a sprite",
+        ))
+    }
+
     /// The sprite's network policy. Needed only with [`Network::Policy`].
     fn network_policy(&self, _sprite: &str) -> BackendResult<Vec<NetworkRule>> {
         Err(BackendError::failed("this backend has no network policy"))
@@ -87,6 +96,9 @@ pub struct Capabilities {
     pub images: bool,
     /// How the sprite's network is controlled.
     pub network: Network,
+    /// Whether it has [`Backend::connect`], and repeatable commands outlive their processes. Model
+    /// keys then stay on the host, if the sprite has `python3`, and budgets hold.
+    pub connects: bool,
 }
 
 impl Capabilities {
@@ -99,6 +111,7 @@ impl Capabilities {
             lossy: false,
             images: false,
             network: Network::Unmanaged,
+            connects: false,
         }
     }
 }
@@ -109,9 +122,9 @@ impl Capabilities {
 pub enum Network {
     /// There is none but the host's gateway and proxy.
     Gateway,
-    /// By host name, through [`Backend::set_network_policy`]. Model keys enter the sprite.
+    /// By host name, through [`Backend::set_network_policy`].
     Policy,
-    /// Not at all. Model keys enter the sprite, and network limits are refused.
+    /// Not at all, so limits on hosts are refused.
     Unmanaged,
     /// The backend runs nothing, like the fake. Its turns get no project, and need no key.
     Absent,

@@ -14,9 +14,9 @@ use temporalio_macros::activities;
 use temporalio_sdk::ApplicationFailure;
 use temporalio_sdk::activities::{ActivityContext, ActivityError};
 
+use crate::payload::for_history;
+
 const HEARTBEAT_EVERY: Duration = Duration::from_millis(500);
-const MOST_FILES_LISTED: usize = 200;
-const MAX_ANSWER_BYTES: usize = 32 << 10;
 
 pub struct Shared {
     pub runner: Context,
@@ -237,19 +237,4 @@ fn failure(error: Error) -> ActivityError {
             .non_retryable(is_final)
             .build(),
     )
-}
-
-/// The patch stays in the worker's store, where `run-agent diff` finds it by the turn's id.
-fn for_history(mut result: Value, own_queue: Option<&str>) -> Value {
-    result["artifacts"]
-        .as_object_mut()
-        .map(|artifacts| artifacts.remove("diff"));
-    if let Some(Value::Array(files)) = result.pointer_mut("/changes/files") {
-        files.truncate(MOST_FILES_LISTED);
-    }
-    if let Value::String(answer) = &mut result["answer"] {
-        answer.truncate(answer.floor_char_boundary(MAX_ANSWER_BYTES));
-    }
-    result["taskQueue"] = own_queue.into();
-    result
 }

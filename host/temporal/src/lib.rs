@@ -1,6 +1,7 @@
 //! Durable turns on Temporal: the `run` and `rollback` activities, and the `saga` workflow.
 
 mod activities;
+mod payload;
 mod saga;
 
 use std::sync::Arc;

@@ -12,6 +12,7 @@ use temporalio_sdk::{
 };
 
 use super::activities::Activities;
+use super::payload::for_list;
 
 /// A worker's own `--timeout` is what bounds a turn.
 const LONGEST_ATTEMPT: Duration = Duration::from_secs(7 * 24 * 60 * 60);
@@ -119,7 +120,7 @@ impl Saga {
             }
         }
         let Some(problem) = problem else {
-            return Ok(json!({ "turns": begun }));
+            return Ok(json!({ "turns": for_list(&begun) }));
         };
 
         let mut failed_rollbacks = Vec::new();
@@ -133,7 +134,7 @@ impl Saga {
                 failed_rollbacks.push(format!("step {}: {}", index + 1, causes(&error)));
             }
         }
-        let details = json!({ "turns": begun, "failedRollbacks": failed_rollbacks });
+        let details = json!({ "turns": for_list(&begun), "failedRollbacks": failed_rollbacks });
         Err(match &failed_rollbacks[..] {
             [] if context.cancellation_token().is_cancelled() => WorkflowTermination::cancelled(),
             [] => failure(

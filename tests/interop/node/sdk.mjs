@@ -38,6 +38,39 @@ const cases = {
     assert.equal(await cat.wait(), 0);
   },
 
+  async runs_a_terminal() {
+    const shell = sprite.spawn("bash", ["--norc"], { tty: true, rows: 30, cols: 100 });
+    // With a terminal, the SDK gives the exit code only as a message.
+    const messages = [];
+    shell.on("message", (message) => messages.push(message));
+    let screen = "";
+    shell.stdout.on("data", (data) => (screen += data));
+    const type = async (keys, awaited) => {
+      shell.stdin.write(keys);
+      while (!screen.includes(awaited)) await once(shell.stdout, "data");
+    };
+    await once(shell, "spawn");
+    await type("stty size\n", "30 100");
+    shell.resize(120, 40);
+    await type("stty size\n", "40 120");
+    await type("sh -c 'echo up-$((1 + 1)); exec sleep 600'\n", "up-2");
+    await type("\x1a", "Stopped");
+    shell.stdin.write("kill -KILL %1; wait; exit 7\nexit 7\n");
+    await shell.wait();
+    assert.deepEqual(messages.at(-1), { type: "exit", exit_code: 7 });
+  },
+
+  async proxies_a_port() {
+    await disk.writeFile("/work/file", everyByte);
+    const server = sprite.spawn("python3", ["-um", "http.server", "--bind", "127.0.0.1", "8000"], { cwd: "/work" });
+    await once(server.stdout, "data");
+    const proxy = await sprite.proxyPort(18_000, 8000);
+    assert.deepEqual(Buffer.from(await (await fetch("http://localhost:18000/file")).arrayBuffer()), everyByte);
+    proxy.close();
+    server.kill("SIGKILL");
+    await server.wait();
+  },
+
   async lists_and_kills_a_session() {
     const sleeper = sprite.spawn("sh", ["-c", "echo up; exec sleep 600"]);
     await once(sleeper.stdout, "data");

@@ -19,16 +19,18 @@ use rustix::mount::{
 use rustix::net::{self, SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
 use rustix::path::DecInt;
 use rustix::process::{self, Pid, Resource, Rlimit, WaitOptions};
+use rustix::pty::{self, OpenptFlags};
 use rustix::thread::{self, CapabilitySet, CapabilitySets};
 
 use super::limits::FIRST_PID;
-use super::plan::{Entry, Item, Plan, Source};
+use super::plan::{Entry, Item, Network, Plan, Source, TerminalSize};
 use super::removal;
 use super::sys::{self, NO_DEVICES, NO_SETUID, READ_ONLY, Strings};
 
 /// What the first process tells the host: a kind, and two numbers.
 pub type Report = [i32; 3];
-/// With the root, the listener and the socket dispenser as descriptors.
+/// With descriptors: the root and the socket dispenser; then the listener, unless the network is
+/// joined; then the terminal, if there is one.
 pub const READY: i32 = 0;
 /// The entry's index or -1, and the errno.
 pub const FAILED: i32 = 1;
@@ -84,7 +86,8 @@ impl Init<'_> {
         process::setsid()?;
         process::umask(Mode::from_raw_mode(0o022));
         rustix::system::sethostname(b"sprite")?;
-        let listener = listen()?;
+        let is_joined = matches!(self.plan.network, Network::Joined(_));
+        let listener = (!is_joined).then(listen).transpose()?;
         // Each mount holds a descriptor until it is in place.
         let descriptors = process::getrlimit(Resource::Nofile);
         process::setrlimit(
@@ -96,6 +99,11 @@ impl Init<'_> {
         )?;
         let root = build_root(self.plan)?;
         process::setrlimit(Resource::Nofile, descriptors)?;
+        let terminal = self
+            .plan
+            .terminal
+            .map(|size| self.open_terminal(size))
+            .transpose()?;
         let signals = sys::child_signals()?;
         let removals = self.removal_filter.and_then(removal::listen);
         let command = sys::fork(0, || self.become_command())?;
@@ -105,11 +113,13 @@ impl Init<'_> {
             net::SocketFlags::CLOEXEC,
             None,
         )?;
-        send(
-            &self.control,
-            [READY, 0, 0],
-            &[root.as_fd(), listener.as_fd(), theirs.as_fd()],
-        )?;
+        let mut descriptors = [root.as_fd(), theirs.as_fd(), root.as_fd(), root.as_fd()];
+        let mut count = 2;
+        for descriptor in [&listener, &terminal].into_iter().flatten() {
+            descriptors[count] = descriptor.as_fd();
+            count += 1;
+        }
+        send(&self.control, [READY, 0, 0], &descriptors[..count])?;
         // Held open, so that the dispenser never reads as hung up.
         std::mem::forget(theirs);
         // With the pipes closed here, the host sees their end once the last process is gone.
@@ -123,6 +133,19 @@ impl Init<'_> {
             dispenser,
             removals,
         })
+    }
+
+    /// Puts a new terminal of the sandbox's own in place of the pipes, and returns its master.
+    fn open_terminal(&mut self, size: TerminalSize) -> io::Result<OwnedFd> {
+        let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
+        let master = fs::open(c"/dev/pts/ptmx", flags.into(), Mode::empty())?;
+        pty::unlockpt(&master)?;
+        size.set_on(&master)?;
+        let slave = pty::ioctl_tiocgptpeer(&master, flags)?;
+        for pipe in &mut self.stdio {
+            io::dup3(&slave, pipe, io::DupFlags::CLOEXEC)?;
+        }
+        Ok(master)
     }
 
     /// Returns the command's exit code, once no process is left.
@@ -220,6 +243,9 @@ impl Init<'_> {
         rustix::stdio::dup2_stdout(&self.stdio[1])?;
         rustix::stdio::dup2_stderr(&self.stdio[2])?;
         process::setsid()?;
+        if self.plan.terminal.is_some() {
+            process::ioctl_tiocsctty(&self.stdio[0])?;
+        }
         if let Some(cgroup) = &self.plan.cgroup {
             io::write(cgroup, b"0")?;
         }
@@ -261,7 +287,7 @@ impl Init<'_> {
 }
 
 fn send(socket: &OwnedFd, report: Report, descriptors: &[BorrowedFd]) -> io::Result<usize> {
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(3))];
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(4))];
     let mut ancillary = SendAncillaryBuffer::new(&mut space);
     if !descriptors.is_empty() {
         ancillary.push(SendAncillaryMessage::ScmRights(descriptors));

@@ -14,9 +14,9 @@ use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::sync::{Arc, Mutex};
 
 use init::{EXITED, FAILED, Init, READY, Report};
-use plan::{Item, Plan, Source};
+use plan::{Item, Namespaces, Network, Plan, Source};
 use run_agent_base::error::{Error, IoContext, Result};
-use run_agent_sprite::SandboxNetwork;
+use run_agent_sprite::SocketSource;
 use rustix::io::{Errno, retry_on_intr};
 use rustix::net::{self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendFlags};
 use rustix::pipe::{PipeFlags, pipe_with};
@@ -37,7 +37,13 @@ pub struct Started {
     pub sandbox: Sandbox,
     /// The sandbox's `/`, with its mounts, for as long as it runs.
     pub root: OwnedFd,
-    pub network: SandboxNetwork,
+    /// The sandbox's connections to `GATEWAY_ADDRESS` arrive here, unless its network is joined.
+    pub listener: Option<std::net::TcpListener>,
+    pub new_socket: SocketSource,
+    /// With [`Network::Lasting`].
+    pub namespaces: Option<Namespaces>,
+    /// The terminal's master, which then stands for stdin and stdout.
+    pub terminal: Option<OwnedFd>,
     /// The host's ends of stdin, stdout and stderr.
     pub stdio: [OwnedFd; 3],
 }
@@ -78,6 +84,7 @@ pub fn start(mut plan: Plan) -> Result<Started> {
     } else {
         removal::FILTER.as_ref().ok()
     };
+    let network = plan.network.clone();
     let mut init = Init {
         plan: &mut plan,
         argv,
@@ -88,19 +95,27 @@ pub fn start(mut plan: Plan) -> Result<Started> {
         stdio,
         descriptors,
     };
+    let forked = match &network {
+        Network::Joined(namespaces) => fork_into(namespaces, || init.run()),
+        _ => sys::fork(sys::NAMESPACES, || init.run()),
+    };
     let sandbox = Sandbox {
-        init: sys::fork(sys::NAMESPACES, || init.run())
-            .map_err(|errno| refused("making namespaces", errno))?,
+        init: forked.map_err(|errno| refused("making namespaces", errno))?,
         control,
     };
     drop(init);
 
-    sandbox.map_user().map_err(|error| {
-        refused(
-            "mapping the user",
-            Errno::from_io_error(&error).unwrap_or(Errno::IO),
-        )
-    })?;
+    let is_joined = matches!(network, Network::Joined(_));
+    if !is_joined {
+        sandbox.map_user().map_err(|error| {
+            refused(
+                "mapping the user",
+                Errno::from_io_error(&error).unwrap_or(Errno::IO),
+            )
+        })?;
+    }
+    let namespaces = matches!(network, Network::Lasting).then(|| sandbox.namespaces());
+    let namespaces = namespaces.transpose().doing(STARTING)?;
     sandbox.disown_system_trees(&plan);
     // Should the machine run out of memory, the kernel then picks the sandbox's processes before
     // the user's.
@@ -108,10 +123,11 @@ pub fn start(mut plan: Plan) -> Result<Started> {
     sandbox.send(0);
     match receive(&sandbox.control).doing(STARTING)? {
         ([READY, ..], descriptors) => {
-            let [root, listener, dispenser] = descriptors
-                .try_into()
-                .map_err(|_| Errno::MFILE)
-                .doing(STARTING)?;
+            let mut descriptors = descriptors.into_iter();
+            let mut next = || descriptors.next().ok_or(Errno::MFILE).doing(STARTING);
+            let (root, dispenser) = (next()?, next()?);
+            let listener = (!is_joined).then(&mut next).transpose()?;
+            let terminal = plan.terminal.map(|_| next()).transpose()?;
             let dispenser = Mutex::new(dispenser);
             let new_socket = move || {
                 let dispenser = run_agent_base::lock(&dispenser);
@@ -124,10 +140,10 @@ pub fn start(mut plan: Plan) -> Result<Started> {
             Ok(Started {
                 sandbox,
                 root,
-                network: SandboxNetwork {
-                    listener: listener.into(),
-                    new_socket: Arc::new(new_socket),
-                },
+                listener: listener.map(Into::into),
+                new_socket: Arc::new(new_socket),
+                namespaces,
+                terminal,
                 stdio: [stdin, stdout, stderr],
             })
         }
@@ -142,6 +158,33 @@ pub fn start(mut plan: Plan) -> Result<Started> {
             ))
         }
         _ => Err(Errno::PROTO).doing(STARTING),
+    }
+}
+
+/// As [`sys::fork`] with every namespace, but in an earlier sandbox's user and network namespaces.
+/// Only a process with one thread can enter those, so a child does, and starts its own sibling.
+fn fork_into(namespaces: &Namespaces, child: impl FnOnce() -> i32) -> rustix::io::Result<Pid> {
+    let (reader, writer) = pipe_with(PipeFlags::CLOEXEC)?;
+    let others = sys::NAMESPACES & !(libc::CLONE_NEWUSER | libc::CLONE_NEWNET);
+    let enter =
+        |namespace: &OwnedFd| rustix::thread::move_into_link_name_space(namespace.as_fd(), None);
+    let helper = sys::fork(0, || {
+        let forked = enter(&namespaces.user)
+            .and_then(|()| enter(&namespaces.network))
+            .and_then(|()| sys::fork(others | libc::CLONE_PARENT, child));
+        let report = forked.map_or_else(
+            |errno| -errno.raw_os_error(),
+            |pid| pid.as_raw_nonzero().get(),
+        );
+        i32::from(rustix::io::write(&writer, &report.to_ne_bytes()).is_err())
+    })?;
+    drop(writer);
+    let mut report = (-libc::ECHILD).to_ne_bytes();
+    let _ = retry_on_intr(|| rustix::io::read(&reader, &mut report));
+    let _ = retry_on_intr(|| process::waitpid(Some(helper), WaitOptions::empty()));
+    match i32::from_ne_bytes(report) {
+        pid @ 1.. => Pid::from_raw(pid).ok_or(Errno::CHILD),
+        errno => Err(Errno::from_raw_os_error(-errno)),
     }
 }
 
@@ -173,6 +216,14 @@ fn open_system_trees(plan: &mut Plan) -> Vec<i32> {
 impl Sandbox {
     fn proc_path(&self, name: &str) -> String {
         format!("/proc/{}/{name}", self.init.as_raw_nonzero())
+    }
+
+    fn namespaces(&self) -> std::io::Result<Namespaces> {
+        let open = |name: &str| std::fs::File::open(self.proc_path(name)).map(OwnedFd::from);
+        Ok(Namespaces {
+            user: open("ns/user")?,
+            network: open("ns/net")?,
+        })
     }
 
     fn map_user(&self) -> std::io::Result<()> {
@@ -232,7 +283,7 @@ impl Drop for Sandbox {
 
 fn receive(socket: &OwnedFd) -> rustix::io::Result<(Report, Vec<OwnedFd>)> {
     let mut bytes = [[0; 4]; 3];
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(3))];
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(4))];
     let mut ancillary = RecvAncillaryBuffer::new(&mut space);
     let mut receive = || {
         net::recvmsg(

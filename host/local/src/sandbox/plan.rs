@@ -1,11 +1,13 @@
 //! All that a sandbox's first process needs, prepared beforehand, since it may not allocate.
 
 use std::ffi::CString;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
+use std::sync::Arc;
 
 use run_agent_base::error::{Error, Result};
+use rustix::termios::Winsize;
 
 pub enum Source {
     Bind {
@@ -53,6 +55,41 @@ pub struct Removable {
     pub paths: Vec<CString>,
 }
 
+/// A sandbox's user and network namespaces, which last for as long as this does.
+pub struct Namespaces {
+    pub user: OwnedFd,
+    pub network: OwnedFd,
+}
+
+/// Whose loopback a sandbox has.
+#[derive(Clone, Default)]
+pub enum Network {
+    #[default]
+    Own,
+    /// A new one, which later sandboxes can join.
+    Lasting,
+    /// An earlier sandbox's, where the host already listens.
+    Joined(Arc<Namespaces>),
+}
+
+#[derive(Clone, Copy)]
+pub struct TerminalSize {
+    pub rows: u16,
+    pub columns: u16,
+}
+
+impl TerminalSize {
+    pub fn set_on(self, terminal: impl AsFd) -> rustix::io::Result<()> {
+        let size = Winsize {
+            ws_row: self.rows,
+            ws_col: self.columns,
+            ws_xpixel: 0,
+            ws_ypixel: 0,
+        };
+        rustix::termios::tcsetwinsize(terminal, size)
+    }
+}
+
 pub struct Plan {
     /// `None` for an empty root that is read-only once it is filled.
     pub root: Option<CString>,
@@ -71,6 +108,9 @@ pub struct Plan {
     pub pid_max: Option<String>,
     /// An open `cgroup.procs` for the command to join.
     pub cgroup: Option<OwnedFd>,
+    pub network: Network,
+    /// With one, the command's three streams are a terminal of this size.
+    pub terminal: Option<TerminalSize>,
 }
 
 pub fn c_text(text: impl Into<Vec<u8>>) -> Result<CString> {

@@ -47,7 +47,8 @@ const LOGINS_OR_SETTINGS: [&str; 8] = [
 ];
 
 /// A name that ends in one of these words, in any case, is that of a secret.
-const SECRET_ENDINGS: [&str; 14] = [
+const SECRET_ENDINGS: [&str; 15] = [
+    "authorization",
     "token",
     "secret",
     "password",

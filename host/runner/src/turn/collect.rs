@@ -15,6 +15,7 @@ use run_agent_sprite::workspace::MAX_FILE_BYTES;
 use run_agent_store::{Objects, Store};
 
 use super::missing::Surroundings;
+use super::model::Way;
 use super::session::{Session, State};
 use crate::history::{Changes, Check, History, Notice, Purpose, Status, Turn};
 use crate::known_secrets::SEARCHING;
@@ -52,6 +53,8 @@ impl Session {
     pub fn observe(&self) -> Observations {
         let mask = |text: &String| self.display.secrets.mask_name(text);
         let mut state = lock(&self.state);
+        // No call may follow the count that is attested.
+        state.stop_serving();
         let seen = self.gate.as_ref().map(|gate| gate.seen());
         if let Some(refused) = seen
             .as_ref()
@@ -81,6 +84,15 @@ impl Session {
                 .notices
                 .push(Notice::new("model.provider_tools_removed", message));
         }
+        if let Some(problem) = self
+            .gateway
+            .as_ref()
+            .and_then(|gateway| gateway.key_problem())
+        {
+            state
+                .notices
+                .push(Notice::new("model.key_not_renewed", problem.into()));
+        }
         state.usage = self
             .gateway
             .as_ref()
@@ -96,7 +108,7 @@ impl Session {
             ("tokens", self.options.max_tokens),
         ];
         let budgets = budgets.into_iter().filter_map(|(name, value)| {
-            Some((name.to_owned(), value.filter(|_| self.gate.is_some())?))
+            Some((name.to_owned(), value.filter(|_| self.way != Way::Direct)?))
         });
         let limits = [("timeoutMs".into(), self.timeout_ms)]
             .into_iter()

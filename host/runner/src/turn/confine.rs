@@ -103,6 +103,17 @@ fn resolve_read_root(asked: &Path, project: Option<&Path>) -> Result<PathBuf> {
     }
 }
 
+/// `environment`, with any of these programs that is not on its `PATH` added there.
+fn with_folders_of(programs: &[PathBuf], environment: &Environment) -> Environment {
+    let known = environment.program_folders();
+    let mut path = environment.get("PATH").unwrap_or_default().to_owned();
+    let folders = programs.iter().filter_map(|program| program.parent());
+    for folder in folders.filter(|folder| !known.iter().any(|known| known == folder)) {
+        path.extend([":".as_ref(), folder.as_os_str()]);
+    }
+    environment.clone().with("PATH", path)
+}
+
 impl Confinement {
     /// `programs` are those on the host that are sure to be run.
     pub fn new<I>(
@@ -131,7 +142,7 @@ impl Confinement {
         if let Some(host) = context.backend.shares_host() {
             let protected = protected(context);
             confinement.share = host.share(ShareRequest {
-                environment: &context.environment,
+                environment: &with_folders_of(programs, &context.environment),
                 project,
                 programs,
                 read_roots: &confinement.read_roots,

@@ -23,6 +23,11 @@ impl Options {
             system_prompt,
             provider,
             default_provider,
+            provider_name,
+            default_provider_name,
+            agent_args,
+            bare,
+            key_in_sprite,
             timeout,
             allow_hosts,
             max_requests,
@@ -48,7 +53,7 @@ impl Options {
         // The same words name another file when they are typed in another folder.
         let resolved =
             |given: &PathBuf| path(&given.canonicalize().unwrap_or_else(|_| given.clone()));
-        let key_name = |provider: Provider| variables_of(model::provider(provider)).0;
+        let key_name = |provider: Provider| variables_of(model::api(provider)).0;
         let env = env.iter().map(|variable| {
             (
                 &variable.name,
@@ -56,15 +61,19 @@ impl Options {
             )
         });
         let mut fields = vec![
+            ("agentArgs", json!(agent_args)),
             ("allowHosts", json!(allow_hosts)),
             ("allowProviderTools", json!(allow_provider_tools)),
             ("artifactHost", json!(artifact_host.as_ref().map(resolved))),
+            ("bare", json!(bare)),
             ("check", json!(check)),
             ("component", json!(component)),
             ("defaultProvider", json!(default_provider.map(key_name))),
+            ("defaultProviderName", json!(default_provider_name)),
             ("dir", json!(dir.as_ref().map(resolved))),
             ("diskBytes", json!(disk_bytes)),
             ("env", json!(env.collect::<Vec<_>>())),
+            ("keyInSprite", json!(key_in_sprite)),
             ("lend", json!(lend.iter().map(path).collect::<Vec<_>>())),
             ("maxRequests", json!(max_requests)),
             ("maxTokens", json!(max_tokens)),
@@ -73,6 +82,7 @@ impl Options {
             ("noCaches", json!(no_caches)),
             ("processes", json!(processes)),
             ("provider", json!(provider.map(key_name))),
+            ("providerName", json!(provider_name)),
             (
                 "readRoots",
                 json!(read_roots.iter().map(resolved).collect::<Vec<_>>()),

@@ -2,6 +2,7 @@
 
 mod collect;
 pub mod confine;
+mod definition;
 mod examine;
 mod fingerprint;
 pub(crate) mod fountain;
@@ -14,14 +15,18 @@ mod plan;
 mod preview;
 mod process;
 mod projects;
+pub(crate) mod relay;
 pub(crate) mod salvage;
 mod session;
+mod setup;
 
 use std::sync::{Arc, Mutex};
 use std::time::SystemTime;
 
 use confine::Confinement;
+pub use definition::AgentDefinition;
 use imports::Services;
+use model::{Model, Way};
 pub use options::{Control, Observer, Options, Progress, Variable};
 use plan::Plan;
 pub use preview::{Access, Exposure};
@@ -32,8 +37,7 @@ use run_agent_component::instance::Instance;
 use run_agent_component::sprites::Sprites;
 use run_agent_component::wit::types::{Outcome, Request};
 use run_agent_gate::gate::Gate;
-use run_agent_gate::gateway::{Budget, Gateway};
-use run_agent_gate::provider;
+use run_agent_gate::gateway::Gateway;
 use run_agent_project::Project;
 use run_agent_sprite::{Backend, BackendError, Network};
 use session::{Session, State};
@@ -44,6 +48,14 @@ use crate::known_secrets::Secrets;
 use crate::receipt::key::Signer;
 use crate::repair::Sources;
 use crate::{Context, artifacts};
+
+/// What a turn has of its model.
+struct ModelAccess {
+    gateway: Option<Arc<Gateway>>,
+    key_in_sprite: bool,
+    /// Whether the sprite gets that key or any other secret.
+    has_secrets: bool,
+}
 
 /// Runs turns.
 pub struct Turns<'a> {
@@ -107,7 +119,12 @@ impl Turns<'_> {
         began: &mut bool,
     ) -> Result<Turn> {
         let mut plan = Plan::new(self.context, request, options)?;
+        let access = self.open_access(options, &mut plan)?;
         let secrets = Secrets::new(&self.context.environment, &plan.known_variables);
+        if let Some(gathered) = plan.gather_setup(self.context, &secrets)? {
+            plan.notices.extend(gathered.notice());
+            plan.settings.setup = Some(gathered.setup);
+        }
         let id = id::random_name();
         let _span = tracing::info_span!("turn", id).entered();
         let _alive = self.context.history().lock_turn(&id)?;
@@ -129,13 +146,13 @@ impl Turns<'_> {
             checkpoint: None,
             reported: false,
             resume_key: options.resume_key.clone(),
-            had_secrets: false,
+            had_secrets: access.has_secrets,
         };
         self.context.history().save_unfinished(&unfinished)?;
         let mut state = State::new(unfinished, std::mem::take(&mut plan.notices));
         state.held.extend(held);
         let prepared = self.prepare(
-            request, options, &mut plan, state, secrets, observer, control,
+            request, options, &mut plan, access, state, secrets, observer, control,
         );
         let session =
             prepared.inspect_err(|_| drop(self.context.history().forget_unfinished(&id)))?;
@@ -165,6 +182,37 @@ impl Turns<'_> {
         self.conclude(&session, ran)
     }
 
+    /// Fetches the provider's key, tells the agent how to reach it, and makes its secrets known.
+    fn open_access(&self, options: &Options, plan: &mut Plan) -> Result<ModelAccess> {
+        let environment = &self.context.environment;
+        let model = plan.upstream.as_ref().map(Model::open).transpose()?;
+        plan.settings.model_access = model
+            .as_ref()
+            .map(|model| model.access(plan.way))
+            .transpose()?;
+
+        let own = model.as_ref().map_or_default(Model::secrets);
+        let is_direct = plan.way == Way::Direct && !own.is_empty();
+        let keys = [model::keys_in_environment(self.context), own].concat();
+        let holds_key =
+            |variable: &Variable| keys.iter().any(|key| variable.value.contains(&key.value));
+        let key_in_sprite = is_direct || options.env.iter().any(holds_key);
+        let has_secrets = key_in_sprite
+            || plan
+                .known_variables
+                .iter()
+                .any(|variable| variable.is_secret(environment));
+        plan.known_variables.extend(keys);
+        let gateway = model
+            .filter(|_| plan.way != Way::Direct)
+            .map(|model| Arc::new(model.gateway(options)));
+        Ok(ModelAccess {
+            gateway,
+            key_in_sprite,
+            has_secrets,
+        })
+    }
+
     #[expect(
         clippy::too_many_arguments,
         reason = "these are the parts of the session"
@@ -174,6 +222,7 @@ impl Turns<'_> {
         request: &Request,
         options: &Options,
         plan: &mut Plan,
+        access: ModelAccess,
         mut state: State,
         secrets: Secrets,
         observer: Arc<dyn Observer>,
@@ -228,15 +277,6 @@ impl Turns<'_> {
         let network = self.context.capabilities.network;
         let gate = (network == Network::Gateway).then(|| Gate::new(plan.egress.clone()));
         confinement.add_env(gate.iter().flat_map(Gate::env).collect());
-        let budget = Budget {
-            requests: options.max_requests,
-            tokens: options.max_tokens,
-        };
-        let gateway = plan
-            .upstream
-            .clone()
-            .filter(|_| gate.is_some())
-            .map(|upstream| Arc::new(Gateway::new(upstream, budget, options.allow_provider_tools)));
 
         let tool = options.artifact_host.as_deref().and_then(|declaration| {
             let mount = artifacts::Mount {
@@ -275,19 +315,6 @@ impl Turns<'_> {
                 .map_err(|error| state.notices.push(invalid(error)))
                 .ok()
         });
-        let keys: Vec<String> = provider::key_variables()
-            .filter_map(|name| self.context.environment.variable(&[name]))
-            .collect();
-        let passes_key = options
-            .env
-            .iter()
-            .any(|variable| keys.iter().any(|key| variable.value.contains(key)));
-        let key_in_sprite = (plan.upstream.is_some() && gate.is_none()) || passes_key;
-        state.unfinished.had_secrets = key_in_sprite
-            || plan
-                .known_variables
-                .iter()
-                .any(|variable| variable.is_secret(&self.context.environment));
         let tool = tool.map(|tool| Arc::new(Mutex::new(tool)));
         tool.iter().for_each(|tool| control.attach(tool));
 
@@ -299,10 +326,14 @@ impl Turns<'_> {
             known_agent: plan.known_agent,
             timeout_ms: plan.settings.timeout_ms,
             rules: (network == Network::Policy).then(|| session::Rules {
-                with_model: plan::network_rules(&plan.egress, plan.upstream.as_ref()),
+                with_model: plan::network_rules(
+                    &plan.egress,
+                    plan.upstream.as_ref().filter(|_| plan.way == Way::Direct),
+                ),
                 without_model: plan::network_rules(&plan.egress, None),
             }),
-            key_in_sprite,
+            way: plan.way,
+            key_in_sprite: access.key_in_sprite,
             display: Arc::new(process::Display::new(secrets, observer)),
             control: control.clone(),
             exceeded: Arc::default(),
@@ -311,7 +342,7 @@ impl Turns<'_> {
             project,
             confinement,
             gate,
-            gateway,
+            gateway: access.gateway,
             tool,
         }))
     }
@@ -364,7 +395,7 @@ impl Turns<'_> {
 
     fn conclude(&self, session: &Session, ran: Result<Outcome>) -> Result<Turn> {
         let mut state = lock(&session.state);
-        state.server = None;
+        state.stop_serving();
         let id = state.unfinished.id.clone();
         let aftermath = if let Err(Error::Broken(broken)) = &ran {
             Some(&broken.aftermath)

@@ -31,6 +31,16 @@ pub struct Options {
     pub provider: Option<Provider>,
     /// As `provider`, but passed over for an agent or a model that works with another.
     pub default_provider: Option<Provider>,
+    /// As `provider`, by the name of any provider that is built in or defined. It wins over that.
+    pub provider_name: Option<String>,
+    /// As `default_provider`, by name.
+    pub default_provider_name: Option<String>,
+    /// For the agent's CLI, after our own. A command finds them in `"$@"`.
+    pub agent_args: Vec<String>,
+    /// Leave out the user's own instructions, skills, subagents and commands.
+    pub bare: bool,
+    /// On another machine, give the agent the real key, and not a relay to the gateway.
+    pub key_in_sprite: bool,
     /// For the agent, and again for the check. The default is 30 minutes.
     pub timeout: Option<Duration>,
     /// `HOST`, `HOST:PORT`, `*.HOST` or a preset. By default nothing can be reached.

@@ -1,35 +1,40 @@
 //! All that can be checked before anything starts: the request, the agent's CLI and key, and
 //! whether the backend can enforce the limits that were asked for.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use run_agent_base::a_few;
 use run_agent_base::error::{Error, Result};
 use run_agent_component::errors::OrTrap;
 use run_agent_component::instance::Instance;
 use run_agent_component::sprites::Sprites;
-use run_agent_component::wit::turns::{AskedLimits, Needs, Settings, TurnError};
+use run_agent_component::wit::turns::{AskedLimits, Needs, Settings, SetupPlaces, TurnError};
 use run_agent_component::wit::types::{Request, Variable};
 use run_agent_gate::egress;
 use run_agent_gate::egress::{Policy, Ports};
-use run_agent_gate::gate::Gate;
 use run_agent_gate::provider::Upstream;
 use run_agent_project::Location;
 use run_agent_sprite::{Network, NetworkRule, Resources};
 
 use super::fountain::{self, Fountain};
-use super::{Options, model};
+use super::model::Way;
+use super::setup::{self, Gathered};
+use super::{Options, confine, model};
 use crate::Context;
 use crate::history::Notice;
+use crate::known_secrets::Secrets;
 
 pub struct Plan {
     pub guest: Instance<Fountain>,
     pub settings: Settings,
-    /// Whether the agent is one of the four.
+    /// False for a command.
     pub known_agent: bool,
     /// The programs on this machine that the agent and the check start with. They may be links.
     pub programs: Vec<PathBuf>,
     pub upstream: Option<Upstream>,
+    pub way: Way,
+    /// `None` for a turn that is to have none.
+    setup_places: Option<SetupPlaces>,
     pub egress: Policy,
     pub location: Option<Location>,
     /// Those that the turn is given, and the secrets that earlier turns in its sprite were.
@@ -76,6 +81,10 @@ impl Plan {
                 allow_provider_tools: options.allow_provider_tools,
             },
             check: options.check.clone(),
+            has_provider: options.names_a_provider(),
+            acp_agent: context.agents.get(&request.agent).cloned(),
+            agent_args: options.agent_args.clone(),
+            asks_version: capabilities.network != Network::Absent,
             observed: true,
             project: options.dir.is_some() || request.sprite_name.is_some(),
             ..defaults
@@ -83,41 +92,18 @@ impl Plan {
         let needs = turns
             .call_plan(&mut guest.store, request, &settings)
             .or_trap()?
-            .map_err(|error| match error {
-                TurnError::LookupFailed(_)
-                    if context.environment.variable(&[fountain::TOKEN]).is_none() =>
-                {
-                    Error::MissingVariable {
-                        variable: fountain::TOKEN,
-                        purpose: "a fountain agent",
-                    }
-                }
-                TurnError::LookupFailed(problem) => Error::Service {
-                    service: "fountain",
-                    problem: format!("{problem}; check {} and FOUNTAIN_ENDPOINT", fountain::TOKEN),
-                },
-                error => error.into(),
-            })?;
+            .map_err(|error| explain(context, error))?;
 
         refuse_missing_program(context, request, &needs)?;
-        let commands = [needs.program.as_ref().unwrap_or(&request.agent)]
-            .into_iter()
-            .chain(&options.check);
-        let first_words = commands
-            .filter_map(|command| command.split_whitespace().next())
-            .filter(|word| !word.contains('/'));
-        let programs = first_words
-            .filter(|_| context.backend.shares_host().is_some())
-            .filter_map(|word| context.environment.find_program(word))
-            .collect();
-        let upstream = find_upstream(context, options, &needs)?;
-        settings.model_access = upstream
-            .as_ref()
-            .map(|upstream| match capabilities.network {
-                Network::Gateway => upstream.access_through(&Gate::url()),
-                _ => upstream.direct_access(),
-            })
-            .map(model::access);
+        let mut notices = unhonoured(context, request, options);
+        let programs = programs_on_host(context, request, options, &needs, &mut notices);
+        let (upstream, way) = (
+            model::find_upstream(context, options, &needs)?,
+            Way::choose(capabilities, options),
+        );
+        if let Some(upstream) = upstream.as_ref().filter(|_| way == Way::Direct) {
+            upstream.direct_access(None)?;
+        }
         let fountain_hosts = needs
             .fountain_agent
             .iter()
@@ -130,14 +116,13 @@ impl Plan {
                 .cloned()
                 .collect::<Vec<_>>(),
         )?;
-        refuse_unenforceable(context, options, &egress)?;
+        refuse_unenforceable(context, options, way, &egress)?;
         settings.fountain_agent = needs.fountain_agent;
 
         let location = options.dir.as_deref().map(Location::find).transpose()?;
         if location.is_none() && !options.lend.is_empty() {
             return Err(Error::invalid("lend", "there is no project to lend from"));
         }
-        let mut notices = unhonoured(context, request, options);
         let earlier = request
             .sprite_name
             .as_deref()
@@ -148,12 +133,85 @@ impl Plan {
             known_agent: needs.program.is_some(),
             programs,
             upstream,
+            way,
+            setup_places: Some(needs.setup)
+                .filter(|_| !options.bare && capabilities.network != Network::Absent),
             egress,
             location,
             known_variables: [earlier, options.env.clone()].concat(),
             notices,
         })
     }
+
+    /// The user's own set-up for the agent, as it is now.
+    pub fn gather_setup(
+        &mut self,
+        context: &Context,
+        secrets: &Secrets,
+    ) -> Result<Option<Gathered>> {
+        let _span = tracing::debug_span!("read the set-up").entered();
+        let protected = confine::protected(context);
+        let mut admit = |path: &Path| self.guest.admit_root(&protected, path).is_ok();
+        let gather = |places| setup::gather(&context.environment, places, secrets, &mut admit);
+        self.setup_places.as_ref().map(gather).transpose()
+    }
+}
+
+fn explain(context: &Context, error: TurnError) -> Error {
+    let (url_variable, key_variable) = fountain::variables(&context.environment);
+    match error {
+        TurnError::LookupFailed(_) if context.environment.variable(&[key_variable]).is_none() => {
+            Error::MissingVariable {
+                variable: fountain::KEYS[0],
+                purpose: "a fountain agent with no FOUNTAIN_TOKEN",
+            }
+        }
+        TurnError::LookupFailed(problem) => Error::Service {
+            service: "fountain",
+            problem: format!("{problem}; check {key_variable} and {url_variable}"),
+        },
+        error => error.into(),
+    }
+}
+
+/// See [`Plan::programs`].
+fn programs_on_host(
+    context: &Context,
+    request: &Request,
+    options: &Options,
+    needs: &Needs,
+    notices: &mut Vec<Notice>,
+) -> Vec<PathBuf> {
+    let environment = &context.environment;
+    if context.backend.shares_host().is_none() {
+        return Vec::new();
+    }
+    let commands = needs
+        .program
+        .is_none()
+        .then_some(&request.agent)
+        .into_iter()
+        .chain(&options.check);
+    let first_words = commands
+        .filter_map(|command| command.split_whitespace().next())
+        .filter(|word| !word.contains('/'));
+    let names = needs.program.as_deref().into_iter().chain(first_words);
+    let mut programs: Vec<PathBuf> = names
+        .filter_map(|name| environment.find_program(name))
+        .collect();
+    if let Some(helper) = &needs.helper {
+        let cached = environment
+            .xdg("XDG_CACHE_HOME", ".cache")
+            .map(|cache| cache.join(&helper.cached_at));
+        match environment
+            .find_program(&helper.program)
+            .or(cached.filter(|path| path.is_file()))
+        {
+            Some(path) => programs.push(path),
+            None => notices.push(Notice::new("agent.helper_missing", helper.advice.clone())),
+        }
+    }
+    programs
 }
 
 /// A tool may have saved one in the sprite's home. No value is stored, so each is read from the
@@ -217,36 +275,30 @@ fn refuse_missing_program(context: &Context, request: &Request, needs: &Needs) -
     }
 }
 
-fn find_upstream(context: &Context, options: &Options, needs: &Needs) -> Result<Option<Upstream>> {
-    let suits = |provider: &_| needs.providers.is_empty() || needs.providers.contains(provider);
-    let providers = match options.provider.or(options.default_provider.filter(suits)) {
-        Some(asked) if suits(&asked) => vec![asked],
-        Some(_) => {
-            return Err(Error::invalid(
-                "provider",
-                "this agent or model works with another provider",
-            ));
-        }
-        None => needs.providers.clone(),
-    };
-    let providers: Vec<_> = providers.into_iter().map(model::provider).collect();
-    (!providers.is_empty() && context.capabilities.network != Network::Absent)
-        .then(|| Upstream::find(&context.environment, &providers))
-        .transpose()
-}
-
-fn refuse_unenforceable(context: &Context, options: &Options, egress: &Policy) -> Result<()> {
+fn refuse_unenforceable(
+    context: &Context,
+    options: &Options,
+    way: Way,
+    egress: &Policy,
+) -> Result<()> {
     let capabilities = &context.capabilities;
     let network = capabilities.network;
     let remote = matches!(network, Network::Policy | Network::Unmanaged);
 
+    let uncounted = remote && way == Way::Direct;
     let on_host = context
         .backend
         .shares_host()
         .and_then(|host| host.unenforceable(options.resources));
     let refused = [
-        (remote && options.max_requests.is_some(), "--max-requests"),
-        (remote && options.max_tokens.is_some(), "--max-tokens"),
+        (
+            uncounted && options.max_requests.is_some(),
+            "--max-requests with the key in the sprite",
+        ),
+        (
+            uncounted && options.max_tokens.is_some(),
+            "--max-tokens with the key in the sprite",
+        ),
         (
             remote && options.resources != Resources::default(),
             "--max-processes, --tmp-size, --disk-size or --memory",

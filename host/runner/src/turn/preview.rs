@@ -1,6 +1,6 @@
 //! All that a turn would see and reach, without running it.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use run_agent_base::error::{BackendError, Error, Result};
 use run_agent_base::files::as_path;
@@ -11,8 +11,11 @@ use run_agent_project::{Absent, Location, Project};
 use run_agent_sprite::{Form, Network, Shared};
 
 use super::confine::{self, Confinement};
+use super::model::Way;
 use super::plan::Plan;
+use super::setup::Gathered;
 use super::{Options, Variable};
+use crate::known_secrets::Secrets;
 use crate::turn::Turns;
 
 const MOST_IGNORED_LISTED: usize = 50;
@@ -100,6 +103,10 @@ impl Turns<'_> {
         options.env.iter().for_each(|variable| {
             found.add_variable(variable, variable.is_secret(&self.context.environment))
         });
+        let secrets = Secrets::new(&self.context.environment, &plan.known_variables);
+        if let Some(gathered) = plan.gather_setup(self.context, &secrets)? {
+            found.add_setup(&gathered);
+        }
         found.add_network(&plan, options, self.context.capabilities.network);
         if let Some(declaration) = &options.artifact_host {
             found.add(
@@ -199,6 +206,25 @@ impl Exposures {
         }
     }
 
+    fn add_setup(&mut self, gathered: &Gathered) {
+        const REASON: &str = "your own set-up for the agent; --bare leaves it out";
+        let is_left_out =
+            |source: &&PathBuf| gathered.left_out.iter().any(|(path, _)| path == *source);
+        for source in gathered
+            .sources
+            .iter()
+            .filter(|source| !is_left_out(source))
+        {
+            self.add_path(Access::Filtered, source, REASON);
+        }
+        for variable in &gathered.setup.variables {
+            self.add(Access::Variable, variable.name.clone(), REASON);
+        }
+        for (path, reason) in &gathered.left_out {
+            self.add_path(Access::Hidden, path, reason);
+        }
+    }
+
     fn add_variable(&mut self, variable: &Variable, is_secret: bool) {
         let reason = if is_secret {
             "named by --env, and treated as a secret"
@@ -210,14 +236,14 @@ impl Exposures {
 
     fn add_network(&mut self, plan: &Plan, options: &Options, network: Network) {
         if let Some(upstream) = &plan.upstream {
-            let reason = match network {
-                Network::Gateway if options.allow_provider_tools => {
+            let reason = match plan.way {
+                Way::Direct => {
+                    "the model, with the real key, and whatever its provider's tools reach"
+                }
+                _ if options.allow_provider_tools => {
                     "the model, and whatever its provider's tools reach"
                 }
-                Network::Gateway => {
-                    "the model, through the gateway, without its provider's own tools"
-                }
-                _ => "the model, with the real key, and whatever its provider's tools reach",
+                _ => "the model, through the gateway, without its provider's own tools",
             };
             self.add(
                 Access::Network,

@@ -19,8 +19,10 @@ use run_agent_sprite::{
 use run_agent_store::tree::patch::FileChange;
 
 use super::confine::Confinement;
+use super::model::Way;
 use super::process::{Display, Watched};
 use super::projects::Examined;
+use super::relay::Relay;
 use super::{Control, Options};
 use crate::Context;
 use crate::artifacts::{Mounted, Server};
@@ -45,6 +47,7 @@ pub struct Session {
     pub gateway: Option<Arc<Gateway>>,
     /// Only for a backend with a network policy.
     pub rules: Option<Rules>,
+    pub way: Way,
     pub key_in_sprite: bool,
     pub tool: Option<Arc<Mutex<Mounted>>>,
     pub display: Arc<Display>,
@@ -82,6 +85,7 @@ pub struct State {
     /// The project's ignored and secret paths.
     pub left_out: Vec<Vec<u8>>,
     pub server: Option<Server>,
+    pub relay: Option<Relay>,
     pub files: Vec<FileChange>,
     pub leaks: Vec<String>,
     pub usage: Option<Usage>,
@@ -94,6 +98,11 @@ impl State {
         self.sprite
             .as_ref()
             .is_some_and(|sprite| sprite.name == name)
+    }
+
+    /// Ends the Artifact tool and the relay.
+    pub fn stop_serving(&mut self) {
+        (self.server, self.relay) = (None, None);
     }
 
     pub fn new(unfinished: Unfinished, notices: Vec<Notice>) -> Self {
@@ -112,6 +121,7 @@ impl State {
             measured: Vec::new(),
             left_out: Vec::new(),
             server: None,
+            relay: None,
             files: Vec::new(),
             leaks: Vec::new(),
             usage: None,
@@ -176,6 +186,23 @@ impl Session {
         Ok(())
     }
 
+    /// Starts it once, if this is the agent's sprite and the agent needs one.
+    fn start_relay(&self, name: &str) -> BackendResult<()> {
+        let mut state = lock(&self.state);
+        if let (Way::Relay(ports), Some(gateway)) = (self.way, &self.gateway)
+            && state.is_agents(name)
+            && state.relay.is_none()
+        {
+            state.relay = Some(Relay::start(
+                self.context.backend.clone(),
+                name,
+                ports,
+                gateway.clone(),
+            )?);
+        }
+        Ok(())
+    }
+
     /// Hides the policy's round trips behind those of another operation.
     fn while_restricting<T>(
         &self,
@@ -226,6 +253,7 @@ impl Backend for Session {
     fn exec(&self, name: &str, command: &Command) -> BackendResult<Box<dyn Process>> {
         let _span = tracing::debug_span!("exec", sprite = name).entered();
         self.restrict(name)?;
+        self.start_relay(name)?;
         let mut command = command.clone();
         self.confinement.apply(&mut command);
         let mut process = self.backend().exec(name, &command)?;
@@ -260,7 +288,7 @@ impl Backend for Session {
     fn restore(&self, name: &str, checkpoint: &Checkpoint) -> BackendResult<String> {
         let _span = tracing::debug_span!("restore", sprite = name).entered();
         // Or it could write to the sprite after the restore.
-        lock(&self.state).server = None;
+        lock(&self.state).stop_serving();
         let to = match checkpoint.clone() {
             Checkpoint::Id(id) => RestorePoint::Id(id),
             Checkpoint::Comment(comment) => RestorePoint::Comment(Some(comment)),
@@ -276,7 +304,7 @@ impl Backend for Session {
     fn destroy(&self, name: &str) -> BackendResult<()> {
         let _span = tracing::debug_span!("destroy", sprite = name).entered();
         let mut state = lock(&self.state);
-        state.server = None;
+        state.stop_serving();
         // Any other is a check's.
         if state
             .sprite

@@ -1,7 +1,7 @@
 //! Taking out of a model request all that would have the provider reach somewhere for the agent:
 //! its hosted tools, URLs that it would fetch, and files that are stored with it.
 //!
-//! One walk serves the three APIs. Of tools, only the kinds that the client runs are kept. Other
+//! One walk serves every API. Of tools, only the kinds that the client runs are kept. Other
 //! fields pass, since the CLIs add some with each release, unless they hold a URL or a file's id.
 
 use serde_json::{Map, Value, json};
@@ -30,12 +30,13 @@ const TEXT_KEYS: [&str; 20] = [
     "title",
 ];
 /// The client's own data, of any shape: schemas, and its tools' arguments and results.
-const DATA_KEYS: [&str; 15] = [
+const DATA_KEYS: [&str; 17] = [
     "action",
     "args",
     "arguments",
     "inputexamples",
     "inputschema",
+    "json",
     "operation",
     "outputschema",
     "parameters",
@@ -46,6 +47,7 @@ const DATA_KEYS: [&str; 15] = [
     "schema",
     "stop",
     "stopsequences",
+    "tooluse",
 ];
 /// Each has the provider use something that is not in the request.
 const REACHING_KEYS: [&str; 14] = [
@@ -92,6 +94,15 @@ pub fn take_out(request: &mut Map<String, Value>) -> Vec<String> {
     let mut taken = Vec::new();
     let had_tools = request.contains_key("tools");
     clean_object(request, &mut taken);
+    // Bedrock has its tools one level down.
+    let is_emptied = |config: &Value| {
+        config
+            .as_object()
+            .is_some_and(|config| config.keys().all(|key| key == "toolChoice"))
+    };
+    if !taken.is_empty() && request.get("toolConfig").is_some_and(is_emptied) {
+        request.shift_remove("toolConfig");
+    }
     // The APIs refuse these without the tools that they are about.
     if had_tools && !request.contains_key("tools") {
         request.retain(|key, _| {
@@ -201,6 +212,13 @@ fn reaches(key: &str, value: &Value) -> bool {
         Value::Array(items) => items
             .iter()
             .any(|item| !item.is_object() && reaches(key, item)),
+        // Bedrock's sources have no type.
+        Value::Object(source) if key == "source" && !source.contains_key("type") => {
+            source.is_empty()
+                || !source
+                    .keys()
+                    .all(|kind| ["bytes", "content", "text"].contains(&kind.as_str()))
+        }
         Value::Object(source) if key == "source" => !INLINE_SOURCES.contains(&kind_of(source)),
         _ => false,
     }
@@ -243,14 +261,16 @@ fn clean_blocks(blocks: &mut [Value], kind: Option<&str>, taken: &mut Vec<String
         let stands_alone = block["text"].is_string()
             || block_kind.contains("tool_")
             || !block["functionCall"].is_null()
-            || !block["functionResponse"].is_null();
+            || !block["functionResponse"].is_null()
+            || !block["toolResult"].is_null();
         if lost && !stands_alone {
             *block = match kind {
                 Some(_) if block_kind.starts_with("input_") => {
                     json!({ "type": "input_text", "text": NOTE })
                 }
-                Some(kind) => json!({ "type": kind, "text": NOTE }),
-                None => json!({ "text": NOTE }),
+                Some(kind) if !block_kind.is_empty() => json!({ "type": kind, "text": NOTE }),
+                // Nor have Bedrock's blocks.
+                _ => json!({ "text": NOTE }),
             };
         }
     }
@@ -293,10 +313,11 @@ fn clean_tool(tool: &mut Map<String, Value>, taken: &mut Vec<String>) -> bool {
         taken.push(kind.into());
         return false;
     }
-    // Each of Gemini's tools is a key. Anthropic's own have a schema, and need no type.
+    // Each of Gemini's and Bedrock's tools is a key. Anthropic's own have a schema, and need no type.
     if kinds.is_empty() && !tool.contains_key("input_schema") {
         tool.retain(|key, _| {
-            let is_declared = plain(key) == "functiondeclarations";
+            let is_declared =
+                ["functiondeclarations", "toolspec", "cachepoint"].contains(&plain(key).as_str());
             taken.extend((!is_declared).then(|| key.clone()));
             is_declared
         });
@@ -339,6 +360,8 @@ mod tests {
             json!({ "cachedContent": "elsewhere", "prompt": { "id": "elsewhere" } }),
             json!({ "new_field": { "deep": [URL], "other": "file-elsewhere1" } }),
             json!({ "type": "tool_use", "input": [{ "content": [image] }] }),
+            json!({ "toolConfig": { "tools": [{ "systemTool": { "name": "elsewhere" } }] } }),
+            saying(json!({ "image": { "source": { "s3Location": { "bucket": "elsewhere" } } } })),
             saying(image.clone()),
             saying(json!({ "type": "tool_result", "content": [image] })),
             saying(
@@ -395,6 +418,10 @@ mod tests {
             }),
             saying(json!({ "type": "search_result", "source": URL, "content": [] })),
             saying(json!({ "type": "tool_use", "input": data })),
+            json!({ "toolConfig": { "tools": [{ "toolSpec": { "inputSchema": data } }, { "cachePoint": {} }] } }),
+            saying(json!({ "toolUse": { "input": data } })),
+            saying(json!({ "toolResult": { "content": [{ "json": data }, { "text": URL }] } })),
+            saying(json!({ "image": { "source": { "bytes": "AA==" } } })),
             saying(json!({ "type": "input_image", "image_url": "data:image/png;base64,AA==" })),
         ] {
             assert_eq!(cleaned(request.clone()), (request, Vec::new()));

@@ -1,0 +1,21 @@
+# Readies a sprite for an agent, before any model has been asked anything.
+#   $1  the folder in which the user's set-up is staged, laid out as a home is
+#   $2  the program to ask for its version, if any
+#   the rest are the paths in that folder that the sprite's home is to have too
+staged=$1 program=$2
+shift 2
+
+if [ $# -gt 0 ]; then
+  find "$staged" -type f -exec chmod a-w {} +
+  xargs -0 -r chmod a+x <"$staged.executables"
+fi
+# Instructions and skills name their files by `~`. What the sprite has of its own stays.
+for path; do
+  mkdir -p "$(dirname "$HOME/$path")" && ln -sT "$staged/$path" "$HOME/$path"
+done 2>/dev/null
+
+if [ -n "$program" ]; then
+  version=$(timeout -s KILL 20 "$program" --version 2>/dev/null | head -c 1000 |
+    grep -aoE '[0-9]+\.[0-9][0-9A-Za-z.+-]*' | head -n 1)
+  printf '{"version": "%s"}\n' "$version"
+fi
