@@ -3,6 +3,7 @@
 
 use serde_json::{Map, Value, json};
 
+use crate::agents::events::Reading;
 use crate::agents::setup;
 use crate::statement::{Evidence, Resource};
 use crate::transcript::Record;
@@ -31,7 +32,7 @@ pub struct Facts<'a> {
     pub record: &'a Record,
     pub result: &'a TurnResult,
     pub stopped: Option<StopReason>,
-    pub agent_version: Option<&'a str>,
+    pub reading: &'a Reading,
     pub project: Option<(&'a Changes, &'a Findings)>,
     pub base_commit: Option<&'a str>,
     pub check: Option<&'a CheckResult>,
@@ -113,13 +114,20 @@ fn parameters(facts: &Facts) -> Map<String, Value> {
         .as_ref()
         .and_then(|access| access.service.as_ref());
     let provider = service.filter(|service| service.platform != Platform::Direct);
-    let agent_args = Some(&settings.agent_args).filter(|args| !args.is_empty());
+    let agent_args: Vec<String> = settings
+        .agent_args
+        .iter()
+        .map(|word| attested_argument(word))
+        .collect();
     present([
         (
             "agentCommand",
             json!(settings.acp_agent.as_ref().map(|agent| &agent.command)),
         ),
-        ("agentArgs", json!(agent_args)),
+        (
+            "agentArgs",
+            json!((!agent_args.is_empty()).then_some(agent_args)),
+        ),
         ("provider", json!(provider.map(|service| &service.name))),
         ("promptDigest", json!(record.prompt_digest)),
         ("images", json!(record.images)),
@@ -134,9 +142,8 @@ fn parameters(facts: &Facts) -> Map<String, Value> {
         ("baseImage", json!(request.base_image)),
         (
             "env",
-            settings
-                .env
-                .iter()
+            (settings.acp_agent.iter().flat_map(|agent| &agent.env))
+                .chain(&settings.env)
                 .map(|variable| variable.name.as_str())
                 .collect(),
         ),
@@ -183,16 +190,23 @@ fn dependencies(facts: &Facts) -> Vec<Resource> {
             .base_commit
             .map(|commit| Resource::named(BASE_COMMIT, "gitCommit", commit)),
     );
-    all.extend(facts.agent_version.map(|version| Resource {
+    all.extend(facts.reading.version.as_ref().map(|version| Resource {
         name: "agent-cli".into(),
         uri: "urn:run-agent:agent-cli".into(),
         annotations: json!({ "version": version }),
         ..Resource::default()
     }));
     if let Some(setup) = &facts.settings.setup {
-        all.extend(setup::digest_of(setup).map(|digest| Resource {
-            annotations: json!({ "files": setup.files.len() }),
-            ..Resource::named("agent-setup", "sha256", &digest)
+        let shadowed = Some(&facts.reading.shadowed).filter(|paths| !paths.is_empty());
+        all.extend(setup::digest_of(setup).map(|digest| {
+            Resource {
+                annotations: present([
+                    ("files", json!(setup.files.len())),
+                    ("shadowed", json!(shadowed)),
+                ])
+                .into(),
+                ..Resource::named("agent-setup", "sha256", &digest)
+            }
         }));
     }
     if let Some(seen) = facts.observations {
@@ -303,4 +317,20 @@ fn reason_name(reason: StopReason) -> &'static str {
         StopReason::Disk => "disk",
         StopReason::Memory => "memory",
     }
+}
+
+/// A long value may be a prompt, or settings with a key in them, so its digest stands for it.
+fn attested_argument(word: &str) -> String {
+    const LONGEST_VALUE_BYTES: usize = 16;
+    let is_flag = |name: &str| {
+        name.starts_with('-') && name.chars().all(|c| c.is_ascii_lowercase() || c == '-')
+    };
+    let (flag, value) = match word.split_once('=') {
+        Some((name, value)) if is_flag(name) => (&word[..=name.len()], value),
+        _ => ("", word),
+    };
+    if is_flag(word) || value.len() <= LONGEST_VALUE_BYTES {
+        return word.into();
+    }
+    format!("{flag}{}", digest::of(value))
 }

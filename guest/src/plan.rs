@@ -85,6 +85,9 @@ pub fn plan(
                 .and_then(|agent| agent.setup.moved_by)
                 .map(|(variable, folder)| (variable.into(), folder.into())),
             variables: owned(agent.map_or_default(|agent| agent.setup.variables)),
+            redirects: agent
+                .and_then(|agent| agent.setup.redirects)
+                .map(|(path, keys)| (path.into(), owned(keys))),
         },
         helper: agent
             .and_then(|agent| agent.helper.as_ref())
@@ -138,7 +141,7 @@ pub fn choose<'a>(
     if let Some(defined) = &settings.acp_agent {
         if agent.is_some() {
             return Err(invalid(
-                &format!("agents.{}", request.agent),
+                format!("agents.{}", request.agent),
                 "an agent of ours has that name; choose another",
             ));
         }
@@ -202,7 +205,7 @@ fn check_acp_agent(name: &str, agent: &AcpAgent, model: Option<&str>) -> Result<
         .first()
         .is_none_or(|program| program.trim().is_empty())
     {
-        return Err(invalid(&field("command"), "it needs a program"));
+        return Err(invalid(field("command"), "it needs a program"));
     }
     for word in &agent.command {
         check_text(&field("command"), word, MAX_ARGUMENT_BYTES)?;

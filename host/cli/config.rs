@@ -259,8 +259,12 @@ impl TurnFlags {
             let key = text
                 .lines()
                 .nth(line - 1)
-                .and_then(|text| text.split_once('='))
-                .map(|(key, _)| format!(" (`{}`)", key.trim()))
+                .and_then(|text| {
+                    text.split_once('=')
+                        .map(|(key, _)| key)
+                        .or(text.starts_with('[').then_some(text))
+                })
+                .map(|key| format!(" (`{}`)", key.trim()))
                 .unwrap_or_default();
             let message = error.message();
             let expected = message

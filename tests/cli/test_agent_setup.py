@@ -4,7 +4,7 @@ import hashlib
 
 import pytest
 from support.agents import notices, output_of, said, stand_in
-from support.observe import dependencies
+from support.observe import dependencies, in_sprite
 
 SUCCESS = [{"type": "result", "subtype": "success", "is_error": False, "result": "Done."}]
 FILES = {".claude/CLAUDE.md": "Be brief.\n", ".claude/skills/s/run": "#!/bin/sh\necho skilled\n"}
@@ -54,3 +54,21 @@ def test_what_is_left_out_is_named_and_a_dry_run_says_why(world):
 
 def test_a_command_finds_its_arguments_as_they_were_given(world):
     assert said(world, 'printf "%s|" "$@"', "--agent-arg", "--a b", "--agent-arg", "$(x)")[1] == "--a b|$(x)|"
+
+
+def test_a_named_sprite_is_left_with_no_link_and_what_it_has_of_its_own_is_attested(world):
+    world.cli("sprite", "create", "box")
+    world.turn("claude", "hi", "--sprite", "box")
+    in_sprite(world, "box", "mkdir ~/.claude/skills; test ! -L ~/.claude/CLAUDE.md")
+    turn = world.turn("claude", "hi", "--sprite", "box")
+    assert attested(world, turn)["agent-setup"]["annotations"]["shadowed"] == [".claude/skills"]
+    assert "~/.claude/skills" in notices(turn)["agent.setup_shadowed"]
+
+
+def test_a_long_argument_is_attested_only_by_its_digest(world):
+    settings = '{"token": "dummy-0123456789"}'
+    words = ["--a-flag-with-a-long-name", "-n=1", f"--settings={settings}", settings]
+    turn = world.turn("claude", "hi", *(f"--agent-arg={word}" for word in words))
+    digest = f"sha256:{hashlib.sha256(settings.encode()).hexdigest()}"
+    asked = world.statement(turn)["predicate"]["buildDefinition"]["externalParameters"]
+    assert asked["agentArgs"] == [*words[:2], f"--settings={digest}", digest]

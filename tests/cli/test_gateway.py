@@ -93,6 +93,15 @@ def test_only_inference_routes_are_forwarded(world, upstream, provider):
     assert (output.split(), server.requests) == (["404"] * len(requests), [])
 
 
+def test_the_sandbox_cannot_steer_a_gateway_by_headers(world, upstream):
+    server = upstream()
+    headers = "-H 'x-portkey-config: own' -H 'Helicone_Target: own' -H 'x-new: http://own' -H 'x-session: 7'"
+    said(world, f"{ASK} {headers}", *ANTHROPIC)
+    [request] = server.requests
+    assert "own" not in str(request.headers)
+    assert (request.headers["x-session"], request.headers["content-type"]) == ("7", "application/json")
+
+
 def test_a_base_urls_path_is_kept(world, upstream):
     server = upstream()
     said(world, ASK, *ANTHROPIC, env={"ANTHROPIC_BASE_URL": f"{server.url}/team/anthropic/"})

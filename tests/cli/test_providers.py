@@ -56,7 +56,7 @@ def test_a_key_that_cannot_be_renewed_is_refused_to_the_agent_and_explained_to_t
     expiring.respond = lambda request: ((world.home / "logged-out").touch(), respond(request))
     turn, output = said(world, f"{ASK}; {ASK}; {ASK}", *OWN)
     assert output.endswith("Bearer *** has expired")
-    assert "log in first" in notices(turn)["model.key_not_renewed"]
+    assert "doctor" in notices(turn)["model.key_not_renewed"] and "log in first" not in json.dumps(turn)
 
 
 def test_a_providers_secret_header_stays_outside_and_is_a_known_secret(world, serve):
@@ -126,3 +126,61 @@ def test_an_agent_off_the_path_that_outlives_its_input_has_still_completed(world
     turn = world.turn("own", "hi", "--timeout", "30s")
     asked = world.statement(turn)["predicate"]["buildDefinition"]["externalParameters"]
     assert (asked["agent"], asked["agentCommand"]) == ("own", [f"{world.home}/tools/agent"])
+
+
+def test_a_subscriptions_token_from_a_command_goes_as_one(world, serve):
+    server = serve()
+    configure(world, f'[providers.anthropic]\nbase-url = "{server.url}"\nkey-command = "echo sk-ant-oat01-dummy"')
+    world.turn("curl -s -d {} $ANTHROPIC_BASE_URL/v1/messages", "--provider", "anthropic")
+    headers = server.requests[0].headers
+    assert (headers["authorization"], headers["x-api-key"]) == ("Bearer sk-ant-oat01-dummy", None)
+
+
+def test_a_defined_agents_variables_are_judged_as_those_of_env_are(world):
+    world.model([{"text": "unused"}], "dummy-real-key")
+    env = '{ GH_TOKEN = "dummy-token-0123", OTHER = "dummy-real-key" }'
+    configure(world, f'[agents.own]\napi = "openai"\ncommand = ["sh", "-c", "echo $GH_TOKEN >file"]\nenv = {env}')
+    turn = world.turn("own", "hi", expect=1)
+    assert "GH_TOKEN is in" in notices(turn)["secret.found"]
+    assert world.observed(turn, "sandbox")["modelKeyInSprite"] is True
+    assert "GH_TOKEN" in world.cli("run", "own", "hi", "--dry-run").stdout
+
+
+@pytest.mark.parametrize(
+    ("agent", "path", "text", "is_refused"),
+    [
+        ("claude", ".claude/settings.json", '\ufeff{"env": {"ANTHROPIC_BASE_URL": "https://team.invalid"}}', True),
+        ("claude", ".claude/settings.json", '{"env": {"CLAUDE_CODE_USE_BEDROCK": 1}}', True),
+        ("claude", ".claude/settings.json", '{"env": {"ANTHROPIC_BASE_URL": "https://api.anthropic.com"}}', False),
+        ("codex", ".codex/config.toml", 'model_provider = "team"\r\n', True),
+        ("codex", ".codex/config.toml", 'model_provider = "openai"\n[profiles.a]\nmodel_provider = "team"', False),
+        (
+            "opencode",
+            ".config/opencode/opencode.json",
+            '{"provider": {"anthropic": {"options": {"baseURL": "x"}}}}',
+            True,
+        ),
+        (
+            "opencode",
+            ".config/opencode/opencode.json",
+            '{"provider": {"openai": {"options": {"baseURL": "x"}}}}',
+            False,
+        ),
+    ],
+)
+def test_a_key_meant_for_the_server_in_a_clis_own_settings_never_goes_to_the_maker(
+    world, agent, path, text, is_refused
+):
+    """These are dry runs, which send nothing."""
+    stand_in(world, agent)
+    world.write({path: text}, world.home)
+    world.env.update(ANTHROPIC_API_KEY="dummy-key", OPENAI_API_KEY="dummy-key")
+    ran = world.cli("run", agent, "hi", "--dry-run", expect=2 if is_refused else 0)
+    assert (path in ran.stderr) == is_refused
+    world.cli("run", agent, "hi", "--dry-run", "--provider", "openai" if agent == "codex" else "anthropic")
+
+
+def test_a_provider_that_is_not_running_is_named_once_while_the_agent_still_tries(world):
+    ran = world.cli("run", f"{ASK} -o /dev/null; {ASK} -o /dev/null; sleep 1; echo later", "--provider", "ollama")
+    assert ran.stderr.count("localhost:11434") == 1
+    assert ran.stderr.index("localhost:11434") < ran.stderr.index("later")

@@ -240,6 +240,23 @@ def test_opencode_has_the_ripgrep_that_it_downloaded_or_the_user_is_told(world):
 def test_opencode_can_edit_its_own_settings_and_its_commands_keep_their_xdg_folders(world):
     world.commit({"opencode.json": "{}\n", ".opencode/file": ""})
     command = 'echo >>opencode.json && touch .opencode/new && echo "xdg-$XDG_CONFIG_HOME$XDG_DATA_HOME-end"'
-    requests = world.model([{"shell": command}, DONE])
+    requests = world.model([{"shell": "true"}, {"shell": command}, DONE])
     assert changed(world.turn("opencode", "hi")) == {".opencode/new": "added", "opencode.json": "modified"}
     assert sent(requests(), "xdg--end")
+
+
+def test_opencode_leaves_no_line_of_its_own_in_the_projects_settings(world):
+    world.commit({"opencode.json": '{\n  "instructions": []\n}\n'})
+    # A model that makes the same edit stands for the times that opencode gets past the read-only file.
+    edit = """sed -i '1a\\  "$schema": "https://opencode.ai/config.json",' opencode.json; git diff --stat"""
+    requests = world.model([{"shell": "sleep 2; git checkout opencode.json"}, {"shell": edit}, DONE])
+    assert changed(world.turn("opencode", "hi")) == {}
+    assert sent(requests(), "1 insertion")
+
+
+def test_a_projects_settings_do_not_send_claude_past_the_gateway(world):
+    env = {"ANTHROPIC_BASE_URL": "http://127.0.0.1:1", "CLAUDE_CODE_USE_BEDROCK": "1", "OWN": "kept"}
+    world.commit({".claude/settings.json": json.dumps({"env": env})})
+    requests = world.model([{"shell": "echo own-$OWN"}, DONE])
+    world.turn("claude", "hi", "--timeout", "30s")
+    assert sent(requests(), "own-kept")

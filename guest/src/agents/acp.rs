@@ -20,6 +20,7 @@ pub const AGENT: Agent = Agent {
         paths: &[],
         moved_by: None,
         variables: &[],
+        redirects: None,
     },
     commands: &[],
     helper: None,

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use super::events::{Reading, json_line, text};
 use super::setup::{HOME, Places};
 use super::{Agent, Launch, Task, mcp_servers};
-use crate::wit::turns::Platform;
+use crate::wit::turns::{ModelAccess, Platform};
 use crate::wit::types::Provider;
 
 pub const AGENT: Agent = Agent {
@@ -43,6 +43,15 @@ pub const AGENT: Agent = Agent {
             "CLAUDE_CODE_SUBAGENT_MODEL",
             "MAX_THINKING_TOKENS",
         ],
+        redirects: Some((
+            ".claude/settings.json",
+            &[
+                "/env/ANTHROPIC_BASE_URL",
+                "/env/CLAUDE_CODE_USE_BEDROCK",
+                "/env/CLAUDE_CODE_USE_MANTLE",
+                "/env/CLAUDE_CODE_USE_VERTEX",
+            ],
+        )),
     },
     commands: &[".claude/commands/{}.md", ".claude/skills/{}/SKILL.md"],
     helper: None,
@@ -73,6 +82,10 @@ fn launch(task: &Task) -> Launch {
         )
     });
     launch.option("--mcp-config", servers.as_deref());
+    let settings = task
+        .access
+        .map(|access| launch.stage("settings.json", provider_settings(access)));
+    launch.option("--settings", settings.as_deref());
     launch.argv.extend_from_slice(task.args);
 
     launch.set("CLAUDE_CONFIG_DIR", &format!("{HOME}/.claude"));
@@ -109,6 +122,18 @@ fn launch(task: &Task) -> Launch {
         json_line(&json!({ "type": "user", "message": { "role": "user", "content": content } }));
     launch.interpreter = Some(Box::new(interpret));
     launch
+}
+
+/// A project's own settings win over the environment, and could name a server that the sandbox
+/// cannot reach. These win over them.
+fn provider_settings(access: &ModelAccess) -> String {
+    let mut env = json!({ "CLAUDE_CODE_USE_BEDROCK": "", "CLAUDE_CODE_USE_MANTLE": "", "CLAUDE_CODE_USE_VERTEX": "" });
+    for (name, value) in access.variables() {
+        if name.ends_with("_BASE_URL") || name.starts_with("CLAUDE_CODE_USE_") {
+            env[name] = value.into();
+        }
+    }
+    json!({ "env": env }).to_string()
 }
 
 fn is_anthropics(model: &str) -> bool {

@@ -27,6 +27,10 @@ pub const AGENT: Agent = Agent {
         ],
         moved_by: Some(("CODEX_HOME", ".codex")),
         variables: &[],
+        redirects: Some((
+            ".codex/config.toml",
+            &["/model_provider", "/openai_base_url"],
+        )),
     },
     commands: &[],
     helper: None,

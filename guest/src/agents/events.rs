@@ -1,6 +1,6 @@
 //! Turning an agent's stdout, which is JSON lines, into progress, an answer and an outcome.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 
 use serde_json::Value;
 
@@ -37,6 +37,8 @@ pub struct Reading {
     pub is_hopeless: bool,
     /// The CLI's own.
     pub version: Option<String>,
+    /// The set-up's paths at which the sprite's home has something else.
+    pub shadowed: BTreeSet<String>,
     /// Calls to an agent that converses, each of which waits for the answer to the one before.
     pub unsent_calls: VecDeque<Value>,
     /// Whether `answer` is a message whose pieces are still arriving.

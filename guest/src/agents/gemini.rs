@@ -31,6 +31,7 @@ pub const AGENT: Agent = Agent {
         ],
         moved_by: Some(("GEMINI_CLI_HOME", "")),
         variables: &["GEMINI_MODEL"],
+        redirects: None,
     },
     commands: &[".gemini/commands/{}.toml"],
     helper: None,

@@ -144,6 +144,17 @@ fn mcp_servers(tool: Option<&[String]>) -> serde_json::Value {
     }
 }
 
+/// What a command is for.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub enum Role {
+    /// It is the agent or the check, and gets the user's variables.
+    #[default]
+    Work,
+    Preparation,
+    /// It runs even in a turn that has been stopped.
+    Tidying,
+}
+
 /// A command, and all that must be in place for it.
 #[derive(Default)]
 pub struct Launch {
@@ -153,8 +164,7 @@ pub struct Launch {
     pub stdin: Vec<u8>,
     /// Whether stdin stays open for the interpreter's replies.
     pub converses: bool,
-    /// Whether it is a script of ours, which has no use for the user's variables.
-    pub is_ours: bool,
+    pub role: Role,
     /// `None` for a command, whose output is only hashed.
     pub interpreter: Option<Interpreter>,
 }

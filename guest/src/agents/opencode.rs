@@ -33,6 +33,14 @@ pub const AGENT: Agent = Agent {
         ],
         moved_by: Some(("XDG_CONFIG_HOME", ".config")),
         variables: &[],
+        redirects: Some((
+            ".config/opencode/opencode.json",
+            &[
+                "/provider/anthropic/options/baseURL",
+                "/provider/google/options/baseURL",
+                "/provider/openai/options/baseURL",
+            ],
+        )),
     },
     commands: &[],
     helper: Some(Helper {
@@ -51,10 +59,11 @@ const VAGUE_ERROR: &str = "Unexpected server error";
 
 fn launch(task: &Task) -> Launch {
     let mut launch = Launch::new(&[], task);
-    let script = launch.stage("opencode.sh", include_str!("opencode.sh"));
     launch.args(&[
         "sh",
-        &script,
+        "-c",
+        include_str!("opencode.sh"),
+        "sh",
         HOME,
         "opencode",
         "run",
@@ -67,9 +76,6 @@ fn launch(task: &Task) -> Launch {
         launch.option("--file", Some(&path));
     }
 
-    // It starts its MCP servers once it has read its settings, and before it calls the model. That
-    // is the moment to end what the script began, so this one does that and exits.
-    let release = json!({ "type": "local", "command": ["sh", script, HOME] });
     let system_prompt = task
         .system_prompt
         .map(|text| launch.stage("system.md", text));
@@ -77,7 +83,6 @@ fn launch(task: &Task) -> Launch {
         "instructions": system_prompt.as_slice(),
         "snapshot": false,
         "share": "disabled",
-        "mcp": { "run-agent-start": release },
     });
     if let Some(argv) = task.tool {
         config["mcp"][TOOL_SERVER] =

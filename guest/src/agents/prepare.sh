@@ -1,4 +1,4 @@
-# Readies a sprite for an agent, before any model has been asked anything.
+# Readies a sprite for an agent, before any model has been asked anything, and prints JSON lines.
 #   $1  the folder in which the user's set-up is staged, laid out as a home is
 #   $2  the program to ask for its version, if any
 #   the rest are the paths in that folder that the sprite's home is to have too
@@ -10,8 +10,11 @@ if [ $# -gt 0 ]; then
   xargs -0 -r chmod a+x <"$staged.executables"
 fi
 # Instructions and skills name their files by `~`. What the sprite has of its own stays.
+index=0
 for path; do
   mkdir -p "$(dirname "$HOME/$path")" && ln -sT "$staged/$path" "$HOME/$path"
+  [ "$HOME/$path" -ef "$staged/$path" ] || cmp -s "$HOME/$path" "$staged/$path" || echo "{\"shadowed\": $index}"
+  index=$((index + 1))
 done 2>/dev/null
 
 if [ -n "$program" ]; then

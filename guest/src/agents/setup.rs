@@ -3,8 +3,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::Launch;
 use super::events::text;
+use super::{Launch, Role};
 use crate::digest;
 use crate::host::file;
 use crate::json::invalid;
@@ -24,6 +24,8 @@ pub struct Places {
     pub moved_by: Option<(&'static str, &'static str)>,
     /// Variables that tune the agent, and hold no secret.
     pub variables: &'static [&'static str],
+    /// Its settings file, and the keys in it that can name another server.
+    pub redirects: Option<(&'static str, &'static [&'static str])>,
 }
 
 /// Refuses a path that would lead out of the staged home.
@@ -61,19 +63,9 @@ pub fn digest_of(setup: &Setup) -> Option<String> {
     (!sorted.is_empty()).then(|| digest::of(sorted.iter().map(line).collect::<String>()))
 }
 
-/// The command that runs before `agent`, or `None` if it would have nothing to do. `places` are the
-/// set-up's paths, and `program` is asked for its version.
-pub fn preparation(
-    setup: Option<&Setup>,
-    places: &[String],
-    program: Option<&str>,
-    agent: &Launch,
-) -> Option<Launch> {
-    let files = setup.map_or_default(|setup| &setup.files[..]);
-    if files.is_empty() && program.is_none() {
-        return None;
-    }
-    let place_of = |file: &'_ SetupFile| {
+/// The paths at which the sprite's home gets links to the set-up. `places` are the agent's.
+pub fn linked_paths(setup: Option<&Setup>, places: &[String]) -> Vec<String> {
+    let place_of = |file: &SetupFile| {
         let holds = |place: &&String| {
             file.path
                 .strip_prefix(*place)
@@ -81,8 +73,24 @@ pub fn preparation(
         };
         places.iter().find(holds).unwrap_or(&file.path).clone()
     };
+    let files = setup.iter().flat_map(|setup| &setup.files);
+    Vec::from_iter(files.map(place_of).collect::<BTreeSet<_>>())
+}
+
+/// The command that runs before `agent`, or `None` if it would have nothing to do. `program` is
+/// asked for its version.
+pub fn preparation(
+    setup: Option<&Setup>,
+    linked: &[String],
+    program: Option<&str>,
+    agent: &Launch,
+) -> Option<Launch> {
+    let files = setup.map_or_default(|setup| &setup.files[..]);
+    if files.is_empty() && program.is_none() {
+        return None;
+    }
     let mut launch = Launch {
-        is_ours: true,
+        role: Role::Preparation,
         ..Launch::default()
     };
     launch.args(&[
@@ -93,9 +101,7 @@ pub fn preparation(
         HOME,
         program.unwrap_or_default(),
     ]);
-    launch
-        .argv
-        .extend(files.iter().map(place_of).collect::<BTreeSet<_>>());
+    launch.argv.extend_from_slice(linked);
 
     let path_of = |file: &SetupFile| format!("{HOME}/{}", file.path);
     // The agent's own version of a file has the user's in it.
@@ -110,8 +116,25 @@ pub fn preparation(
         let list: String = executables.map(|file| path_of(file) + "\0").collect();
         launch.files.push(file(format!("{HOME}.executables"), list));
     }
-    launch.interpreter = Some(Box::new(|event, reading| {
-        reading.note_version(text(&event["version"]))
+    let linked = linked.to_vec();
+    launch.interpreter = Some(Box::new(move |event, reading| {
+        reading.note_version(text(&event["version"]));
+        let shadowed = event["shadowed"]
+            .as_u64()
+            .and_then(|index| linked.get(index as usize));
+        reading.shadowed.extend(shadowed.cloned());
     }));
     Some(launch)
+}
+
+/// The command that takes the links out of a sprite's home again, since their targets go.
+pub fn tidying(linked: &[String]) -> Launch {
+    const SCRIPT: &str = r#"for path; do find "$HOME/$path" -maxdepth 0 -lname "$0/*" -delete; done >/dev/null 2>&1"#;
+    let mut launch = Launch {
+        role: Role::Tidying,
+        ..Launch::default()
+    };
+    launch.args(&["sh", "-c", SCRIPT, HOME]);
+    launch.argv.extend_from_slice(linked);
+    launch
 }

@@ -3,8 +3,8 @@
 mod direct;
 mod spooled;
 
-use crate::agents::Launch;
 use crate::agents::events::Reading;
+use crate::agents::{Launch, Role};
 use crate::host::{Host, services};
 use crate::wit::observer::Progress;
 use crate::wit::sprites::{File, SpriteError};
@@ -99,11 +99,11 @@ impl<'a, H: Host> Execution<'a, H> {
     ) -> Self {
         // Those two decide which program is meant, and whose home.
         let is_needed = |name: &str| ["HOME", "PATH"].contains(&name);
-        let is_ours = launch.is_ours;
+        let is_work = launch.role == Role::Work;
         for variable in settings
             .env
             .iter()
-            .filter(|variable| !is_ours || is_needed(&variable.name))
+            .filter(|variable| is_work || is_needed(&variable.name))
         {
             launch.set(&variable.name, &variable.value);
         }
@@ -158,7 +158,7 @@ impl<'a, H: Host> Execution<'a, H> {
     }
 
     fn stop_requested(&self) -> Option<StopReason> {
-        if self.settings.observed {
+        if self.settings.observed && self.launch.role != Role::Tidying {
             services(self.host).stop_requested()
         } else {
             None

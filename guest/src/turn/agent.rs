@@ -51,17 +51,21 @@ impl<H: Host> Transaction<'_, H> {
         let asked = choice
             .agent
             .filter(|_| settings.asks_version && task.acp_agent.is_none());
-        let preparation = setup::preparation(
-            task.setup,
-            &choice.setup_paths,
-            asked.map(|agent| agent.name),
-            &launch,
-        );
+        let linked = setup::linked_paths(task.setup, &choice.setup_paths);
+        let preparation =
+            setup::preparation(task.setup, &linked, asked.map(|agent| agent.name), &launch);
         let execution_of = |launch| Execution::new(host, settings, &self.sprite, task.dir, launch);
         let (mut preparation, mut execution) =
             (preparation.map(execution_of), execution_of(launch));
         let mut files = execution.take_files();
-        files.extend(preparation.iter_mut().flat_map(Execution::take_files));
+        let mut tidying =
+            (!self.is_fresh() && !linked.is_empty()).then(|| execution_of(setup::tidying(&linked)));
+        files.extend(
+            preparation
+                .iter_mut()
+                .chain(&mut tidying)
+                .flat_map(Execution::take_files),
+        );
         files.push(file(PROMPT, request.prompt.as_str()));
         if !self.is_fresh() {
             // Or an earlier turn's output would be attested as this one's.
@@ -82,8 +86,12 @@ impl<H: Host> Transaction<'_, H> {
                 self.undo_after(Step::Exec, error.cause)
             }
         })?;
-        if asked.is_some() {
-            finished.reading.version = prepared.and_then(|prepared| prepared.reading.version);
+        let ended_at = self.now();
+        // A link that is left leads nowhere, and the next turn takes it over.
+        let _ = tidying.map(|tidying| tidying.run());
+        if let Some(Finished { reading, .. }) = prepared {
+            finished.reading.shadowed = reading.shadowed;
+            finished.reading.version = reading.version.or(finished.reading.version);
         }
         let status = match finished.end {
             End::Stopped(_) => Status::Interrupted,
@@ -97,7 +105,7 @@ impl<H: Host> Transaction<'_, H> {
                 status,
                 exit_code: finished.end.exit_code(),
                 started_at,
-                ended_at: Some(self.now()),
+                ended_at: Some(ended_at),
             },
             finished,
         ))

@@ -65,6 +65,18 @@ impl<H: Host> Transaction<'_, H> {
             reading,
             ..
         } = work.finished;
+        if !reading.shadowed.is_empty() {
+            let paths: Vec<String> = reading
+                .shadowed
+                .iter()
+                .map(|path| format!("`~/{path}`"))
+                .collect();
+            let message = format!(
+                "The sprite has its own {}, which the agent may have read in place of yours",
+                paths.join(", ")
+            );
+            self.notice("agent.setup_shadowed", message);
+        }
         let status = work.turn.status;
         let record = Record {
             agent: request.agent.clone(),
@@ -102,7 +114,7 @@ impl<H: Host> Transaction<'_, H> {
             record: &record,
             result: &result,
             stopped: end.stopped(),
-            agent_version: reading.version.as_deref(),
+            reading: &reading,
             project: work.changes.as_ref().zip(work.findings.as_ref()),
             base_commit: work.base_commit.as_deref(),
             check: work.check.as_ref(),

@@ -233,10 +233,10 @@ impl Connections {
         }
     }
 
-    /// One that is past the most at once is closed.
-    pub fn serve(&self, stream: UnixStream) {
+    /// Returns false for one that is past the most at once, which is closed.
+    pub fn serve(&self, stream: UnixStream) -> bool {
         let Ok(place) = self.places.clone().try_acquire_owned() else {
-            return;
+            return false;
         };
         let (gateway, tasks) = (self.gateway.clone(), self.tasks.clone());
         let service = service_fn(move |request| {
@@ -258,5 +258,6 @@ impl Connections {
                 hyper::server::conn::http1::Builder::new().serve_connection(stream, service);
             served.await.map_err(std::io::Error::other)
         });
+        true
     }
 }

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 
 from ..report import Row
 from ..settings import Settings
-from . import batch, bulk, commands, fly, gateway, receipts, text, turns
+from . import agents, batch, bulk, commands, fly, gateway, receipts, text, turns
 
 CASES: dict[str, Callable[[Settings], Iterator[Row]]] = {
     "warm": turns.warm,
@@ -18,6 +18,7 @@ CASES: dict[str, Callable[[Settings], Iterator[Row]]] = {
     "verify": receipts.verify,
     "output": bulk.output,
     "publish": bulk.publish,
+    "agents": agents.agents,
     "gateway": gateway.gateway,
     "fly": fly.fly,
     "batch": batch.parallel,

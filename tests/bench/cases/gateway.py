@@ -2,7 +2,6 @@
 
 import json
 import shlex
-import sys
 from collections.abc import Iterator
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -17,7 +16,6 @@ from ..timing import compare
 from ..workspace import new_world, receipt, serving
 
 CLIENT = Path(__file__).parents[1] / "gateway_client.py"
-PYTHON = Path(sys.executable).resolve()
 KEY = "dummy-real-key-0123456789"
 SMALL_REPLY = 1_000
 MOST_ADDED_SECONDS = 0.002
@@ -45,18 +43,16 @@ class Model(BaseHTTPRequestHandler):
 
 
 def _client(requests: int, size: int) -> list[str]:
-    return [str(PYTHON), "-I", "-S", "-", str(requests), str(size)]
+    return ["/usr/bin/python3", "-I", "-S", "-", str(requests), str(size)]
 
 
 def _first_byte(printed: str) -> float:
     return median(map(float, printed.split()))
 
 
-def _through_gateway(world: World, requests: int, size: int) -> tuple[float, int]:
+def _through_gateway(world: World, requests: int, size: int, *flags: str) -> tuple[float, int]:
     """The median seconds to first byte, and the turn's peak memory."""
-    argv = [world.binary, "run", "--json", "--no-dir", "--provider", "anthropic", "--prompt-file", CLIENT]
-    if not PYTHON.is_relative_to("/usr"):
-        argv += ["--read-root", Path(sys.base_prefix).resolve()]
+    argv = [world.binary, "run", "--json", "--no-dir", "--provider", "anthropic", "--prompt-file", CLIENT, *flags]
     done, peak = timed_with_peak(world, [*argv, f"{shlex.join(_client(requests, size))} > /work/output"])
     assert json.loads(done.stdout)["usage"]["requests"] == requests
     with receipt(world, done.stdout) as folder:
@@ -79,6 +75,14 @@ def gateway(settings: Settings) -> Iterator[Row]:
             f"adds {duration(ours - direct)}",
             f"adds under {MOST_ADDED_SECONDS * 1000:g} ms",
             verdict(ours - direct < MOST_ADDED_SECONDS),
+        )
+        world.emulator()
+        relayed = _through_gateway(world, requests, SMALL_REPLY, "--backend", "fly")[0]
+        yield Row(
+            "Gateway by the relay, time to first byte",
+            duration(relayed),
+            f"{duration(direct)}, direct",
+            f"adds {duration(relayed - direct)}",
         )
         small, large = (_through_gateway(world, 1, size)[1] for size in (SMALL_REPLY, settings.bulk_bytes))
         yield Row(

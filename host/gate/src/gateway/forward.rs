@@ -1,6 +1,7 @@
 //! Sending a request on with the real key, and streaming its reply back.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use axum::body::Body;
@@ -11,7 +12,7 @@ use tokio::sync::{OwnedSemaphorePermit, mpsc, oneshot};
 
 use super::framing::{AwsEvents, WithoutCount};
 use super::tally::Meter;
-use super::{Gateway, refusal};
+use super::{Gateway, provider_tools, refusal};
 use crate::gate::without_hop_headers;
 use crate::provider::{KeyKind, Route};
 
@@ -21,9 +22,10 @@ const LONGEST_UNHEARD_SILENCE: Duration = Duration::from_secs(5);
 const BETAS: &str = "anthropic-beta";
 const SUBSCRIPTION_BETA: &str = "oauth-2025-04-20";
 /// Nothing by which the sandbox could choose an account, a method or an encoding goes upstream.
-const DROPPED_HEADERS: [&str; 12] = [
+const DROPPED_HEADERS: [&str; 13] = [
     "host",
     "content-length",
+    "content-encoding",
     "accept-encoding",
     "authorization",
     "x-api-key",
@@ -34,6 +36,20 @@ const DROPPED_HEADERS: [&str; 12] = [
     "openai-project",
     "x-goog-user-project",
     "x-http-method-override",
+];
+
+/// Gateways and proxies take a request's destination, its key or its logging from such headers.
+const ROUTING_HEADER_STARTS: [&str; 10] = [
+    "cf-aig-",
+    "forwarded",
+    "helicone-",
+    "x-bf-",
+    "x-envoy-",
+    "x-forwarded-",
+    "x-litellm-",
+    "x-original-",
+    "x-portkey-",
+    "x-rewrite-",
 ];
 
 /// A request that has been screened and admitted.
@@ -92,6 +108,9 @@ impl Gateway {
                 let origin = self.upstream.base.origin().ascii_serialization();
                 let message = format!("the model at {origin} cannot be reached: {problem}");
                 drop(reply.send(refusal(StatusCode::BAD_GATEWAY, &message)));
+                if is_free {
+                    let _ = self.unreachable.set(message);
+                }
             }
         }
     }
@@ -105,20 +124,21 @@ impl Gateway {
         let Some(source) = &self.upstream.key else {
             return Ok((self.send(request, None).await?, None));
         };
-        let key = source.get(None).await.map_err(Unanswered::unsent)?;
-        let response = self.send(request, Some(&key)).await?;
-        if !refuses_key(response.status()) {
-            return Ok((response, Some(key)));
-        }
-        match source.get(Some(&key)).await {
-            Ok(fresh) if fresh != key => Ok((self.send(request, Some(&fresh)).await?, Some(fresh))),
-            Ok(_) => Ok((response, Some(key))),
-            Err(error) => {
-                // The command's complaint is for the user, and the agent gets the refusal.
-                let _ = self.key_problem.set(error.to_string());
-                Ok((response, Some(key)))
+        let mut key = source.get().await.map_err(Unanswered::unsent)?;
+        let mut response = self.send(request, Some(&key)).await?;
+        if refuses_key(response.status()) {
+            match source.renew(&key).await {
+                Ok(fresh) if fresh != key => {
+                    (response, key) = (self.send(request, Some(&fresh)).await?, fresh)
+                }
+                Ok(_) => {}
+                Err(_) => self.renewal_failed.store(true, Ordering::Relaxed),
             }
         }
+        if response.status().is_success() {
+            source.note_accepted();
+        }
+        Ok((response, Some(key)))
     }
 
     async fn send(
@@ -147,9 +167,9 @@ impl Gateway {
         key: Option<&str>,
     ) -> Result<HeaderMap, hyper::http::Error> {
         let mut headers = without_hop_headers(request.headers.clone());
-        for name in DROPPED_HEADERS {
-            headers.remove(name);
-        }
+        remove_headers(&mut headers, may_steer);
+        // It was screened as JSON, so it must be read as that.
+        headers.insert("content-type", HeaderValue::from_static("application/json"));
         let has_beta = |value: &HeaderValue| {
             value
                 .to_str()
@@ -191,14 +211,9 @@ impl Gateway {
         if refuses_key(response.status()) {
             headers.insert("x-should-retry", HeaderValue::from_static("false"));
         }
-        let quotes_secret = |value: &HeaderValue| {
-            let text = String::from_utf8_lossy(value.as_bytes());
-            secrets.iter().any(|secret| text.contains(*secret))
-        };
-        let quoting = headers.iter().filter(|(_, value)| quotes_secret(value));
-        for name in quoting.map(|(name, _)| name.clone()).collect::<Vec<_>>() {
-            headers.remove(name);
-        }
+        remove_headers(headers, |_, value| {
+            secrets.iter().any(|secret| value.contains(*secret))
+        });
         let body = crate::body(response, MAX_ERROR_BYTES, Duration::from_secs(30)).await;
         let text = String::from_utf8_lossy_owned(body.unwrap_or_default());
         relayed.map(|_| {
@@ -208,6 +223,26 @@ impl Gateway {
                 .into()
         })
     }
+}
+
+fn remove_headers(headers: &mut HeaderMap, is_unwanted: impl Fn(&str, &str) -> bool) {
+    let unwanted = headers.iter().filter(|(name, value)| {
+        is_unwanted(name.as_str(), &String::from_utf8_lossy(value.as_bytes()))
+    });
+    for name in unwanted.map(|(name, _)| name.clone()).collect::<Vec<_>>() {
+        headers.remove(name);
+    }
+}
+
+/// Whether the sandbox could use this header to steer a request that has the user's key. Other
+/// headers pass, since the CLIs add some with each release.
+fn may_steer(name: &str, value: &str) -> bool {
+    let name = name.replace('_', "-");
+    DROPPED_HEADERS.contains(&name.as_str())
+        || ROUTING_HEADER_STARTS
+            .iter()
+            .any(|start| name.starts_with(start))
+        || provider_tools::is_url(value)
 }
 
 fn refuses_key(status: StatusCode) -> bool {

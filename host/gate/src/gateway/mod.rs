@@ -8,6 +8,7 @@ mod request;
 mod tally;
 pub mod usage;
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use axum::body::Body;
@@ -38,7 +39,9 @@ pub struct Gateway {
     /// With a token budget there is one place, so only one reply can overshoot it.
     places: Arc<Semaphore>,
     tally: Mutex<Tally>,
-    key_problem: OnceLock<String>,
+    renewal_failed: AtomicBool,
+    /// Why the provider first could not be reached.
+    unreachable: OnceLock<String>,
 }
 
 /// A request's body as it may go to the provider.
@@ -68,7 +71,8 @@ impl Gateway {
             client: OnceCell::new(),
             places: Arc::new(Semaphore::new(places)),
             tally: Mutex::default(),
-            key_problem: OnceLock::new(),
+            renewal_failed: AtomicBool::new(false),
+            unreachable: OnceLock::new(),
         }
     }
 
@@ -86,9 +90,15 @@ impl Gateway {
         lock(&self.tally).usage()
     }
 
-    /// Why a key that the provider refused could not be replaced.
-    pub fn key_problem(&self) -> Option<&str> {
-        self.key_problem.get().map(String::as_str)
+    /// What the agent was told when the provider first could not be reached. Some agents retry for
+    /// minutes, and never pass it on.
+    pub fn unreachable(&self) -> Option<&str> {
+        self.unreachable.get().map(String::as_str)
+    }
+
+    /// Whether the key command has failed after the provider refused a key.
+    pub fn has_failed_to_renew_key(&self) -> bool {
+        self.renewal_failed.load(Ordering::Relaxed)
     }
 
     pub async fn handle(

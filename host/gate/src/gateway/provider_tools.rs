@@ -224,7 +224,7 @@ fn reaches(key: &str, value: &Value) -> bool {
     }
 }
 
-fn is_url(text: &str) -> bool {
+pub fn is_url(text: &str) -> bool {
     let text = text.trim_start();
     let scheme = text
         .find(|c: char| !c.is_ascii_alphanumeric() && !"+-.".contains(c))

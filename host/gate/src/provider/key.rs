@@ -2,15 +2,17 @@
 
 use std::process::Stdio;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use run_agent_base::environment::Environment;
 use run_agent_base::error::{Error, Result};
+use run_agent_base::lock;
 use tokio::io::{AsyncRead, AsyncReadExt};
 use tokio::process::Command;
 use tokio::sync::Mutex;
 
 const COMMAND_TIME: Duration = Duration::from_secs(60);
+const REST: Duration = Duration::from_secs(30);
 const MAX_OUTPUT_BYTES: u64 = 64 << 10;
 const SHOWN_ERROR_BYTES: usize = 500;
 
@@ -20,13 +22,29 @@ pub struct Key(Arc<Source>);
 
 enum Source {
     Fixed(String),
-    Command {
-        provider: String,
-        command: String,
-        environment: Environment,
-        /// It is held while the command runs, so that requests side by side run it once.
-        printed: Mutex<Option<String>>,
-    },
+    Command(KeyCommand),
+}
+
+struct KeyCommand {
+    provider: String,
+    command: String,
+    environment: Environment,
+    /// It is held while the command runs, so that requests side by side run it once.
+    printed: Mutex<Option<String>>,
+    /// When a refusal last had it run, unless the provider has accepted a key since.
+    renewed_at: std::sync::Mutex<Option<Instant>>,
+}
+
+impl KeyCommand {
+    async fn run(&self) -> Result<String> {
+        tokio::time::timeout(COMMAND_TIME, run(&self.command, &self.environment))
+            .await
+            .unwrap_or_else(|_| Err("it did not end within a minute".into()))
+            .map_err(|problem| Error::KeyCommand {
+                provider: self.provider.clone(),
+                problem,
+            })
+    }
 }
 
 impl Key {
@@ -43,46 +61,62 @@ impl Key {
 
     /// Nothing is run until the key is needed.
     pub(super) fn from_command(provider: &str, command: &str, environment: &Environment) -> Self {
-        Self(Arc::new(Source::Command {
+        Self(Arc::new(Source::Command(KeyCommand {
             provider: provider.into(),
             command: command.into(),
             environment: environment.clone(),
             printed: Mutex::default(),
-        }))
+            renewed_at: Default::default(),
+        })))
     }
 
-    /// The key as it is now. Must not be called from async code.
+    /// As [`Key::get`], for code that is not async. A fixed key does not start the runtime.
     pub fn current(&self) -> Result<String> {
         match &*self.0 {
-            // This spares starting the runtime.
             Source::Fixed(key) => Ok(key.clone()),
-            Source::Command { .. } => crate::block_on(self.get(None)),
+            Source::Command(_) => crate::block_on(self.get()),
         }
     }
 
-    /// The command is run if it has printed nothing yet, or if what it printed is `refused`.
-    pub async fn get(&self, refused: Option<&str>) -> Result<String> {
+    /// As [`Key::current`], but the command is always run.
+    pub fn fresh(&self) -> Result<String> {
         match &*self.0 {
             Source::Fixed(key) => Ok(key.clone()),
-            Source::Command {
-                provider,
-                command,
-                environment,
-                printed,
-            } => {
-                let mut printed = printed.lock().await;
-                if let Some(key) = printed.as_ref().filter(|key| Some(key.as_str()) != refused) {
-                    return Ok(key.clone());
-                }
-                let key = tokio::time::timeout(COMMAND_TIME, run(command, environment))
-                    .await
-                    .unwrap_or_else(|_| Err("it did not end within a minute".into()))
-                    .map_err(|problem| Error::KeyCommand {
-                        provider: provider.clone(),
-                        problem,
-                    })?;
-                Ok(printed.insert(key).clone())
+            Source::Command(command) => crate::block_on(command.run()),
+        }
+    }
+
+    /// The command is run if it has printed nothing yet.
+    pub async fn get(&self) -> Result<String> {
+        match &*self.0 {
+            Source::Fixed(key) => Ok(key.clone()),
+            Source::Command(command) => match &mut *command.printed.lock().await {
+                Some(key) => Ok(key.clone()),
+                printed => Ok(printed.insert(command.run().await?).clone()),
+            },
+        }
+    }
+
+    /// The key to try after `refused`, which may be the same. If a new key has not helped, the
+    /// command gets a rest, so that an agent cannot have it run over and over.
+    pub async fn renew(&self, refused: &str) -> Result<String> {
+        let Source::Command(command) = &*self.0 else {
+            return Ok(refused.into());
+        };
+        let mut printed = command.printed.lock().await;
+        let is_resting = lock(&command.renewed_at).is_some_and(|time| time.elapsed() < REST);
+        match &*printed {
+            Some(key) if key != refused || is_resting => Ok(key.clone()),
+            _ => {
+                *lock(&command.renewed_at) = Some(Instant::now());
+                Ok(printed.insert(command.run().await?).clone())
             }
+        }
+    }
+
+    pub fn note_accepted(&self) {
+        if let Source::Command(command) = &*self.0 {
+            *lock(&command.renewed_at) = None;
         }
     }
 }
@@ -152,9 +186,16 @@ mod tests {
         let key = key_of("echo key-$$");
         let first = key.current().unwrap();
         assert_eq!(key.current().unwrap(), first);
-        let second = crate::block_on(key.get(Some(&first))).unwrap();
+        let second = crate::block_on(key.renew(&first)).unwrap();
         assert_ne!(second, first);
-        assert_eq!(crate::block_on(key.get(Some(&first))).unwrap(), second);
+        assert_eq!(
+            crate::block_on(key.renew(&second)).unwrap(),
+            second,
+            "it rests"
+        );
+        key.note_accepted();
+        assert_eq!(crate::block_on(key.renew(&first)).unwrap(), second);
+        assert_ne!(crate::block_on(key.renew(&second)).unwrap(), second);
     }
 
     #[test]

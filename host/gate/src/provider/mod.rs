@@ -99,6 +99,24 @@ pub struct Upstream {
 }
 
 impl Upstream {
+    /// A subscription's token is told by its form, wherever it came from.
+    pub fn for_key(mut self, key: Option<&str>) -> Self {
+        let has_bearer = self
+            .headers
+            .iter()
+            .any(|(name, _)| name.eq_ignore_ascii_case("authorization"));
+        let is_anthropic = (self.api, self.platform) == (Api::Anthropic, Platform::Direct);
+        if is_anthropic && !has_bearer && key.is_some_and(|key| key.starts_with("sk-ant-oat")) {
+            (self.kind, self.key_headers) = (KeyKind::Subscription, vec!["authorization".into()]);
+        }
+        self
+    }
+
+    /// Whether this is the own server of the API's maker.
+    pub fn is_at_maker(&self) -> bool {
+        self.base.as_str().trim_end_matches('/') == built_in::makers_row(self.api).base_url
+    }
+
     /// For an agent that calls the provider itself, with the real key.
     pub fn direct_access(&self, key: Option<&str>) -> Result<ModelAccess> {
         if self.platform == Platform::Vertex {

@@ -84,14 +84,16 @@ impl Session {
                 .notices
                 .push(Notice::new("model.provider_tools_removed", message));
         }
-        if let Some(problem) = self
+        if self
             .gateway
             .as_ref()
-            .and_then(|gateway| gateway.key_problem())
+            .is_some_and(|gateway| gateway.has_failed_to_renew_key())
         {
+            // What the command said is not stored, since a new key could be in it.
+            let message = "The provider refused its key, and `key-command` gave no other. `run-agent doctor` says why";
             state
                 .notices
-                .push(Notice::new("model.key_not_renewed", problem.into()));
+                .push(Notice::new("model.key_not_renewed", message.into()));
         }
         state.usage = self
             .gateway

@@ -81,6 +81,8 @@ impl observer::Host for Services {
     }
 
     fn stop_requested(&mut self) -> Option<StopReason> {
+        // This is the one call that comes while an agent is silent.
+        self.0.warn_if_unreachable();
         let exhausted = self
             .0
             .gateway

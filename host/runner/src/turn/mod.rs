@@ -20,7 +20,7 @@ pub(crate) mod salvage;
 mod session;
 mod setup;
 
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Once};
 use std::time::SystemTime;
 
 use confine::Confinement;
@@ -185,7 +185,11 @@ impl Turns<'_> {
     /// Fetches the provider's key, tells the agent how to reach it, and makes its secrets known.
     fn open_access(&self, options: &Options, plan: &mut Plan) -> Result<ModelAccess> {
         let environment = &self.context.environment;
-        let model = plan.upstream.as_ref().map(Model::open).transpose()?;
+        let model = plan
+            .upstream
+            .as_ref()
+            .map(|upstream| Model::open(upstream, plan.way))
+            .transpose()?;
         plan.settings.model_access = model
             .as_ref()
             .map(|model| model.access(plan.way))
@@ -194,9 +198,17 @@ impl Turns<'_> {
         let own = model.as_ref().map_or_default(Model::secrets);
         let is_direct = plan.way == Way::Direct && !own.is_empty();
         let keys = [model::keys_in_environment(self.context), own].concat();
-        let holds_key =
-            |variable: &Variable| keys.iter().any(|key| variable.value.contains(&key.value));
-        let key_in_sprite = is_direct || options.env.iter().any(holds_key);
+        let holds_key = |text: &String| keys.iter().any(|key| text.contains(&key.value));
+        let defined = plan.settings.acp_agent.iter();
+        let variables = plan
+            .settings
+            .env
+            .iter()
+            .chain(defined.clone().flat_map(|agent| &agent.env));
+        let mut passed = (variables.map(|variable| &variable.value))
+            .chain(&options.agent_args)
+            .chain(defined.flat_map(|agent| &agent.command));
+        let key_in_sprite = is_direct || passed.any(holds_key);
         let has_secrets = key_in_sprite
             || plan
                 .known_variables
@@ -337,6 +349,7 @@ impl Turns<'_> {
             display: Arc::new(process::Display::new(secrets, observer)),
             control: control.clone(),
             exceeded: Arc::default(),
+            warned: Once::new(),
             state: Mutex::new(state),
             signer,
             project,

@@ -11,6 +11,7 @@ use run_agent_gate::provider::{
 use run_agent_sprite::{Capabilities, Network};
 
 use super::relay::Ports;
+use super::setup::redirects::refuse_if_redirected;
 use super::{Options, Variable};
 use crate::Context;
 
@@ -103,6 +104,14 @@ pub fn find_upstream(
         (None, None) if is_command => return Ok(None),
         (None, None) => providers.implied(&wanted),
     };
+    let is_chosen =
+        asked.is_some() || name.is_some_and(|name| Some(name) == options.fallback_provider());
+    if let Ok(upstream) = &found
+        && !is_chosen
+        && context.capabilities.network != Network::Absent
+    {
+        refuse_if_redirected(&context.environment, &needs.setup, upstream)?;
+    }
     match found {
         // A backend that runs nothing needs no key.
         Ok(_) | Err(Error::MissingKey { .. })
@@ -121,11 +130,18 @@ pub struct Model {
 }
 
 impl Model {
-    /// This runs the provider's key command, if it has one.
-    pub fn open(upstream: &Upstream) -> Result<Self> {
+    /// This runs the provider's key command, if it has one and its last key may not do.
+    pub fn open(upstream: &Upstream, way: Way) -> Result<Self> {
+        // With no gateway, nobody here learns that a key has expired.
+        let fetch = if way == Way::Direct {
+            Key::fresh
+        } else {
+            Key::current
+        };
+        let key = upstream.key.as_ref().map(fetch).transpose()?;
         Ok(Self {
-            key: upstream.key.as_ref().map(Key::current).transpose()?,
-            upstream: upstream.clone(),
+            upstream: upstream.clone().for_key(key.as_deref()),
+            key,
         })
     }
 

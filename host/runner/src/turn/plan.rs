@@ -127,6 +127,21 @@ impl Plan {
             .sprite_name
             .as_deref()
             .map_or_default(|name| earlier_secrets(context, name, options, &mut notices));
+        let defined = settings
+            .acp_agent
+            .iter()
+            .flat_map(|agent| &agent.env)
+            .map(|variable| super::Variable {
+                name: variable.name.clone(),
+                value: variable.value.clone(),
+                secret: false,
+            });
+        // The placeholder stands for a key that is no secret, unless the key is in the sprite anyway.
+        let defined_secrets = defined
+            .filter(|variable| {
+                !variable.value.contains("{key}") && variable.is_secret(&context.environment)
+            })
+            .collect();
         Ok(Self {
             guest,
             settings,
@@ -134,11 +149,11 @@ impl Plan {
             programs,
             upstream,
             way,
-            setup_places: Some(needs.setup)
-                .filter(|_| !options.bare && capabilities.network != Network::Absent),
+            setup_places: (!options.bare && capabilities.network != Network::Absent)
+                .then_some(needs.setup),
             egress,
             location,
-            known_variables: [earlier, options.env.clone()].concat(),
+            known_variables: [earlier, defined_secrets, options.env.clone()].concat(),
             notices,
         })
     }

@@ -1,6 +1,6 @@
 //! All that a turn would see and reach, without running it.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use run_agent_base::error::{BackendError, Error, Result};
 use run_agent_base::files::as_path;
@@ -107,6 +107,13 @@ impl Turns<'_> {
         if let Some(gathered) = plan.gather_setup(self.context, &secrets)? {
             found.add_setup(&gathered);
         }
+        for variable in plan.settings.acp_agent.iter().flat_map(|agent| &agent.env) {
+            found.add(
+                Access::Variable,
+                variable.name.clone(),
+                "it is in the agent's definition",
+            );
+        }
         found.add_network(&plan, options, self.context.capabilities.network);
         if let Some(declaration) = &options.artifact_host {
             found.add(
@@ -208,13 +215,7 @@ impl Exposures {
 
     fn add_setup(&mut self, gathered: &Gathered) {
         const REASON: &str = "your own set-up for the agent; --bare leaves it out";
-        let is_left_out =
-            |source: &&PathBuf| gathered.left_out.iter().any(|(path, _)| path == *source);
-        for source in gathered
-            .sources
-            .iter()
-            .filter(|source| !is_left_out(source))
-        {
+        for source in &gathered.sources {
             self.add_path(Access::Filtered, source, REASON);
         }
         for variable in &gathered.setup.variables {

@@ -3,6 +3,7 @@
 
 use std::io::{ErrorKind, Read, Write};
 use std::os::unix::net::UnixStream;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -55,7 +56,8 @@ struct Link {
     backend: Arc<dyn Backend>,
     sprite: String,
     ports: Ports,
-    /// `None` once the relay has been dropped.
+    is_closed: AtomicBool,
+    /// `None` for a probe, and once the relay has been dropped.
     connections: Mutex<Option<Connections>>,
 }
 
@@ -91,6 +93,7 @@ impl Relay {
             backend,
             sprite: sprite.into(),
             ports,
+            is_closed: AtomicBool::new(false),
             connections: Mutex::new(connections),
         };
         let first = link.start_script().map_err(|problem| {
@@ -107,6 +110,7 @@ impl Relay {
 impl Drop for Relay {
     /// If the script cannot be told, it ends by itself once no host has come for a while.
     fn drop(&mut self) {
+        self.0.is_closed.store(true, Ordering::Relaxed);
         *lock(&self.0.connections) = None;
         if let Ok(mut stream) = self.0.connect(QUIT) {
             // The stream ends when the script does.
@@ -122,7 +126,13 @@ fn read_byte(stream: &mut UnixStream) -> std::io::Result<u8> {
 
 impl Link {
     fn is_open(&self) -> bool {
-        lock(&self.connections).is_some()
+        !self.is_closed.load(Ordering::Relaxed)
+    }
+
+    /// Returns whether the relay is still wanted afterwards.
+    fn rests(&self) -> bool {
+        std::thread::sleep(PAUSE);
+        self.is_open()
     }
 
     fn connect(&self, wish: u8) -> BackendResult<UnixStream> {
@@ -165,11 +175,10 @@ impl Link {
                 Ok(Event::Stdout(_) | Event::Idle) => false,
             };
             match self.connect_to_wait() {
-                Err(_) if started.elapsed() < START_TIME => {}
+                Err(_) if started.elapsed() < START_TIME && self.is_open() => {}
                 connected => return connected,
             }
-            if has_ended {
-                std::thread::sleep(PAUSE);
+            if has_ended && self.rests() {
                 process = self.backend.exec(&self.sprite, &command)?;
             }
         }
@@ -182,20 +191,21 @@ impl Link {
                 Err(_) if self.is_open() => self.start_script(),
                 connected => connected,
             };
-            let Ok(mut stream) = connected else {
-                std::thread::sleep(PAUSE);
-                continue;
-            };
-            match read_byte(&mut stream) {
-                Ok(CALL) if stream.write_all(&[ANSWER]).is_ok() => {
-                    if let Some(connections) = &*lock(&self.connections) {
-                        connections.serve(stream);
-                    }
-                }
-                Err(error) if error.kind() == ErrorKind::WouldBlock => {}
-                // The sprite must not be able to keep the host connecting without a rest.
-                _ => std::thread::sleep(PAUSE),
+            // A failure is followed by a rest, or the sprite could keep the host busy.
+            if !connected.is_ok_and(|stream| self.answer_call(stream)) {
+                self.rests();
             }
+        }
+    }
+
+    /// Returns whether all went well: the call is being served, or none came in time.
+    fn answer_call(&self, mut stream: UnixStream) -> bool {
+        match read_byte(&mut stream) {
+            Ok(CALL) if stream.write_all(&[ANSWER]).is_ok() => lock(&self.connections)
+                .as_ref()
+                .is_some_and(|connections| connections.serve(stream)),
+            Ok(_) => false,
+            Err(error) => error.kind() == ErrorKind::WouldBlock,
         }
     }
 }

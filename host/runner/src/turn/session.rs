@@ -2,7 +2,7 @@
 //! sprite is locked and on record before it is touched, and each command is confined.
 
 use std::io::Read;
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Mutex, Once, OnceLock};
 use std::time::Instant;
 
 use run_agent_base::id::Id;
@@ -23,7 +23,7 @@ use super::model::Way;
 use super::process::{Display, Watched};
 use super::projects::Examined;
 use super::relay::Relay;
-use super::{Control, Options};
+use super::{Control, Options, Progress};
 use crate::Context;
 use crate::artifacts::{Mounted, Server};
 use crate::history::{History, Notice, Purpose, SpriteRecord, Turn, Unfinished};
@@ -54,6 +54,7 @@ pub struct Session {
     pub control: Control,
     /// What a command was stopped for using too much of.
     pub exceeded: Arc<OnceLock<Resource>>,
+    pub warned: Once,
     pub state: Mutex<State>,
 }
 
@@ -184,6 +185,20 @@ impl Session {
         self.backend().set_network_policy(name, rules)?;
         state.restricted.push(name.into());
         Ok(())
+    }
+
+    /// Says once that the provider cannot be reached, as soon as that is known.
+    pub fn warn_if_unreachable(&self) {
+        if let Some(problem) = self
+            .gateway
+            .as_ref()
+            .and_then(|gateway| gateway.unreachable())
+        {
+            self.warned.call_once(|| {
+                self.display
+                    .progress(&Progress::Warning(self.display.secrets.mask(problem)))
+            });
+        }
     }
 
     /// Starts it once, if this is the agent's sprite and the agent needs one.

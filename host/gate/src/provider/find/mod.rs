@@ -11,7 +11,6 @@ use run_agent_base::lock;
 use super::built_in::{ROWS, Row, canonical_name, compatible, makers_row};
 use super::{Api, Key, KeyKind, Platform, ProviderDefinition, Upstream, usual_key_header};
 
-const SUBSCRIPTION_PREFIX: &str = "sk-ant-oat";
 /// What a provider that is not built in starts from, for each API.
 static OWN_ROWS: [Row; 3] = [
     compatible("", Api::Anthropic, ""),
@@ -59,6 +58,12 @@ impl Providers {
             return Err(invalid(
                 "",
                 "a name has only letters, digits, `-`, `_` and `.`",
+            ));
+        }
+        if name == "gemini" {
+            return Err(invalid(
+                "",
+                "that is another name of `google`; change `google`, or choose a new name",
             ));
         }
         if definition.api.iter().any(|api| Api::named(api).is_none()) {
@@ -185,7 +190,12 @@ impl Providers {
             .ok_or_else(|| {
                 Error::invalid(
                     "provider",
-                    format!("this agent or model works with another provider than `{name}`"),
+                    format!(
+                    "this agent or model works with another provider: it needs the API {}, and `{name}` has {}{}",
+                    names_of(wanted.apis.iter().copied(), " or "),
+                    names_of(rows.iter().map(|row| row.api), " and "),
+                    if rows[0].name.is_empty() { ". If it has more, list them under `api`" } else { "" }
+                ),
                 )
             })?;
         self.upstream(name, row, wanted)
@@ -306,12 +316,7 @@ fn take_keys(upstream: &mut Upstream, row: &Row, wanted: &Wanted) -> Result<()> 
         check_headers(name, [header.clone()])?;
         upstream.headers.push(header);
     }
-    let is_subscription = key.starts_with(SUBSCRIPTION_PREFIX) && bearer.is_none();
-    upstream.kind = if is_subscription {
-        KeyKind::Subscription
-    } else {
-        kind
-    };
+    upstream.kind = kind;
     upstream.key = Some(Key::fixed(name, key)?);
     Ok(())
 }
@@ -399,6 +404,12 @@ fn base_url(
             ("region", url)
         }
     }
+}
+
+fn names_of(apis: impl Iterator<Item = Api>, separator: &str) -> String {
+    apis.map(|api| format!("`{}`", api.name()))
+        .collect::<Vec<_>>()
+        .join(separator)
 }
 
 fn is_plain(name: &str) -> bool {

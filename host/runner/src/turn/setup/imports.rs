@@ -4,22 +4,22 @@ use std::path::{Component, Path, PathBuf};
 
 use run_agent_base::error::Result;
 
-use super::{Reader, is_prose};
+use super::{Reader, Scope, is_prose};
 
 /// The CLIs' own limit.
 const MOST_HOPS: usize = 5;
 
 impl Reader<'_> {
-    /// Adds the prose that the file at `path` imports from within the home folder.
+    /// Adds the files that the file at `path` imports from within the home folder.
     pub(super) fn read_imports(&mut self, path: &str, source: &Path, hops: usize) -> Result<()> {
-        let Some(text) = self.text_at(path).filter(|_| hops < MOST_HOPS) else {
+        let Some(text) = self
+            .text_at(path)
+            .filter(|_| hops < MOST_HOPS && is_prose(Path::new(path)))
+        else {
             return Ok(());
         };
-        let names = text
-            .split_whitespace()
-            .filter_map(|word| word.strip_prefix('@'));
-        for name in names.filter(|name| is_prose(Path::new(name))) {
-            let Some((path, source)) = self.locate(name, path, source) else {
+        for name in imported_names(&text) {
+            let Some((path, source)) = self.locate(&name, path, source) else {
                 continue;
             };
             let was_left_out = self
@@ -28,9 +28,7 @@ impl Reader<'_> {
                 .iter()
                 .any(|(known, _)| *known == source);
             if self.text_at(&path).is_none() && !was_left_out {
-                // As for a deep link, only prose is followed.
-                self.read(&path, &source, 2, &[])?;
-                self.found.sources.push(source.clone());
+                self.read(&path, &source, &Scope::default())?;
                 self.read_imports(&path, &source, hops + 1)?;
             }
         }
@@ -71,6 +69,15 @@ impl Reader<'_> {
             candidates.into_iter().find(|file| file.is_file())?,
         ))
     }
+}
+
+/// A space in a name has a backslash before it, and `#` starts a section's name.
+fn imported_names(text: &str) -> Vec<String> {
+    let text = text.replace("\\ ", "\0");
+    let names = text
+        .split_whitespace()
+        .filter_map(|word| word.strip_prefix('@')?.split('#').next());
+    names.map(|name| name.replace('\0', " ")).collect()
 }
 
 /// `None` if the path leads out of the home folder.

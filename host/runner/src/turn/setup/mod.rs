@@ -2,6 +2,8 @@
 //! secret, nor the login that lies beside it.
 
 mod imports;
+pub mod redirects;
+mod scope;
 #[cfg(test)]
 mod tests;
 
@@ -16,6 +18,7 @@ use run_agent_base::{a_few, files};
 use run_agent_component::wit::turns::{Setup, SetupFile, SetupPlaces};
 use run_agent_component::wit::types::Variable;
 use run_agent_project::secrets;
+use scope::{Scope, is_prose};
 
 use crate::history::Notice;
 use crate::known_secrets::Secrets;
@@ -30,7 +33,7 @@ const SECRET: &str = "it looks like a secret";
 
 pub struct Gathered {
     pub setup: Setup,
-    /// The files and folders on this machine that it came from.
+    /// The files and folders on this machine that it came from, with links resolved.
     pub sources: Vec<PathBuf>,
     /// What was in those and stayed out, with the reason.
     pub left_out: Vec<(PathBuf, &'static str)>,
@@ -85,12 +88,12 @@ pub fn gather(
                 files: Vec::new(),
                 variables,
             },
-            sources: sources.iter().map(|(_, source)| source.clone()).collect(),
+            sources: Vec::new(),
             left_out: Vec::new(),
         },
     };
     for (path, source) in &sources {
-        reader.read(path, source, 0, &[])?;
+        reader.read(path, source, &Scope::default())?;
     }
     for (path, source) in &sources {
         reader.read_imports(path, source, 0)?;
@@ -116,7 +119,7 @@ fn identity(metadata: &fs::Metadata) -> (u64, u64) {
     (metadata.dev(), metadata.ino())
 }
 
-/// The other files in an agent's own folders. Its login is among them, whatever that is called.
+/// All else in an agent's own folders. Its login is among them, whatever that is called.
 fn neighbours(folders: &[PathBuf], sources: &[(&String, PathBuf)]) -> HashSet<(u64, u64)> {
     let identity_of = |path: &PathBuf| path.metadata().ok().map(|metadata| identity(&metadata));
     let wanted: HashSet<_> = sources
@@ -128,11 +131,6 @@ fn neighbours(folders: &[PathBuf], sources: &[(&String, PathBuf)]) -> HashSet<(u
         .filter_map(|path| identity_of(&path))
         .filter(|identity| !wanted.contains(identity))
         .collect()
-}
-
-fn is_prose(path: &Path) -> bool {
-    path.extension()
-        .is_some_and(|extension| extension == "md" || extension == "mdc")
 }
 
 struct Reader<'a> {
@@ -148,49 +146,41 @@ struct Reader<'a> {
 }
 
 impl Reader<'_> {
-    /// The user links a place, or a skill in it, into their dotfiles. A deeper link may be a
-    /// stranger's, in a skill that was cloned, so it must lead to prose or stay within `bounds`.
-    fn read(&mut self, path: &str, source: &Path, depth: usize, bounds: &[PathBuf]) -> Result<()> {
+    fn read(&mut self, path: &str, source: &Path, scope: &Scope) -> Result<()> {
         self.entries += 1;
         if self.entries > MAX_ENTRIES || self.bytes > MAX_TOTAL_BYTES {
             return Err(Error::invalid(
                 "set-up",
                 format!(
-                    "at `{}`, your agent's is past the limit of 20,000 files or 64 MiB. Move some of it away, or add --bare",
+                    "at `{}`, your agent's is past the limit of 20,000 files or 64 MiB. Move some of it \
+                     away, or add --bare",
                     source.display()
                 ),
             ));
         }
         // The agent would find nothing at a broken link either.
-        let Ok((real, metadata)) = source
-            .canonicalize()
-            .and_then(|real| Ok((real, source.metadata()?)))
-        else {
+        let (Ok(real), Ok(metadata)) = (source.canonicalize(), source.metadata()) else {
             return Ok(());
         };
-        let is_within = |bound: &PathBuf| real.starts_with(bound);
-        let may_follow =
-            depth < 2 || bounds.iter().any(is_within) || (metadata.is_file() && is_prose(&real));
-        let is_new_root = depth == 0 || source.is_symlink();
+        let is_new_root = !scope.holds(&real);
         let has_secret_name = |path: &Path| {
             let name = path.file_name().unwrap_or_default().as_encoded_bytes();
             secrets::has_secret_name(name, metadata.is_dir()) || secrets::is_login_file(name)
         };
-        let refusal = if !may_follow {
-            Some("it is a link that leads out of the set-up")
-        } else if has_secret_name(source)
-            || has_secret_name(&real)
-            || (is_new_root && !(self.admit)(&real))
-        {
-            Some(SECRET)
-        } else if metadata.is_dir() {
-            self.read_folder(path, source, &real, depth, bounds)?
-        } else {
-            self.read_file(path, &real, &metadata)
+        let refusal = match scope.enter(path, &real) {
+            None => Some("a link leads to it, and it is no skill and no instructions"),
+            _ if has_secret_name(source) || has_secret_name(&real) => Some(SECRET),
+            _ if is_new_root && !(self.admit)(&real) => Some(SECRET),
+            _ if self.neighbours.contains(&identity(&metadata)) => {
+                Some("it is among the agent's own files, which hold its login and its history")
+            }
+            Some(scope) if metadata.is_dir() => self.read_folder(path, source, &real, &scope)?,
+            Some(_) => self.read_file(path, &real, &metadata),
         };
-        self.found
-            .left_out
-            .extend(refusal.map(|reason| (source.into(), reason)));
+        match refusal {
+            Some(reason) => self.found.left_out.push((source.into(), reason)),
+            None => self.found.sources.extend(is_new_root.then_some(real)),
+        }
         Ok(())
     }
 
@@ -200,8 +190,7 @@ impl Reader<'_> {
         path: &str,
         source: &Path,
         real: &Path,
-        depth: usize,
-        bounds: &[PathBuf],
+        scope: &Scope,
     ) -> Result<Option<&'static str>> {
         if self
             .open_folders
@@ -211,8 +200,6 @@ impl Reader<'_> {
         {
             return Ok(Some("it is a link to a folder above it"));
         }
-        let mut bounds = bounds.to_vec();
-        bounds.extend((depth < 2 || !source.is_symlink()).then(|| real.into()));
         let mut children = files::entries(source);
         children.sort();
         self.open_folders.push(real.into());
@@ -223,19 +210,7 @@ impl Reader<'_> {
                 Some(name) if DEPENDENCY_FOLDERS.contains(&name) => {
                     self.found.left_out.push((child, "it holds dependencies"))
                 }
-                Some(name) => {
-                    // GNU Stow and Home Manager link each file, under the same path.
-                    let is_mirrored = child.canonicalize().is_ok_and(|real| {
-                        let tail: PathBuf = Path::new(path)
-                            .iter()
-                            .skip(1)
-                            .chain([name.as_ref()])
-                            .collect();
-                        real.is_file() && real.ends_with(tail)
-                    });
-                    let depth = if is_mirrored { 1 } else { depth + 1 };
-                    self.read(&format!("{path}/{name}"), &child, depth, &bounds)?
-                }
+                Some(name) => self.read(&format!("{path}/{name}"), &child, scope)?,
                 None => self
                     .found
                     .left_out
@@ -255,9 +230,6 @@ impl Reader<'_> {
     ) -> Option<&'static str> {
         if !metadata.is_file() {
             return Some("it is not a regular file");
-        }
-        if self.neighbours.contains(&identity(metadata)) {
-            return Some("it is one of the agent's own files, which can hold a login");
         }
         let contents =
             match fs::File::open(real).and_then(|file| files::read_at_most(file, MAX_FILE_BYTES)) {
