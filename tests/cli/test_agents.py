@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from support.agents import said, stand_in
+from support.agents import output_of, said, stand_in
 
 GIF = b"GIF89a\x01\x00\x01\x00\x00\x00\x00;"
 SAYS = {
@@ -125,3 +125,11 @@ def test_a_command_finds_its_model_system_prompt_and_image(world):
         said(world, command, "--model", "m1", "--system-prompt", "- be brief", "--image", "a.gif")[1]
         == "m1\n- be brief"
     )
+
+
+@pytest.mark.parametrize("backend", ["local", "fly"])
+@pytest.mark.parametrize(("agent", "prompt"), [("opencode", "hi"), ("gemini", "see @README.md")])
+def test_no_pipe_of_ours_lies_where_a_search_would_wait_on_it(world, agent, prompt, backend):
+    stand_in(world, agent, '[ "$1" = --version ] || find /work -type p >/work/output')
+    world.emulator()
+    assert output_of(world, world.turn(agent, prompt, "--backend", backend, expect=1)) == ""

@@ -126,7 +126,7 @@ def test_line_that_is_not_utf8_is_reported_by_number(world):
         (["--allow-host", "not a host"], "not a host"),
         (["--read-root", "absent"], "absent"),
         (["--check", "true"], "project"),
-        (["--backend", "fly", "--max-tokens", "9"], "--max-tokens"),
+        (["--backend", "fly", "--key-in-sprite", "--max-tokens", "9"], "--max-tokens"),
     ],
 )
 def test_bad_option_starts_nothing(world, args, word):

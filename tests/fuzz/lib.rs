@@ -13,6 +13,7 @@ use std::sync::LazyLock;
 
 use host::{PlainHost, exit, request, settings};
 use run_agent_fly::exec::Frame;
+use run_agent_gate::gateway::framing::AwsEvents;
 use run_agent_gate::gateway::usage::UsageScanner;
 use run_agent_guest::wit::receipts::{Receipt, Verdict};
 use run_agent_guest::wit::turns::Settings;
@@ -50,6 +51,11 @@ pub fn targets() -> Vec<Target> {
         r#"{{"version":1,"files":[{{"path":"a/b%FF","mode":"100644","id":"{id}"}},{{"path":"c","mode":"120000","id":"{id}"}}]}}"#
     );
     vec![
+        target(
+            "aws-events",
+            &[b"\0\0\0\x1a\0\0\0\x03....hhh{\"a\":1}....\0\0\0\x20\0\0\0\0....{\"bytes\":\"e30=\"}...."],
+            aws_events_read_the_same_however_they_are_split,
+        ),
         target(
             "bundles",
             &[BUNDLE.0.as_bytes()],
@@ -170,6 +176,18 @@ fn a_manifest_is_the_compact_json_of_its_files(bytes: &[u8]) -> bool {
         [files; 3]
     );
     true
+}
+
+fn aws_events_read_the_same_however_they_are_split(bytes: &[u8]) -> bool {
+    let [whole, split] = [usize::MAX, 7].map(|size| {
+        let (mut events, mut read) = (AwsEvents::default(), Vec::new());
+        for piece in bytes.chunks(size) {
+            events.feed(piece, |event| read.push(event.to_vec()));
+        }
+        read
+    });
+    assert_eq!(whole, split);
+    !whole.is_empty()
 }
 
 fn tokens_count_the_same_however_a_reply_is_split(bytes: &[u8]) -> bool {

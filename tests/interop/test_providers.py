@@ -112,6 +112,8 @@ def is_healthy(url):
 def test_a_whole_turn_on_a_real_llama_cpp(world):
     """The model is too small to use a tool, so this shows that the turn, its stream and its count are whole."""
     server = [TOOLS / "llama/bin/llama-server", "--model", TOOLS / "llama/small.gguf", "--port", "8080", "--jinja"]
+    # The prompt has the date and a random folder in it, and with some of those so small a model would never stop.
+    server += ["--grammar", 'root ::= "Answer: " [A-Za-z ]{1,40} "."']
     with (world.root / "llama.log").open("w") as log:
         world.spawn(
             [*server, "--ctx-size", "8192", "--parallel", "1", "--temp", "0", "--metrics"],
@@ -126,7 +128,7 @@ def test_a_whole_turn_on_a_real_llama_cpp(world):
 
     turn = world.turn("opencode", "What is the capital of France?", "--model", "llama.cpp/small")
 
-    assert "Paris" in turn["answer"]
+    assert turn["answer"].startswith("Answer: ")
     metrics = urllib.request.urlopen("http://127.0.0.1:8080/metrics").read().decode().splitlines()
     served = dict(line.split() for line in metrics if not line.startswith("#"))
     assert (turn["usage"]["inputTokens"], turn["usage"]["outputTokens"], turn["usage"]["uncountedReplies"]) == (

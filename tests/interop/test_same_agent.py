@@ -224,8 +224,28 @@ def test_opencode_takes_any_model_and_never_picks_one_for_images(world, flags, m
 
 
 def test_opencode_has_the_ripgrep_that_it_downloaded_or_the_user_is_told(world):
-    world.env["PATH"] = world.env["PATH"].replace(f"{TOOLS}/conda/bin:", "")
-    assert not shutil.which("rg", path=world.env["PATH"]), "this test needs a machine with no ripgrep of its own"
+    (world.root / "bin").mkdir()
+    for name in [
+        "cat",
+        "chmod",
+        "cmp",
+        "dirname",
+        "find",
+        "git",
+        "grep",
+        "head",
+        "ln",
+        "mkdir",
+        "mkfifo",
+        "opencode",
+        "rm",
+        "sed",
+        "sh",
+        "timeout",
+        "xargs",
+    ]:
+        (world.root / "bin" / name).symlink_to(shutil.which(name, path=world.env["PATH"]))
+    world.env["PATH"] = str(world.root / "bin")
     script = [{"tool": "grep", "args": {"pattern": "hel+o"}}, DONE]
     world.model([DONE])
     assert "ripgrep" in notices(world.turn("opencode", "hi"))["agent.helper_missing"]

@@ -12,7 +12,9 @@ exec 3<&0
   sleep 3
   kill -KILL "$(cat "$dir/pid")"
 } >/dev/null 2>&1 &
-sh -c 'echo $$ >"$0" && exec "$@"' "$dir/pid" "$@" <"$dir/input" 3<&-
+# A pipe that still had a name would hold up any search of its folder.
+exec <"$dir/input" 3<&- && rm "$dir/input"
+sh -c 'echo $$ >"$0" && exec "$@"' "$dir/pid" "$@"
 code=$?
 kill $! 2>/dev/null
 [ -e "$dir/dismissed" ] || exit "$code"

@@ -43,8 +43,11 @@ rm -f "$staged.events" && mkfifo "$staged.events" || exit 70
   printf '%s\n' "$first"
   cat
 } <"$staged.events" &
-"$@" >"$staged.events"
+# A pipe that still had a name would hold up any search of its folder.
+exec 3>"$staged.events" && rm "$staged.events"
+"$@" >&3 3>&-
 code=$?
+exec 3>&-
 wait
 xargs -0 -r -n 1 sh -c "$undo_line" "$staged.settings" <"$staged.held" 2>/dev/null
 unlink_all

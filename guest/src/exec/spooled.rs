@@ -20,8 +20,9 @@ const BACKSTOP_SECONDS: u64 = 30;
 
 pub fn files(execution: &Execution<impl Host>, spool: &str) -> Vec<File> {
     let launch = &execution.launch;
-    // It holds keys, so it removes itself before the agent can take a checkpoint.
-    let mut command = String::from("rm -f ./command\necho $$ >pid\n");
+    // It holds keys, so it removes itself before the agent can take a checkpoint. Its pipes go too,
+    // since a search of their folder would read from them.
+    let mut command = String::from("rm -f ./command ./input ./out ./err\necho $$ >pid\n");
     for variable in &launch.env {
         command += &format!("export {}={}\n", variable.name, shell_word(&variable.value));
     }
