@@ -1,9 +1,10 @@
 # Readies a sprite for an agent, before any model has been asked anything, and prints JSON lines.
 #   $1  the folder in which the user's set-up is staged, laid out as a home is
-#   $2  the program to ask for its version, if any
+#   $2  the program whose version is wanted, if any
+#   $3  its npm package
 #   the rest are the paths in that folder that the sprite's home is to have too
-staged=$1 program=$2
-shift 2
+staged=$1 program=$2 package=$3
+shift 3
 
 if [ $# -gt 0 ]; then
   find "$staged" -type f -exec chmod a-w {} +
@@ -17,8 +18,11 @@ for path; do
   index=$((index + 1))
 done 2>/dev/null
 
-if [ -n "$program" ]; then
-  version=$(timeout -s KILL 20 "$program" --version 2>/dev/null | head -c 1000 |
-    grep -aoE '[0-9]+\.[0-9][0-9A-Za-z.+-]*' | head -n 1)
-  printf '{"version": "%s"}\n' "$version"
-fi
+[ -n "$program" ] || exit 0
+# Some take two seconds to say their version, and one from npm has it in its package.
+installed=$(readlink -f "$(command -v "$program")")
+case $installed in
+*/node_modules/"$package"/*) said=$(grep '^  "version":' "${installed%/node_modules/"$package"/*}/node_modules/$package/package.json") ;;
+*) said=$(timeout -s KILL 20 "$program" --version 2>/dev/null | head -c 1000) ;;
+esac
+printf '{"version": "%s"}\n' "$(printf %s "$said" | grep -aoE '[0-9]+\.[0-9][0-9A-Za-z.+-]*' | head -n 1)"

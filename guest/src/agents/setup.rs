@@ -4,7 +4,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::events::text;
-use super::{Launch, Role};
+use super::{Agent, Launch, Role};
 use crate::digest;
 use crate::host::file;
 use crate::json::invalid;
@@ -77,30 +77,24 @@ pub fn linked_paths(setup: Option<&Setup>, places: &[String]) -> Vec<String> {
     Vec::from_iter(files.map(place_of).collect::<BTreeSet<_>>())
 }
 
-/// The command that runs before `agent`, or `None` if it would have nothing to do. `program` is
-/// asked for its version.
+/// The command that runs before `agent`, or `None` if it would have nothing to do. It finds
+/// the version of `versioned`.
 pub fn preparation(
     setup: Option<&Setup>,
     linked: &[String],
-    program: Option<&str>,
+    versioned: Option<&Agent>,
     agent: &Launch,
 ) -> Option<Launch> {
     let files = setup.map_or_default(|setup| &setup.files[..]);
-    if files.is_empty() && program.is_none() {
+    if files.is_empty() && versioned.is_none() {
         return None;
     }
     let mut launch = Launch {
         role: Role::Preparation,
         ..Launch::default()
     };
-    launch.args(&[
-        "sh",
-        "-c",
-        include_str!("prepare.sh"),
-        "sh",
-        HOME,
-        program.unwrap_or_default(),
-    ]);
+    launch.args(&["sh", "-c", include_str!("prepare.sh"), "sh", HOME]);
+    launch.args(&versioned.map_or_default(|agent| [agent.name, agent.package]));
     launch.argv.extend_from_slice(linked);
 
     let path_of = |file: &SetupFile| format!("{HOME}/{}", file.path);

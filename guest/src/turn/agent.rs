@@ -52,8 +52,7 @@ impl<H: Host> Transaction<'_, H> {
             .agent
             .filter(|_| settings.asks_version && task.acp_agent.is_none());
         let linked = setup::linked_paths(task.setup, &choice.setup_paths);
-        let preparation =
-            setup::preparation(task.setup, &linked, asked.map(|agent| agent.name), &launch);
+        let preparation = setup::preparation(task.setup, &linked, asked, &launch);
         let execution_of = |launch| Execution::new(host, settings, &self.sprite, task.dir, launch);
         let (mut preparation, mut execution) =
             (preparation.map(execution_of), execution_of(launch));

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from support.real_agents import DONE, MODELS, run_bare, use_real_agents
 
-from ..report import Row, duration
+from ..report import Row, race
 from ..settings import Settings
 from ..timing import compare_warm, timed
 from ..workspace import new_world
@@ -38,9 +38,9 @@ def _beside_the_bare_cli(settings: Settings, agent: str, skills: int) -> Row:
             run_bare(world, agent, timeout=None)
             return time.perf_counter() - started
 
-        in_turn, outside = compare_warm(settings, ours, bare)
+        medians = compare_warm(settings, ours, bare)
     name = f"`{agent}` answers once" + (f", with {skills} skills of yours" if skills else "")
-    return Row(name, duration(in_turn), f"{duration(outside)}, the bare CLI", f"adds {duration(in_turn - outside)}")
+    return race(name, medians, "the bare CLI")
 
 
 def agents(settings: Settings) -> Iterator[Row]:
