@@ -46,7 +46,8 @@ pub const AGENT: Agent = Agent {
     helper: Some(Helper {
         program: "rg",
         cached_at: "opencode/bin/rg",
-        advice: "opencode cannot search files or load skills without `rg`, and cannot download it in the sandbox. Install ripgrep",
+        advice: "opencode cannot search files or load skills without `rg`, and cannot download it \
+                 in the sandbox. Install ripgrep",
     }),
     refused_images: &[],
     launch,
@@ -169,7 +170,8 @@ fn interpret(event: &Value, reading: &mut Reading) {
         "step_start" | "step_finish" => reading.succeeded = false,
         "error" => match event["error"]["data"]["message"].as_str() {
             Some(vague) if vague.starts_with(VAGUE_ERROR) => reading.fail(&format!(
-                "{vague} It says so when it has no model, or the project's settings name one of another provider: give --model"
+                "{vague} It says so when it has no model, or the project's settings name one of \
+                 another provider: give --model"
             )),
             message => reading.fail(message.unwrap_or(text(&event["error"]["name"]))),
         },

@@ -75,7 +75,9 @@ pub fn run(
             }
             Err(SpriteError::NoSuchFile) if ended => {
                 return Err(failed(
-                    "the command left no exit code, so its outcome is unknown: it died, or the server does not really run commands, as `run-agent emulate` does and chant's fake does not",
+                    "the command left no exit code, so its outcome is unknown: it died, or the \
+                     server does not really run commands, as `run-agent emulate` does and chant's \
+                     fake does not",
                 )
                 .into());
             }

@@ -302,7 +302,8 @@ impl Doctor<'_> {
     /// A fake can answer every command with success, so this asks for a result, and for the other
     /// calls that a turn makes.
     fn probe_service(&self, name: &str) -> Result<(), BackendError> {
-        const MISSING_TOOLS: &str = "for tool in find gzip setsid tar timeout; do command -v $tool >/dev/null || echo $tool; done";
+        const MISSING_TOOLS: &str = "for tool in find gzip setsid tar timeout; do command -v \
+                                     $tool >/dev/null || echo $tool; done";
         let backend = &*self.context.backend;
         backend.list()?;
         let missing = std::io::read_to_string(

@@ -85,7 +85,8 @@ impl<'a> Job<'a> {
         let line = format!("cd {} && exec 9>lock && flock 9 && {{ {line}; }}", self.dir);
         let command = Command::new(["sh", "-c", &line], WORK).repeatable();
         let mut last_problem = BackendError::failed(
-            "a script in the sprite gave no result, as on a server that only pretends to run commands, such as chant's fake. `run-agent emulate` runs them",
+            "a script in the sprite gave no result, as on a server that only pretends to run \
+             commands, such as chant's fake. `run-agent emulate` runs them",
         );
         for _ in 0..ATTEMPTS {
             let started = std::time::Instant::now();

@@ -176,9 +176,8 @@ impl Gateway {
         let mut is_changed = hides_count;
         if !self.allows_provider_tools {
             if provider_tools::searches_the_web(&request) {
-                return Err(
-                    "this model searches the web; the user can allow that with --allow-provider-tools",
-                );
+                return Err("this model searches the web; the user can allow that with \
+                            --allow-provider-tools");
             }
             for name in provider_tools::take_out(&mut request) {
                 tally::record(&mut lock(&self.tally).removed, name);

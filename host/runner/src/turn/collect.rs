@@ -90,7 +90,8 @@ impl Session {
             .is_some_and(|gateway| gateway.has_failed_to_renew_key())
         {
             // What the command said is not stored, since a new key could be in it.
-            let message = "The provider refused its key, and `key-command` gave no other. `run-agent doctor` says why";
+            let message = "The provider refused its key, and `key-command` gave no other. \
+                           `run-agent doctor` says why";
             state
                 .notices
                 .push(Notice::new("model.key_not_renewed", message.into()));

@@ -191,11 +191,16 @@ impl Providers {
                 Error::invalid(
                     "provider",
                     format!(
-                    "this agent or model works with another provider: it needs the API {}, and `{name}` has {}{}",
-                    names_of(wanted.apis.iter().copied(), " or "),
-                    names_of(rows.iter().map(|row| row.api), " and "),
-                    if rows[0].name.is_empty() { ". If it has more, list them under `api`" } else { "" }
-                ),
+                        "this agent or model works with another provider: it needs the API {}, \
+                         and `{name}` has {}{}",
+                        names_of(wanted.apis.iter().copied(), " or "),
+                        names_of(rows.iter().map(|row| row.api), " and "),
+                        if rows[0].name.is_empty() {
+                            ". If it has more, list them under `api`"
+                        } else {
+                            ""
+                        }
+                    ),
                 )
             })?;
         self.upstream(name, row, wanted)
@@ -348,7 +353,8 @@ fn place(
             _ => Err(Error::invalid(
                 "provider",
                 format!(
-                    "`{name}` needs a {key}: set {}, or `{key}` under [providers.{name}] in the config file",
+                    "`{name}` needs a {key}: set {}, or `{key}` under [providers.{name}] in the \
+                     config file",
                     variables[0]
                 ),
             )),
