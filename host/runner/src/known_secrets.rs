@@ -25,18 +25,21 @@ pub struct Secrets {
     masker: OnceLock<AhoCorasick>,
 }
 
+/// The variable `name` as a secret, if it is set.
+pub(crate) fn secret_in(environment: &Environment, name: &str) -> Option<Variable> {
+    Some(Variable {
+        name: name.into(),
+        value: environment.variable(&[name])?,
+        secret: true,
+    })
+}
+
 impl Secrets {
     pub fn new(environment: &Environment, env: &[Variable]) -> Self {
         let names = provider::key_variables()
             .chain(SPRITES_TOKENS)
             .chain(fountain::KEYS);
-        let own = names.filter_map(|name| {
-            Some(Variable {
-                name: name.into(),
-                value: environment.variable(&[name])?,
-                secret: true,
-            })
-        });
+        let own = names.filter_map(|name| secret_in(environment, name));
         let given = env.iter().map(|variable| Variable {
             secret: variable.is_secret(environment),
             ..variable.clone()

@@ -27,9 +27,9 @@ pub struct Turn {
     pub status: Status,
     /// chant's result, without `artifacts.diff`.
     pub result: Value,
-    /// The final message of one of the four agents.
+    /// An agent's final message. A plain command has none.
     pub answer: Option<String>,
-    /// Why one of the four agents failed.
+    /// Why an agent failed.
     pub failure: Option<String>,
     /// Why it was interrupted.
     pub stopped: Option<Stop>,

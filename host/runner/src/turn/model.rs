@@ -14,6 +14,7 @@ use super::relay::Ports;
 use super::setup::redirects::refuse_if_redirected;
 use super::{Options, Variable};
 use crate::Context;
+use crate::known_secrets::secret_in;
 
 /// How an agent reaches its model.
 #[derive(Clone, Copy, PartialEq)]
@@ -245,13 +246,7 @@ pub fn usage(gateway: &Gateway) -> observer::Usage {
 
 /// Every provider's key that is set, whether or not this turn uses it.
 pub fn keys_in_environment(context: &Context) -> Vec<Variable> {
-    let key = |name: &str| {
-        Some(Variable {
-            name: name.into(),
-            value: context.environment.variable(&[name])?,
-            secret: true,
-        })
-    };
+    let key = |name: &str| secret_in(&context.environment, name);
     let built_in = key_variables().filter_map(key);
     built_in
         .chain(context.providers.key_variables().filter_map(key))

@@ -31,7 +31,7 @@ pub struct Display {
 
 struct Current {
     lines: [Lines; 2],
-    /// One of the four agents: its stdout is events, and its stderr matters only if it fails.
+    /// An agent, not a plain command: its stdout is events, and its stderr matters only if it fails.
     quiet: bool,
     keeps: bool,
     /// On a lossy backend, bytes of the true output that have been handed over.
